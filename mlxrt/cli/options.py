@@ -1,0 +1,137 @@
+"""The flags that several commands share, each declared once."""
+
+import functools
+import inspect
+import re
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, is_dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+import typer
+
+if TYPE_CHECKING:
+    from mlxrt.model import Model
+
+_SIZE = re.compile(r"(\d{1,20}(?:\.\d*)?|\.\d+)\s*(?:([kmgt])i?)?b?", re.IGNORECASE)
+
+
+def parse_size(text: str) -> int:
+    """Bytes from `8GB`, `1.5G`, `512MiB` or `4096`. Units are binary, as a Mac's memory is."""
+    match = _SIZE.fullmatch(text.strip())
+    if not match:
+        raise typer.BadParameter(f"{text!r} is not a size; write it like 8GB or 512MB")
+    return int(float(match[1]) * 1024 ** " kmgt".index((match[2] or " ").lower()))
+
+
+def _flag(help: str, *names: str) -> Any:
+    return typer.Option(*names, help=help)
+
+
+def _size(help: str, *names: str) -> Any:
+    return typer.Option(*names, help=help, parser=parse_size, metavar="<size>")
+
+
+ModelName = Annotated[
+    str | None,
+    typer.Option(
+        "--model", "-m", help="A Hugging Face id or a folder. The default suits this device."
+    ),
+]
+SystemPrompt = Annotated[
+    str | None, typer.Option("--system", "--system-prompt", help="The system prompt.")
+]
+
+
+@dataclass(frozen=True)
+class LoadFlags:
+    """The keywords of `mlxrt.load`."""
+
+    adapter: Annotated[
+        Path | None, _flag("A LoRA adapter's folder.", "--adapter", "--adapter-path")
+    ] = None
+    dtype: Annotated[
+        Literal["float32", "float16", "bfloat16"] | None, _flag("The type to compute in.")
+    ] = None
+    kv_bits: Annotated[int | None, _flag("Quantise the KV cache to 8 or 4 bits.")] = None
+    max_context: Annotated[int | None, _flag("Use a shorter context than the model's.")] = None
+    memory_limit: Annotated[int | None, _size("The budget for weights and caches, like 8GB.")] = (
+        None
+    )
+    prefix_cache_limit: Annotated[
+        int | None,
+        _size("Memory for idle prefixes.", "--prefix-cache-limit", "--prompt-cache-bytes"),
+    ] = None
+    cache_dir: Annotated[Path | None, _flag("Keep prefixes in this folder between runs.")] = None
+    cache_dir_limit: Annotated[int | None, _size("Disk space for --cache-dir.")] = None
+    prefill_chunk: Annotated[
+        int | None,
+        _flag("The most prompt tokens in one pass.", "--prefill-chunk", "--prefill-step-size"),
+    ] = None
+    draft_model: Annotated[str | None, _flag("A small model with the same tokenizer.")] = None
+    speculation: Annotated[str, _flag("auto, off or a strategy's name.")] = "auto"
+    trust_remote_code: Annotated[
+        bool, _flag("Let the checkpoint run its own code.", "--trust-remote-code")
+    ] = False
+    wire_memory: Annotated[bool, _flag("On a Mac, keep the weights from being paged out.")] = True
+
+    def keywords(self) -> dict[str, Any]:
+        return asdict(self)
+
+    def load(self, model: str | None) -> "Model":
+        import mlxrt
+        from mlxrt.loading.device import default_model
+
+        return mlxrt.load(default_model() if model is None else model, **self.keywords())
+
+
+@dataclass(frozen=True)
+class SamplingFlags:
+    """The keywords of `Model.stream` that say how a reply is drawn."""
+
+    max_tokens: Annotated[int | None, _flag("Cut a reply after this many tokens.")] = None
+    temperature: Annotated[
+        float | None,
+        _flag("0 is greedy. Sampling defaults to the model's own.", "--temperature", "--temp"),
+    ] = None
+    top_k: Annotated[int | None, _flag("Keep this many of the likeliest tokens.")] = None
+    top_p: Annotated[float | None, _flag("Keep the likeliest tokens up to this mass.")] = None
+    min_p: Annotated[float | None, _flag("Drop tokens below this share of the best.")] = None
+    typical_p: Annotated[float | None, _flag("Keep typical tokens up to this mass.")] = None
+    xtc_probability: Annotated[float | None, _flag("How often to drop top choices.")] = None
+    xtc_threshold: Annotated[float | None, _flag("The probability of a top choice.")] = None
+    repetition_penalty: Annotated[float | None, _flag("1 is none.")] = None
+    frequency_penalty: Annotated[float | None, _flag("Subtracted for each use.")] = None
+    presence_penalty: Annotated[float | None, _flag("Subtracted after the first use.")] = None
+    seed: Annotated[int | None, _flag("Make sampling repeatable.")] = None
+    reasoning: Annotated[bool | None, _flag("Turn the model's thinking on or off.")] = None
+
+    def keywords(self) -> dict[str, Any]:
+        """Only the flags that were given."""
+        return {name: value for name, value in asdict(self).items() if value is not None}
+
+
+def with_flag_groups(command: Callable[..., None]) -> Callable[..., None]:
+    """Show typer the fields of each dataclass parameter as flags, and pass the command one object.
+
+    Use it as `@with_flag_groups def serve(*, port: int = 8080, loading: LoadFlags) -> None`.
+    """
+    groups: dict[str, Any] = {}
+    flags: list[inspect.Parameter] = []
+    for parameter in inspect.signature(command).parameters.values():
+        if is_dataclass(parameter.annotation):
+            groups[parameter.name] = group = parameter.annotation
+            flags += inspect.signature(group).parameters.values()  # type: ignore[arg-type]
+        else:
+            flags.append(parameter)
+
+    @functools.wraps(command)
+    def run(**values: Any) -> None:
+        for name, group in groups.items():
+            values[name] = group(**{field: values.pop(field) for field in group.__annotations__})
+        command(**values)
+
+    signature = inspect.Signature([flag.replace(kind=flag.KEYWORD_ONLY) for flag in flags])
+    run.__signature__ = signature  # type: ignore[attr-defined]
+    run.__annotations__ = {flag.name: flag.annotation for flag in flags}
+    return run
