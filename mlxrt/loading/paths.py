@@ -1,0 +1,40 @@
+"""Where mlxrt keeps its files, and how it writes them."""
+
+import os
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+import platformdirs
+
+
+def cache_dir() -> Path:
+    """For what can be made again. The folder may not exist yet."""
+    home = os.environ.get("MLXRT_HOME")
+    return Path(home, "cache").expanduser() if home else platformdirs.user_cache_path("mlxrt")
+
+
+def data_dir() -> Path:
+    """For what the user would miss. The folder may not exist yet."""
+    home = os.environ.get("MLXRT_HOME")
+    return Path(home, "data").expanduser() if home else platformdirs.user_data_path("mlxrt")
+
+
+def write_atomically(path: Path, write: Callable[[Path], object]) -> None:
+    """Have `write` fill a hidden file beside `path`, then put it in place, for its owner only.
+
+    Readers see the old file or the new one, never a part. Missing folders are made.
+    """
+    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    # The suffix stays last, because MLX appends its own to a name that lacks it.
+    handle, name = tempfile.mkstemp(prefix=".", suffix=f".partial{path.suffix}", dir=path.parent)
+    os.close(handle)
+    partial = Path(name)
+    try:
+        write(partial)
+        partial.chmod(0o600)
+        with partial.open("rb") as file:
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
