@@ -1,0 +1,1 @@
+"""From logits to tokens: settings, device and host samplers, and grammars."""

@@ -1,0 +1,216 @@
+"""Schemas, regexes and grammars, compiled by llguidance into matchers that mask tokens."""
+
+import json
+import re
+import threading
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import Any
+
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, regex_to_lark
+from llguidance.gbnf_to_lark import gbnf_to_lark
+
+from mlxrt.errors import GenerationError, GrammarError
+from mlxrt.sampling.schema import enforceable
+
+CACHED_GRAMMARS = 64
+
+_GBNF_RULE = re.compile(r"^[ \t]*[\w-]+\s*::=", re.MULTILINE)
+# Strings, comments and regexes are matched only so that a "%json" inside one is passed over.
+_LARK_PIECE = re.compile(r'"(?:\\.|[^"\\\n])*"|(?://|#)[^\n]*|/(?:\\.|[^/\\\n])+/|(%json\s*)')
+
+
+@dataclass(frozen=True)
+class Constraint:
+    """What a reply must look like, as a Lark grammar."""
+
+    lark: str
+    schema: Any = field(default=None, compare=False)
+
+    @classmethod
+    def of(
+        cls,
+        *,
+        schema: Any = None,
+        regex: str | None = None,
+        grammar: str | None = None,
+        choices: Sequence[str] | None = None,
+    ) -> "Constraint | None":
+        options = {"schema": schema, "regex": regex, "grammar": grammar, "choices": choices}
+        given = [name for name, value in options.items() if value is not None]
+        if not given:
+            return None
+        if len(given) > 1:
+            raise GrammarError(f"give only one of {' and '.join(given)}")
+        try:
+            lark = _TO_LARK[given[0]](options[given[0]])
+            lark.encode()  # refuses lone surrogates
+        except GrammarError:
+            raise
+        except Exception as error:  # pydantic and the GBNF converter raise all sorts
+            raise GrammarError(f"invalid {given[0]}: {error}") from error
+        return cls(lark, schema)
+
+    def parse(self, text: str) -> object:
+        """The value of a finished reply: a pydantic instance, a JSON value, or None."""
+        if self.schema is None:
+            return None
+        try:
+            if isinstance(self.schema, type):
+                return self.schema.model_validate_json(text)  # type: ignore[attr-defined]
+            return json.loads(text)
+        except ValueError as error:
+            raise GenerationError(f"the reply does not validate: {error}") from error
+
+
+class Matcher:
+    """One reply's place in a grammar. Once it has failed, it allows nothing."""
+
+    def __init__(self, start: LLMatcher, end_tokens: frozenset[int]) -> None:
+        self._start = start
+        self._end_tokens = end_tokens
+        self.reset()
+
+    def reset(self) -> None:
+        self._state = self._start.deep_copy()
+
+    def clone(self) -> "Matcher":
+        twin = Matcher(self._start, self._end_tokens)
+        twin._state = self._state.deep_copy()
+        return twin
+
+    @property
+    def finished(self) -> bool:
+        """Whether the text is complete and only an end token can follow."""
+        return self._state.is_stopped() and not self._state.is_error()
+
+    def forced(self) -> list[int]:
+        """The tokens of the text that must come next."""
+        return self._state.compute_ff_tokens()
+
+    def allowed_prefix(self, tokens: Sequence[int]) -> int:
+        """How many of `tokens` could be committed, one after another."""
+        return self._state.deep_copy().try_consume_tokens(list(tokens))
+
+    def mask(self, ahead: Sequence[int] = ()) -> bytes:
+        """One bit a token, lowest first, set if it may follow the uncommitted tokens `ahead`."""
+        state = self._state.deep_copy() if ahead else self._state
+        for token in ahead:
+            self._advance(state, token)
+        mask = state.compute_bitmask()
+        _raise_if_failed(state)
+        return mask
+
+    def commit(self, token: int) -> None:
+        self._advance(self._state, token)
+
+    def _advance(self, state: LLMatcher, token: int) -> None:
+        if not (token in self._end_tokens and state.is_stopped()):
+            state.consume_token(token)
+        _raise_if_failed(state)
+
+
+class Grammars:
+    """One model's llguidance tokenizer, built on first use, and its latest compiled grammars."""
+
+    def __init__(self, hf_tokenizer: Any, vocab_size: int, end_tokens: Iterable[int]) -> None:
+        self._hf_tokenizer = hf_tokenizer
+        self._vocab_size = vocab_size
+        self._end_tokens = frozenset(end_tokens)
+        self._lock = threading.Lock()
+        self._tokenizer: LLTokenizer | None = None
+        self._compiled = lru_cache(CACHED_GRAMMARS)(self._compile)
+
+    def matcher(self, constraint: Constraint | None, frame: str | None) -> Matcher | None:
+        """A fresh matcher for `frame`, in which `@answer` stands for `constraint`."""
+        if constraint is None and frame is None:
+            return None
+        return Matcher(self._compiled(constraint and constraint.lark, frame), self._end_tokens)
+
+    def _compile(self, answer: str | None, frame: str | None) -> LLMatcher:
+        parts = {"frame": frame and _with_checked_schemas(frame), "answer": answer}
+        grammars = [{"name": name, "lark_grammar": lark} for name, lark in parts.items() if lark]
+        matcher = LLMatcher(
+            self._load_tokenizer(),
+            json.dumps({"grammars": grammars}),
+            log_level=0,
+            limits=LLParserLimits(verbose_errors=False),
+        )
+        matcher.compute_bitmask()  # some faults show only now
+        if problem := matcher.get_error() or "; ".join(matcher.get_grammar_warnings()):
+            raise GrammarError(f"the grammar cannot be enforced: {_brief(problem)}")
+        return matcher
+
+    def _load_tokenizer(self) -> LLTokenizer:
+        from llguidance.hf import from_tokenizer  # imports transformers
+
+        with self._lock:
+            if self._tokenizer is None:
+                width = max(self._vocab_size, max(self._hf_tokenizer.get_vocab().values()) + 1)
+                try:
+                    ends = sorted(self._end_tokens) or None
+                    self._tokenizer = from_tokenizer(self._hf_tokenizer, width, ends)
+                except ValueError as error:
+                    raise GrammarError(f"this tokenizer cannot run grammars: {error}") from error
+            return self._tokenizer
+
+
+def _raise_if_failed(state: LLMatcher) -> None:
+    if state.is_error():
+        raise GenerationError(f"the grammar failed: {_brief(state.get_error())}")
+
+
+def _brief(problem: str) -> str:
+    """llguidance's message without the numbered lines of grammar that it quotes."""
+    lines = [line.strip() for line in problem.splitlines() if not re.match(r"\s*\d+ \|", line)]
+    return " ".join(lines)[:500]
+
+
+def _from_schema(schema: Any) -> str:
+    if isinstance(schema, type) and hasattr(schema, "model_json_schema"):
+        schema = schema.model_json_schema()
+    if not isinstance(schema, dict):
+        raise GrammarError("schema must be a dict or a pydantic model class")
+    return f"start: %json {json.dumps(enforceable(schema), allow_nan=False, ensure_ascii=False)}"
+
+
+def _from_regex(regex: str) -> str:
+    return f"start: /{regex_to_lark(regex)}/" if regex != "" else 'start: ""'
+
+
+def _from_grammar(text: str) -> str:
+    if not text.strip():
+        raise GrammarError("the grammar is empty")
+    return gbnf_to_lark(text) if _GBNF_RULE.search(text) else _with_checked_schemas(text)
+
+
+def _from_choices(choices: Sequence[str]) -> str:
+    texts = [] if isinstance(choices, str) else list(choices)
+    if not texts or not all(isinstance(text, str) for text in texts):
+        raise GrammarError("choices must be a list of one or more strings")
+    return "start: CHOICE\nCHOICE: " + " | ".join(json.dumps(t, ensure_ascii=False) for t in texts)
+
+
+_TO_LARK: dict[str, Any] = {
+    "schema": _from_schema,
+    "regex": _from_regex,
+    "grammar": _from_grammar,
+    "choices": _from_choices,
+}
+
+
+def _with_checked_schemas(lark: str) -> str:
+    """Hold each `%json` in a Lark grammar to the rules for schemas."""
+    position = 0
+    while piece := _LARK_PIECE.search(lark, position):
+        position = piece.end()
+        if piece[1]:
+            try:
+                schema, end = json.JSONDecoder().raw_decode(lark, position)
+                checked = json.dumps(enforceable(schema), ensure_ascii=False)
+            except (json.JSONDecodeError, RecursionError) as error:
+                raise GrammarError(f"invalid JSON after %json: {error}") from error
+            lark = lark[:position] + checked + lark[end:]
+            position += len(checked)
+    return lark

@@ -1,0 +1,109 @@
+"""One row's sampling settings and state."""
+
+import copy
+import hashlib
+import secrets
+from collections.abc import Sequence
+from numbers import Integral
+
+from mlxrt.errors import GenerationError
+from mlxrt.sampling.grammar import Matcher
+from mlxrt.sampling.host import Stateful
+from mlxrt.sampling.penalties import Penalties, Vector
+from mlxrt.sampling.settings import HostSampler, Sampling
+
+
+class Sampler:
+    """Everything that one sequence's next token depends on, apart from the logits."""
+
+    def __init__(self, settings: Sampling, end_tokens: frozenset[int] = frozenset()) -> None:
+        self.settings = settings
+        self.end_tokens = end_tokens
+        self.penalties = Penalties(settings)
+        self.begin(())
+
+    @property
+    def on_host(self) -> bool:
+        return self.settings.sampler is not None
+
+    def begin(
+        self,
+        tokens: Sequence[int],
+        *,
+        generated: int = 0,
+        matcher: Matcher | None = None,
+        choice: int = 0,
+        logprobs: int | None = None,
+    ) -> None:
+        """Forget all state and start after `tokens`, whose last `generated` are the reply's."""
+        prompt = tokens[: len(tokens) - generated]
+        self.matcher = matcher
+        self.logprobs = logprobs
+        self._choice = choice
+        self._position = len(prompt)
+        self._tokens = list(prompt) if self.on_host else []
+        self._host: HostSampler | None = None
+        self.penalties.reset(prompt)
+        self._reseed()
+        for token in tokens[len(prompt) :]:
+            self.commit(token)
+
+    def commit(self, token: int) -> None:
+        if self.matcher is not None:
+            self.matcher.commit(token)
+        self._position += 1
+        self.penalties.commit(token)
+        if not self.on_host:
+            return
+        self._tokens.append(token)
+        if isinstance(self._host, Stateful):
+            try:
+                self._host.commit(token)
+            except Exception as error:
+                raise GenerationError(f"the host sampler raised {error!r}") from error
+
+    def fork(self) -> "Sampler":
+        twin = copy.copy(self)
+        twin.penalties = copy.deepcopy(self.penalties)
+        twin.matcher = self.matcher and self.matcher.clone()
+        twin._tokens = list(self._tokens)
+        twin._reseed()
+        if isinstance(self._host, Stateful):
+            twin._host = twin._seeded(self._host)
+        return twin
+
+    def entropy(self, ahead: int = 0) -> bytes:
+        """Sixteen bytes fixed by seed, choice and position: all the randomness of one draw."""
+        return self._digest(self._position + ahead)
+
+    def draw_on_host(self, logits: Vector) -> int:
+        allowed = logits > float("-inf")  # read first: the sampler may write to its logits
+        try:
+            # Copied here and not in `begin`, so that a fault in users' code fails just this row.
+            if self._host is None:
+                self._host = self._seeded(self.settings.sampler)
+            token = self._host(logits, list(self._tokens))
+        except Exception as error:
+            raise GenerationError(f"the host sampler raised {error!r}") from error
+        if (
+            isinstance(token, bool)
+            or not isinstance(token, Integral)
+            or not 0 <= token < len(logits)
+        ):
+            raise GenerationError(f"the host sampler returned {token!r:.40}, not a token id")
+        if self.matcher is not None and not allowed[token]:
+            raise GenerationError(
+                f"the host sampler chose token {token}, which the grammar forbids"
+            )
+        return int(token)
+
+    def _seeded(self, host: HostSampler | None) -> HostSampler:
+        assert host is not None
+        return host.seeded(int.from_bytes(self._digest(-1))) if isinstance(host, Stateful) else host
+
+    def _reseed(self) -> None:
+        self._seed = secrets.randbits(128) if self.settings.seed is None else self.settings.seed
+
+    def _digest(self, position: int) -> bytes:
+        key = f"{self._seed:x} {self._choice} {position}"
+        return hashlib.blake2b(key.encode(), digest_size=16).digest()

@@ -1,0 +1,136 @@
+"""The settings that say how a token is chosen."""
+
+import math
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field, fields, replace
+from numbers import Integral, Real
+from typing import Any
+
+from mlxrt.errors import InvalidArgument
+
+HostSampler = Callable[[Any, list[int]], int]
+
+_GREEDY_BELOW = 1e-6
+_LARGEST = 1e30  # leaves float32 room to add and scale
+_RANGES = {
+    "temperature": (0.0, _LARGEST),
+    "top_p": (0.0, 1.0),
+    "min_p": (0.0, 1.0),
+    "typical_p": (0.0, 1.0),
+    "xtc_probability": (0.0, 1.0),
+    "xtc_threshold": (0.0, 1.0),
+    "repetition_penalty": (1e-3, 1e3),
+    "frequency_penalty": (-1e3, 1e3),
+    "presence_penalty": (-1e3, 1e3),
+}
+_SHAPING = ("temperature", "top_k", "top_p", "min_p", "typical_p", "xtc_probability")
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """How to choose each token. A field left at `None` takes the model's default."""
+
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    typical_p: float | None = None
+    xtc_probability: float | None = None
+    xtc_threshold: float | None = None
+    repetition_penalty: float | None = None
+    frequency_penalty: float | None = None
+    presence_penalty: float | None = None
+    logit_bias: Mapping[int, float] | None = field(default=None, hash=False)
+    seed: int | None = None
+    sampler: HostSampler | None = field(default=None, hash=False)
+
+    def __post_init__(self) -> None:
+        for name, value in self._given().items():
+            object.__setattr__(self, name, _checked(name, value))
+
+    @classmethod
+    def from_generation_config(cls, config: Mapping[str, Any]) -> "Sampling":
+        """A checkpoint's defaults. An unusable value must not stop the model from loading."""
+        given: dict[str, Any] = {"temperature": 1.0}
+        for name in (*_RANGES, "top_k"):
+            with suppress(InvalidArgument):
+                given[name] = _checked(name, config.get(name))
+        if config.get("do_sample") is False:
+            given["temperature"] = 0.0
+        return cls(**given)
+
+    def over(self, defaults: "Sampling") -> "Sampling":
+        """These settings, with `defaults` filling the gaps."""
+        # A host sampler does its own shaping, so it inherits none.
+        dropped = dict.fromkeys(_SHAPING) if self.sampler is not None else {}
+        return replace(defaults, **(dropped | self._given()))
+
+    def check_vocab(self, size: int) -> None:
+        if self.logit_bias and (token := max(self.logit_bias)) >= size:
+            raise InvalidArgument(f"logit_bias names token {token}, but ids end at {size - 1}")
+
+    @property
+    def greedy(self) -> bool:
+        """Whether the device takes the best token."""
+        cold = self.temperature is not None and self.temperature < _GREEDY_BELOW
+        return cold and self.sampler is None
+
+    @property
+    def penalised(self) -> bool:
+        """Whether earlier tokens change the logits."""
+        additive = self.frequency_penalty or self.presence_penalty
+        return bool(additive) or self.repetition_penalty not in (None, 1.0)
+
+    @property
+    def shaped(self) -> bool:
+        """Whether a temperature or a cut-off is given, and the temperature is not zero."""
+        cold = self.temperature is not None and self.temperature < _GREEDY_BELOW
+        return not cold and any(getattr(self, name) is not None for name in _SHAPING)
+
+    def _given(self) -> dict[str, Any]:
+        values = {each.name: getattr(self, each.name) for each in fields(self)}
+        return {name: value for name, value in values.items() if value is not None}
+
+
+def _checked(name: str, value: Any) -> object:
+    if name in _RANGES:
+        return checked_number(name, value, *_RANGES[name])
+    if name == "logit_bias":
+        return _bias(value)
+    if name == "sampler":
+        if not callable(value) or isinstance(value, type):
+            raise InvalidArgument("sampler must be a function or object taking (logits, tokens)")
+        return value
+    number = _integer(name, value)
+    if name == "top_k" and number < -1:
+        raise InvalidArgument(f"top_k must be positive, or 0 for no cut-off, not {number}")
+    return number
+
+
+def checked_number(name: str, value: Any, low: float, high: float) -> float:
+    if isinstance(value, bool) or not (isinstance(value, Real) and low <= value <= high):  # type: ignore[operator]
+        raise InvalidArgument(
+            f"{name} must be a number from {low:g} to {high:g}, not {value!r:.40}"
+        )
+    return float(value)
+
+
+def _integer(name: str, value: object) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral):
+        raise InvalidArgument(f"{name} must be an integer, not {value!r:.40}")
+    return int(value)
+
+
+def _bias(value: object) -> dict[int, float]:
+    if not isinstance(value, Mapping):
+        raise InvalidArgument("logit_bias must map token ids to numbers")
+    bias = {}
+    for key, amount in value.items():
+        if (token := _integer("a logit_bias token id", key)) < 0:
+            raise InvalidArgument(f"logit_bias names token {token}, but ids start at 0")
+        banned = isinstance(amount, Real) and amount == -math.inf
+        bias[token] = (
+            -math.inf if banned else checked_number("logit_bias", amount, -_LARGEST, _LARGEST)
+        )
+    return bias
