@@ -1,0 +1,106 @@
+"""What a checkpoint's config.json says, in its many spellings."""
+
+from typing import Any, TypeGuard
+
+from mlxrt.errors import LoadError
+
+Config = dict[str, Any]
+
+_TEXT_SECTIONS = ("text_config", "language_config", "llm_config")
+_CONTEXT_KEYS = (
+    "max_position_embeddings",
+    "n_positions",
+    "n_ctx",
+    "max_sequence_length",
+    "max_seq_len",
+    "max_context_length",
+    "context_length",
+    "seq_length",
+    "model_max_length",
+    "block_size",
+)
+# For models that state no limit, such as purely recurrent ones.
+_DEFAULT_CONTEXT = 32768
+
+
+def text_section(config: Config) -> Config:
+    """The language model's settings, which multimodal checkpoints nest."""
+    sections = (config.get(key) for key in _TEXT_SECTIONS)
+    return next((section for section in sections if isinstance(section, dict)), config)
+
+
+def is_supported(config: Config) -> bool:
+    """Whether mlx-lm has a model file for this config."""
+    from mlx_lm.utils import _get_classes
+
+    try:
+        _get_classes(config)
+    except (KeyError, ValueError, TypeError, AttributeError):
+        return False
+    return True
+
+
+def wraps_language_model(config: Config) -> bool:
+    """Whether this is a vision model that mlx-lm lacks, around a language model that it has."""
+    if "model_file" in config or "vision_config" not in config:
+        return False
+    return not is_supported(config) and is_supported(text_section(config))
+
+
+def check_loadable(name: str, config: Config, *, trust_remote_code: bool) -> None:
+    if config.get("model_file") is not None:
+        if not trust_remote_code:
+            raise needs_trust(name, repr(config["model_file"]))
+    elif not is_supported(config) and not wraps_language_model(config):
+        raise LoadError(
+            f"{name} has the architecture {config.get('model_type')!r}, which the installed mlx-lm "
+            "lacks: choose a model of an architecture in docs/models.md, or upgrade mlxrt"
+        )
+
+
+def needs_trust(name: str, code: str) -> LoadError:
+    return LoadError(
+        f"{name} needs to run its own code ({code}): read it, and if you trust it pass "
+        "trust_remote_code=True (--trust-remote-code)"
+    )
+
+
+def context_length(config: Config) -> int:
+    text = text_section(config)
+    values = (section.get(key) for section in (text, config) for key in _CONTEXT_KEYS)
+    stated = next((int(value) for value in values if _is_positive(value)), None)
+    length = stated or _usual_context(text.get("model_type"))
+    rope = text.get("rope_scaling") or text.get("rope_parameters")
+    if not isinstance(rope, dict) or not _is_positive(factor := rope.get("factor")):
+        return length
+    # Users add these two to a config to stretch it. Checkpoints that come with another kind of
+    # scaling already state the stretched length.
+    kind = rope.get("rope_type") or rope.get("type")
+    original = rope.get("original_max_position_embeddings")
+    if kind == "yarn" and _is_positive(original):
+        return max(length, int(original * factor))
+    return max(length, int(length * factor)) if kind == "dynamic" else length
+
+
+def quantization(config: Config) -> str | None:
+    """A short label, such as "4-bit" or "mxfp4"."""
+    keys = ("quantization", "quantization_config")
+    found = (section.get(key) for key in keys for section in (config, text_section(config)))
+    settings = next((value for value in found if value and isinstance(value, dict)), None)
+    if settings is None:
+        return None
+    method = settings.get("mode") or settings.get("quant_method") or "affine"
+    return f"{settings.get('bits')}-bit" if method == "affine" else str(method)
+
+
+def _usual_context(model_type: object) -> int:
+    """Configs omit values that equal transformers' defaults."""
+    from transformers import CONFIG_MAPPING
+
+    known = isinstance(model_type, str) and model_type in CONFIG_MAPPING
+    usual = getattr(CONFIG_MAPPING[model_type], _CONTEXT_KEYS[0], None) if known else None
+    return int(usual) if _is_positive(usual) else _DEFAULT_CONTEXT
+
+
+def _is_positive(value: object) -> TypeGuard[float]:
+    return isinstance(value, int | float) and 1 <= value < 2**31

@@ -1,0 +1,121 @@
+"""The files of a checkpoint, read without loading any weights."""
+
+import hashlib
+import json
+import math
+import re
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from mlxrt.errors import LoadError
+
+WEIGHTS = "model*.safetensors"
+VOCABULARIES = ("tokenizer.json", "*.model", "*.tiktoken", "vocab.json", "vocab.txt")
+GGUF_ADVICE = "mlxrt reads safetensors, not GGUF: use an MLX build, such as mlx-community's"
+
+_LARGEST_HEADER = 100_000_000  # The format's own limit.
+_HASHED_WHOLE = 32 << 20
+_SAMPLE = 1 << 20
+
+
+class Tensor(NamedTuple):
+    dtype: str
+    size: int
+    nbytes: int
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """A JSON object, or an empty one if there is no such file."""
+    try:
+        content = json.loads(path.read_bytes())
+    except FileNotFoundError:
+        return {}
+    except (OSError, ValueError) as error:
+        raise LoadError(f"cannot read {path} ({error}); {_repair(path)}") from error
+    if not isinstance(content, dict):
+        raise LoadError(f"{path} is not a JSON object; {_repair(path)}")
+    return content
+
+
+def weight_files(folder: Path) -> list[Path]:
+    return sorted(file for file in folder.glob(WEIGHTS) if file.is_file())
+
+
+def has_vocabulary(folder: Path) -> bool:
+    return any(file.is_file() for pattern in VOCABULARIES for file in folder.glob(pattern))
+
+
+def has_every_shard(folder: Path) -> bool:
+    present = {file.name for file in weight_files(folder)}
+    index = read_json(folder / "model.safetensors.index.json").get("weight_map", {})
+    listed = {name for name in index.values() if Path(name).match(WEIGHTS)}
+    # Converted checkpoints often keep their original's index, which names none of their files.
+    if listed & present:
+        return listed <= present
+    totals = [int(found[1]) for name in present if (found := re.search(r"-of-(\d+)\.", name))]
+    return len(present) >= max(totals, default=1)
+
+
+def why_no_model(names: Collection[str]) -> str:
+    """Completes a sentence about a folder or repository that holds only these files."""
+    if any(name.lower().endswith(".gguf") for name in names):
+        return f"holds a GGUF model; {GGUF_ADVICE}"
+    if "adapter_config.json" in names:
+        return "is an adapter: load its base model, and pass this as adapter= (--adapter-path)"
+    if "config.json" not in names:
+        return "has no config.json: give the folder or hub id of a language model"
+    return f"has no {WEIGHTS}: use an MLX build, or save it as safetensors with transformers"
+
+
+def read_tensors(path: Path) -> dict[str, Tensor]:
+    """The header of a safetensors file, checked against the file's length."""
+    try:
+        with path.open("rb") as file:
+            length = int.from_bytes(file.read(8), "little")
+            if length > _LARGEST_HEADER:
+                raise ValueError("not a safetensors header")
+            header = json.loads(file.read(length))
+        header.pop("__metadata__", None)
+        tensors, end = {}, 0
+        for name, entry in header.items():
+            start, stop = entry["data_offsets"]
+            tensors[name] = Tensor(entry["dtype"], math.prod(entry["shape"]), stop - start)
+            end = max(end, stop)
+        if path.stat().st_size < 8 + length + end:
+            raise ValueError("shorter than its header says")
+    except OSError as error:
+        raise LoadError(f"cannot read {path}: {error.strerror}") from error
+    except (ValueError, LookupError, TypeError, AttributeError) as error:
+        raise LoadError(f"{path} is cut off or damaged; {_repair(path)}") from error
+    return tensors
+
+
+def identity(path: Path) -> str:
+    """Changes when the file's content does, without reading all of a large file."""
+    blob = path.resolve()
+    if re.fullmatch("[0-9a-f]{64}", blob.name):
+        return blob.name  # The hub's cache names large files by their SHA-256.
+    status = blob.stat()
+    with blob.open("rb") as file:
+        if status.st_size <= _HASHED_WHOLE:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+        digest = hashlib.sha256(file.read(_SAMPLE))
+        file.seek(status.st_size // 2)
+        digest.update(file.read(_SAMPLE))
+    return f"{digest.hexdigest()}-{status.st_size}-{status.st_mtime_ns}"
+
+
+def one_line(error: BaseException, limit: int = 240) -> str:
+    """Another library's error, fit to quote inside one of ours."""
+    text = " ".join(str(error).split()) or type(error).__name__
+    if isinstance(error, KeyError):
+        text = f"{text} is missing"
+    return text if len(text) <= limit else f"{text[:limit]}..."
+
+
+def _repair(path: Path) -> str:
+    repository = path.parent.parent.parent
+    if repository.name.startswith("models--"):
+        return f"delete {repository} to download it again"
+    return "fetch it again (in a git clone, with `git lfs pull`)"

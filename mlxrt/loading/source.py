@@ -1,0 +1,146 @@
+"""Finding a checkpoint, and what can be known about it before its weights are loaded."""
+
+import contextlib
+import os
+from collections import Counter
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from mlxrt.errors import InvalidArgument, LoadError
+from mlxrt.loading import config as configs
+from mlxrt.loading import device, files, hub
+
+_ITEM_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2}
+_FLOATS = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
+
+
+@dataclass(frozen=True)
+class Source:
+    """A complete checkpoint on disk. `name` is the hub id or folder that it was asked for by."""
+
+    name: str
+    path: Path
+    config: configs.Config = field(repr=False)
+    generation_config: configs.Config = field(repr=False)
+    tensors: dict[str, files.Tensor] = field(repr=False)
+    disk_bytes: int
+    modified: float
+
+    @property
+    def architecture(self) -> str:
+        return str(self.config.get("model_type"))
+
+    @property
+    def context_length(self) -> int:
+        return configs.context_length(self.config)
+
+    @property
+    def quantization(self) -> str | None:
+        return configs.quantization(self.config)
+
+    @property
+    def has_vision(self) -> bool:
+        # Text-only conversions keep the vision config, but not the tower.
+        has_tower = any("vis" in name for name in self.tensors)
+        return bool(self.config.get("vision_config")) and has_tower
+
+    @property
+    def stored_dtype(self) -> str:
+        """The float type that most of the weights have."""
+        sizes: Counter[str] = Counter()
+        for name, tensor in self.tensors.items():
+            if tensor.dtype in _FLOATS and "scale_inv" not in name:
+                sizes[_FLOATS[tensor.dtype]] += tensor.size
+        return max(sizes, key=sizes.__getitem__, default="bfloat16")
+
+    def choose_dtype(self, requested: str | None, budget: int) -> str:
+        if requested not in (None, "auto", *_ITEM_BYTES):
+            choices = ", ".join(_ITEM_BYTES)
+            raise InvalidArgument(f"dtype must be auto or one of {choices}, not {requested!r}")
+        if requested in _ITEM_BYTES:
+            return requested
+        # On a CPU only float32 products reach BLAS. A fifth of the budget is left for caches.
+        if device.is_cpu() and self.weight_bytes("float32") <= 0.8 * budget:
+            return "float32"
+        return self.stored_dtype
+
+    def weight_bytes(self, dtype: str) -> int:
+        """Memory for every tensor in the files, with floats as `dtype`."""
+        cast = set() if dtype == self.stored_dtype else set(_FLOATS)
+        if self.quantization == "fp8":
+            cast.add("F8_E4M3")  # mlx-lm expands these as it loads them.
+        return sum(
+            tensor.size * _ITEM_BYTES[dtype] if tensor.dtype in cast else tensor.nbytes
+            for tensor in self.tensors.values()
+        )
+
+
+def locate(
+    model: str | Path,
+    *,
+    progress: bool = True,
+    trust_remote_code: bool = False,
+    budget: int | None = None,
+) -> Source:
+    """Find a folder or a hub id, downloading it only if it is not on disk."""
+    if not isinstance(model, str | Path) or not str(model).strip():
+        raise InvalidArgument(f"model must be a folder or a hub id, not {model!r}")
+    name = str(model)
+
+    def check(folder: Path) -> None:
+        config = files.read_json(folder / "config.json")
+        configs.check_loadable(name, config, trust_remote_code=trust_remote_code)
+
+    try:
+        folder = _local_folder(model) or hub.cached(name)
+        folder = folder or hub.download(name, progress=progress, budget=budget, check=check)
+        source = _read(name, folder)
+    except OSError as error:
+        raise LoadError(f"cannot read {name}: {files.one_line(error)}") from error
+    check(folder)
+    return source
+
+
+def on_disk() -> list[Source]:
+    """The complete language models in the hub's cache, by name."""
+    sources = []
+    for name in hub.cached_repositories():
+        with contextlib.suppress(LoadError, OSError):
+            if folder := hub.cached(name):
+                source = _read(name, folder)
+                configs.check_loadable(name, source.config, trust_remote_code=True)
+                sources.append(source)
+    return sources
+
+
+def _local_folder(model: str | Path) -> Path | None:
+    """The folder that `model` names, or None if it should be looked for on the hub."""
+    path = Path(os.path.expanduser(model))  # noqa: PTH111  (pathlib's raises on unknown users)
+    if path.is_dir():
+        return path.resolve()
+    if path.suffix.lower() == ".gguf":
+        raise LoadError(f"{model} is a GGUF file; {files.GGUF_ADVICE}")
+    if path.exists():
+        raise LoadError(f"{model} is a file: give the folder that holds it and config.json")
+    if isinstance(model, Path) or not hub.is_valid_id(model):
+        raise LoadError(
+            f"there is no folder {str(model)!r}: give a folder or a hub id (owner/name)"
+        )
+    return None
+
+
+def _read(name: str, folder: Path) -> Source:
+    weights = files.weight_files(folder)
+    if not weights or not (folder / "config.json").is_file():
+        raise LoadError(f"{name} {files.why_no_model([file.name for file in folder.iterdir()])}")
+    if not files.has_every_shard(folder):
+        raise LoadError(f"{name} lacks some of its {files.WEIGHTS} files: fetch it again")
+    return Source(
+        name=name,
+        path=folder,
+        config=files.read_json(folder / "config.json"),
+        generation_config=files.read_json(folder / "generation_config.json"),
+        tensors={key: value for file in weights for key, value in files.read_tensors(file).items()},
+        disk_bytes=sum(file.stat().st_size for file in folder.iterdir() if file.is_file()),
+        modified=max(file.stat().st_mtime for file in weights),
+    )
