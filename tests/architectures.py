@@ -71,18 +71,79 @@ FALLBACKS = {
 SLIDING_THEN_FULL = ["sliding_attention", "full_attention"]
 ROPE = {"rope_type": "default", "rope_theta": 10000.0}
 YARN = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 1024}
+LONG_ROPE = {"type": "longrope", "short_factor": [1.0] * 16, "long_factor": [2.0] * 16}
 # For those that derive the head size from the width.
 WIDE = {"hidden_size": 128}
 
+SLIDING = {"layer_types": SLIDING_THEN_FULL}
+LATENT = {"num_key_value_heads": 4}
+LFM2 = {**WIDE, "layer_types": ["conv", "full_attention"]}
+QWEN3_5 = {"rope_parameters": {**ROPE, "partial_rotary_factor": 0.5}}
+ROPE_BY_LAYER = {"rope_parameters": _each(ROPE, "sliding_attention full_attention")}
+SCALED_QUERIES = {"llama_4_scaling_beta": 0.1, "original_max_position_embeddings": 32}
+LONGCAT = {"zero_expert_num": 2, "mla_scale_q_lora": True, "mla_scale_kv_lora": True}
+KIMI = {
+    "linear_attn_config": {
+        "kda_layers": [1],
+        "full_attn_layers": [2],
+        "num_heads": 4,
+        "head_dim": 32,
+        "short_conv_kernel_size": 4,
+    }
+}
+
 DIFFERENCES = {
-    "llama": {"sliding_window": None},
-    "qwen2": WIDE,
-    "qwen3": {},
-    "qwen3_moe": {},
-    "qwen3_next": {},
-    "qwen3_5": {"num_experts": 0, "rope_parameters": {**ROPE, "partial_rotary_factor": 0.5}},
-    "gemma2": {},
-    "gemma3_text": {},
+    **_each({}, "bailing_moe_v3 deepseek_v32 dots1 ernie4_5 gemma gemma2 gemma3 gemma3_text"),
+    **_each({}, "gemma4 glm glm4 glm4_moe hunyuan_v1_dense kimi_k25 Klear lfm2-vl mamba mistral3"),
+    **_each({}, "olmo2 olmoe pixtral plamo3 qwen2_vl qwen3 qwen3_moe qwen3_next qwen3_vl"),
+    **_each({}, "qwen3_vl_moe seed_oss solar_open talkie telechat3"),
+    **_each(WIDE, "apertus bailing_moe deepseek exaone granite granitemoe helium internlm2"),
+    **_each(WIDE, "internlm3 mimo minicpm mixtral nanochat phi phi3 qwen2 qwen2_moe stablelm"),
+    **_each({**WIDE, "logit_scale": 1.0}, "cohere cohere2"),
+    **_each(SLIDING, "afmoe olmo3"),
+    **_each(LATENT, "deepseek_v3 glm4_moe_lite kimi_vl youtu_llm"),
+    "afm7": {
+        "hidden_dim": 128,
+        "num_layers": 3,
+        "num_kv_reuse_layers": 1,
+        "hidden_dim_scale_factor": 1.0,
+    },
+    "baichuan_m1": {**WIDE, "sliding_window_layers": [0], "conv_window": 2},
+    "bailing_hybrid": {"group_norm_size": 2},
+    "bailing_moe_linear": {**WIDE, "group_norm_size": 2},
+    "dbrx": {
+        "d_model": 128,
+        "attn_config": {"kv_n_heads": 2, "clip_qkv": 8, "rope_theta": 10000.0},
+        "ffn_config": {"ffn_hidden_size": 64, "moe_num_experts": 4, "moe_top_k": 2},
+    },
+    "deepseek_v2": {**LATENT, "rope_scaling": YARN},
+    "deepseek_v41": {
+        "num_hidden_layers": 3,
+        "head_dim": 64,
+        "o_groups": 2,
+        "o_lora_rank": 32,
+        "hc_mult": 2,
+        "compress_ratios": [0, 2, 2],
+        "kv_source_layer_ids": [1],
+        "index_source_layer_ids": [1],
+    },
+    "ernie4_5_moe": {"moe_layer_start_index": 1, "moe_num_shared_experts": 1},
+    "exaone4": {"sliding_window_pattern": "LG"},
+    "exaone_moe": {**SLIDING, "is_moe_layer": [False, True]},
+    "falcon_h1": {"mamba_d_ssm": 128, "lm_head_multiplier": 1.0},
+    "gear": {"num_hidden_layers": 3, "layer_types": ["conv_mixer", *SLIDING_THEN_FULL]},
+    "gemma3n": {
+        "num_hidden_layers": 4,
+        "num_kv_shared_layers": 2,
+        "layer_types": SLIDING_THEN_FULL * 2,
+        "activation_sparsity_pattern": [0.5, 0.0, 0.0, 0.0],
+        "hidden_size_per_layer_input": 32,
+        "altup_num_inputs": 2,
+        "altup_coef_clip": 120.0,
+        "altup_correct_scale": True,
+        "altup_active_idx": 0,
+        "laurel_rank": 32,
+    },
     "gemma4_text": {
         "num_hidden_layers": 4,
         "num_kv_shared_layers": 2,
@@ -90,27 +151,12 @@ DIFFERENCES = {
         "hidden_size_per_layer_input": 32,
         "layer_types": SLIDING_THEN_FULL * 2,
     },
-    "ministral3": {
-        "layer_types": SLIDING_THEN_FULL,
-        "rope_parameters": {
-            **ROPE,
-            "llama_4_scaling_beta": 0.1,
-            "original_max_position_embeddings": 32,
-        },
-    },
-    "phi3": WIDE,
-    "gpt_oss": {"layer_types": SLIDING_THEN_FULL, "rope_scaling": YARN},
-    "deepseek_v3": {"num_key_value_heads": 4},
-    "glm4_moe": {},
-    "lfm2": {
-        **WIDE,
-        "block_dim": 128,
-        "block_multiple_of": 64,
-        "block_ffn_dim_multiplier": 1.0,
-        "block_auto_adjust_ff_dim": False,
-        "layer_types": ["conv", "full_attention"],
-    },
-    "mamba2": {"time_step_limit": [0.0, 100.0]},
+    "glm_moe_dsa": {**LATENT, "rope_parameters": ROPE},
+    "gpt2": {"n_embd": 128},
+    "gpt_bigcode": {"n_embd": 128, "num_key_value_heads": 1},
+    "gpt_neox": {**WIDE, "num_key_value_heads": 4, "rotary_pct": 0.5},
+    "gpt_oss": {**SLIDING, "rope_scaling": YARN},
+    "gptj": {"n_embd": 128, "rotary_dim": 16},
     "granitemoehybrid": {
         **WIDE,
         "layer_types": ["mamba", "attention"],
@@ -118,22 +164,144 @@ DIFFERENCES = {
         "mamba_conv_bias": True,
         "mamba_proj_bias": False,
     },
+    "hunyuan": {
+        **WIDE,
+        "use_mixed_mlp_moe": True,
+        "use_cla": True,
+        "cla_share_factor": 2,
+        "rope_scaling": {"type": "dynamic", "alpha": 10.0, "factor": 1.0},
+    },
+    "iquestloopcoder": {"loop_window_size": WINDOW},
+    "jamba": {
+        **WIDE,
+        **_each(1, "attn_layer_offset expert_layer_offset"),
+        **_each(2, "attn_layer_period expert_layer_period"),
+    },
+    "kimi_k3": {**KIMI, "attn_res_block_size": 2},
+    "kimi_linear": KIMI,
+    "laguna": {**SLIDING, "mlp_layer_types": ["dense", "sparse"]},
+    "lfm2": {
+        **LFM2,
+        "block_dim": 128,
+        "block_multiple_of": 64,
+        "block_ffn_dim_multiplier": 1.0,
+        "block_auto_adjust_ff_dim": False,
+    },
+    "lfm2_moe": LFM2,
+    "lille-130m": {"n_embd": 128},
+    "llama": {"sliding_window": None},
+    "llama4": {
+        "num_hidden_layers": 4,
+        "attention_chunk_size": WINDOW,
+        "interleave_moe_layer_step": 2,
+        "num_experts_per_tok": 1,
+    },
+    "llama4_text": {"no_rope_layers": [1, 0]},
+    "longcat_flash": {**LONGCAT, "attention_method": "MLA", "zero_expert_type": "identity"},
+    "longcat_flash_ngram": {
+        **LONGCAT,
+        "ngram_vocab_size_ratio": 2,
+        "emb_neighbor_num": 3,
+        "emb_split_num": 1,
+    },
+    "mamba2": {"time_step_limit": [0.0, 100.0]},
+    "mellum": {**SLIDING, **ROPE_BY_LAYER},
+    "mimo_v2_flash": {
+        "hybrid_layer_pattern": [1, 0],
+        "moe_layer_freq": [0, 1],
+        "add_swa_attention_sink_bias": True,
+        "add_full_attention_sink_bias": False,
+    },
+    "minicpm3": {**WIDE, **LATENT, "rope_scaling": LONG_ROPE},
+    "minimax_m3_vl": {
+        "moe_layer_freq": [0, 1],
+        "sparse_attention_freq": [0, 1],
+        "index_block_size": 4,
+        "index_topk_blocks": 4,
+    },
+    "minimax": {"rotary_dim": 16},
+    "ministral3": {**SLIDING, "rope_parameters": {**ROPE, **SCALED_QUERIES}},
+    "mistral4": {**LATENT, "rope_parameters": {**ROPE, **SCALED_QUERIES}},
+    "muse_glimmer": {**SLIDING, "output_multiplier": 1.0},
+    "nanbeige": {"num_loops": 2},
+    "nemotron": {"hidden_act": "relu2"},
+    "nemotron-nas": {
+        **WIDE,
+        "num_hidden_layers": 3,
+        "block_configs": [
+            {"attention": attention, "ffn": {"ffn_mult": 1.0}}
+            for attention in ({"n_heads_in_group": 2}, {"no_op": True}, {"n_heads_in_group": 1})
+        ],
+    },
     "nemotron_h": {
         "num_hidden_layers": 4,
         "hybrid_override_pattern": "M*-E",
         "norm_topk_prob": True,
         "routed_scaling_factor": 1.0,
     },
-    "gpt2": {"n_embd": 128},
-    "gpt_bigcode": {"n_embd": 128, "num_key_value_heads": 1},
+    "olmo_hybrid": {
+        **WIDE,
+        "layer_types": ["linear_attention", "full_attention"],
+        "linear_allow_neg_eigval": True,
+    },
+    "openelm": {
+        "ffn_dim_divisor": 64,
+        "num_query_heads": [2, 4],
+        "num_kv_heads": [2, 2],
+        "ffn_multipliers": [1.0, 2.0],
+    },
+    # It sets the logits of some fixed ids to -inf, and writes out of bounds if they do not exist.
+    "phi3small": {
+        "vocab_size": 100352,
+        "num_attention_heads": 2,
+        "dense_attention_every_n_layers": 2,
+        "gegelu_limit": 20.0,
+    },
+    "phimoe": {**WIDE, "rope_scaling": {**LONG_ROPE, "short_mscale": 1.0, "long_mscale": 1.0}},
+    "phixtral": {"model_dim": 128, "rotary_dim": 16},
+    "plamo": {**WIDE, "n_shared_head": 2},
+    "plamo2": {"hidden_size_per_head": 32},
+    "qwen": {**WIDE, "kv_channels": 32, "num_key_value_heads": 4},
+    "qwen3_5": {**QWEN3_5, "num_experts": 0},
+    "qwen3_5_moe": QWEN3_5,
+    "recurrent_gemma": {
+        **WIDE,
+        "num_key_value_heads": 1,
+        "logits_soft_cap": 30.0,
+        "block_types": ["recurrent", "attention"],
+    },
+    "rwkv7": _each(32, "a_low_rank_dim v_low_rank_dim gate_low_rank_dim decay_low_rank_dim"),
+    "smollm3": {"sliding_window": None, "no_rope_layer_interval": 2},
+    "spark2_5": {**SLIDING, **ROPE_BY_LAYER},
+    "starcoder2": WIDE,
+    "step3p5": {**SLIDING, "num_attention_groups": 2, "share_expert_dim": 64},
 }
 
 # Architectures that nest their settings under `text_config`, and what declares those settings:
 # a class of their own module, or another architecture.
-NESTED = {"qwen3_5": "TextModelArgs"}
+NESTED = {
+    **_each("TextArgs", "kimi_k3 kimi_vl llama4 minimax_m3_vl"),
+    "gemma3": "gemma3_text",
+    "gemma3n": "TextConfig",
+    "gemma4": "gemma4_text",
+    "kimi_k25": "deepseek_v3",
+    "lfm2-vl": "lfm2",
+    "mistral3": "ministral3",
+    "pixtral": "llama",
+    "qwen2_vl": "qwen2",
+    "qwen3_5": "TextModelArgs",
+    "qwen3_5_moe": "qwen3_5.TextModelArgs",
+    "qwen3_vl": "qwen3",
+    "qwen3_vl_moe": "qwen3_moe",
+}
 
-# mlx-lm's own code fails on these.
-CANNOT_RUN = {}
+# These have no tiny model that runs on a CPU.
+CANNOT_RUN = {
+    "bitnet": "its linear layers are a Metal kernel",
+    "muse_spark": "its attention calls a Metal kernel",
+    "olmo": "it needs the ai2-olmo package",
+    "prism_hadamard_qwen35": "it loads only weights packed by its makers' own tool",
+}
 
 
 def config_for(architecture, **overrides):
@@ -142,8 +310,9 @@ def config_for(architecture, **overrides):
     if inner in DIFFERENCES:
         settings = config_for(inner, **{**DIFFERENCES[architecture], **overrides})
     else:
-        module = importlib.import_module(f"mlx_lm.models.{architecture}")
-        declared = _shared_settings(getattr(module, inner))
+        owner, _, name = inner.rpartition(".")
+        module = importlib.import_module(f"mlx_lm.models.{owner or architecture}")
+        declared = _shared_settings(getattr(module, name))
         settings = {"model_type": architecture, **declared, **DIFFERENCES[architecture]}
         settings |= overrides
     if architecture not in NESTED:

@@ -16,14 +16,14 @@ import numpy as np
 from mlx.utils import tree_flatten, tree_map_with_path
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from tests.architectures import CANNOT_RUN, CONTEXT, DIFFERENCES, VOCAB_SIZE, config_for
+from tests.architectures import CONTEXT, DIFFERENCES, VOCAB_SIZE, config_for
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMOL_360M = "HuggingFaceTB/SmolLM2-360M-Instruct"
 SMOL_VLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 GPT2 = "openai-community/gpt2"
 
-ARCHITECTURES = sorted(DIFFERENCES.keys() - CANNOT_RUN.keys(), key=str.lower)
+ARCHITECTURES = sorted(DIFFERENCES, key=str.lower)
 GROUP_SIZE = 32
 
 SPECIAL_TOKENS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]

@@ -35,7 +35,8 @@ def is_supported(config: Config) -> bool:
 
     try:
         _get_classes(config)
-    except (KeyError, ValueError, TypeError, AttributeError):
+    except (KeyError, ValueError, TypeError, AttributeError, SystemExit):
+        # One model file exits on import when a package that it needs is missing.
         return False
     return True
 
@@ -54,7 +55,7 @@ def check_loadable(name: str, config: Config, *, trust_remote_code: bool) -> Non
     elif not is_supported(config) and not wraps_language_model(config):
         raise LoadError(
             f"{name} has the architecture {config.get('model_type')!r}, which the installed mlx-lm "
-            "lacks: choose a model of an architecture in docs/models.md, or upgrade mlxrt"
+            "cannot run: choose another model, or upgrade mlxrt"
         )
 
 

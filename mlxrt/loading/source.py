@@ -123,9 +123,7 @@ def _local_folder(model: str | Path) -> Path | None:
     if path.exists():
         raise LoadError(f"{model} is a file: give the folder that holds it and config.json")
     if isinstance(model, Path) or not hub.is_valid_id(model):
-        raise LoadError(
-            f"there is no folder {str(model)!r}: give a folder or a hub id (owner/name)"
-        )
+        raise LoadError(f"there is no folder {str(model)!r}: give one, or a hub id (owner/name)")
     return None
 
 

@@ -107,7 +107,7 @@ def _checked_adapter(folder: Path) -> Path:
             f"{folder} is a PEFT adapter, and only mlx-lm's can be loaded: merge it into its base "
             "model with PEFT, and load the result"
         )
-    if not all((folder / name).is_file() for name in _ADAPTER_FILES):
+    if not is_complete:
         raise LoadError(
             f"{folder} is not an adapter: give the folder in which mlx_lm.lora wrote "
             f"{' and '.join(_ADAPTER_FILES)}"
