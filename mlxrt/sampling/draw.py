@@ -96,8 +96,8 @@ def score(logits: mx.array, targets: Sequence[int], top: int) -> list[Logprobs]:
 
 
 def scratch_bytes(rows: int, vocab: int) -> int:
-    """An upper bound on what a draw holds at once: a dozen float32 copies of its logits."""
-    return 12 * 4 * rows * vocab
+    """An upper bound on what a draw holds at once, if every row uses every stage."""
+    return 24 * mx.float32.size * rows * vocab
 
 
 def _masks(rows: Sequence[Row]) -> tuple[list[bytes | None], dict[int, GenerationError]]:

@@ -1,5 +1,6 @@
 """Schemas, regexes and grammars, compiled by llguidance into matchers that mask tokens."""
 
+import copy
 import json
 import re
 import threading
@@ -13,6 +14,7 @@ from llguidance.gbnf_to_lark import gbnf_to_lark
 
 from mlxrt.errors import GenerationError, GrammarError
 from mlxrt.sampling.schema import enforceable
+from mlxrt.sampling.vocabulary import grammar_tokenizer
 
 CACHED_GRAMMARS = 64
 
@@ -60,7 +62,7 @@ class Constraint:
             if isinstance(self.schema, type):
                 return self.schema.model_validate_json(text)  # type: ignore[attr-defined]
             return json.loads(text)
-        except ValueError as error:
+        except Exception as error:  # a pydantic validator is users' code
             raise GenerationError(f"the reply does not validate: {error}") from error
 
 
@@ -76,7 +78,7 @@ class Matcher:
         self._state = self._start.deep_copy()
 
     def clone(self) -> "Matcher":
-        twin = Matcher(self._start, self._end_tokens)
+        twin = copy.copy(self)
         twin._state = self._state.deep_copy()
         return twin
 
@@ -91,7 +93,15 @@ class Matcher:
 
     def allowed_prefix(self, tokens: Sequence[int]) -> int:
         """How many of `tokens` could be committed, one after another."""
-        return self._state.deep_copy().try_consume_tokens(list(tokens))
+        trial = self.clone()
+        for count, token in enumerate(tokens):
+            try:
+                trial.commit(token)
+            except GenerationError:
+                return count
+            if token in self._end_tokens:
+                return count + 1
+        return len(tokens)
 
     def mask(self, ahead: Sequence[int] = ()) -> bytes:
         """One bit a token, lowest first, set if it may follow the uncommitted tokens `ahead`."""
@@ -143,16 +153,11 @@ class Grammars:
         return matcher
 
     def _load_tokenizer(self) -> LLTokenizer:
-        from llguidance.hf import from_tokenizer  # imports transformers
-
         with self._lock:
             if self._tokenizer is None:
-                width = max(self._vocab_size, max(self._hf_tokenizer.get_vocab().values()) + 1)
-                try:
-                    ends = sorted(self._end_tokens) or None
-                    self._tokenizer = from_tokenizer(self._hf_tokenizer, width, ends)
-                except ValueError as error:
-                    raise GrammarError(f"this tokenizer cannot run grammars: {error}") from error
+                self._tokenizer = grammar_tokenizer(
+                    self._hf_tokenizer, self._vocab_size, self._end_tokens
+                )
             return self._tokenizer
 
 
@@ -163,8 +168,9 @@ def _raise_if_failed(state: LLMatcher) -> None:
 
 def _brief(problem: str) -> str:
     """llguidance's message without the numbered lines of grammar that it quotes."""
-    lines = [line.strip() for line in problem.splitlines() if not re.match(r"\s*\d+ \|", line)]
-    return " ".join(lines)[:500]
+    quoted = r"^\s*(\d+ \|.*|[ |]*\^+)$|<non-verbose/>"
+    message = " ".join(re.sub(quoted, "", problem, flags=re.MULTILINE).split())
+    return message.replace("NoExtensionBias", "no text can satisfy it")[:500]
 
 
 def _from_schema(schema: Any) -> str:
@@ -172,11 +178,13 @@ def _from_schema(schema: Any) -> str:
         schema = schema.model_json_schema()
     if not isinstance(schema, dict):
         raise GrammarError("schema must be a dict or a pydantic model class")
-    return f"start: %json {json.dumps(enforceable(schema), allow_nan=False, ensure_ascii=False)}"
+    return f"start: %json {json.dumps(enforceable(schema), ensure_ascii=False)}"
 
 
 def _from_regex(regex: str) -> str:
-    return f"start: /{regex_to_lark(regex)}/" if regex != "" else 'start: ""'
+    if (len(regex) - len(regex.rstrip("\\"))) % 2:
+        raise GrammarError("the regex ends in a lone backslash")
+    return f"start: /{regex_to_lark(regex, 'd')}/" if regex != "" else 'start: ""'
 
 
 def _from_grammar(text: str) -> str:
@@ -209,8 +217,10 @@ def _with_checked_schemas(lark: str) -> str:
             try:
                 schema, end = json.JSONDecoder().raw_decode(lark, position)
                 checked = json.dumps(enforceable(schema), ensure_ascii=False)
-            except (json.JSONDecodeError, RecursionError) as error:
-                raise GrammarError(f"invalid JSON after %json: {error}") from error
+            except GrammarError:
+                raise
+            except (ValueError, TypeError, RecursionError) as error:
+                raise GrammarError(f"invalid schema after %json: {error}") from error
             lark = lark[:position] + checked + lark[end:]
             position += len(checked)
     return lark

@@ -3,7 +3,8 @@
 import copy
 import hashlib
 import secrets
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from numbers import Integral
 
 from mlxrt.errors import GenerationError
@@ -56,11 +57,9 @@ class Sampler:
         if not self.on_host:
             return
         self._tokens.append(token)
-        if isinstance(self._host, Stateful):
-            try:
-                self._host.commit(token)
-            except Exception as error:
-                raise GenerationError(f"the host sampler raised {error!r}") from error
+        with _blaming_host():
+            if isinstance(host := self._own_host(), Stateful):
+                host.commit(token)
 
     def fork(self) -> "Sampler":
         twin = copy.copy(self)
@@ -68,8 +67,9 @@ class Sampler:
         twin.matcher = self.matcher and self.matcher.clone()
         twin._tokens = list(self._tokens)
         twin._reseed()
-        if isinstance(self._host, Stateful):
-            twin._host = twin._seeded(self._host)
+        if self._host is not None:
+            with _blaming_host():
+                twin._host = twin._seeded(self._host)
         return twin
 
     def entropy(self, ahead: int = 0) -> bytes:
@@ -78,13 +78,8 @@ class Sampler:
 
     def draw_on_host(self, logits: Vector) -> int:
         allowed = logits > float("-inf")  # read first: the sampler may write to its logits
-        try:
-            # Copied here and not in `begin`, so that a fault in users' code fails just this row.
-            if self._host is None:
-                self._host = self._seeded(self.settings.sampler)
-            token = self._host(logits, list(self._tokens))
-        except Exception as error:
-            raise GenerationError(f"the host sampler raised {error!r}") from error
+        with _blaming_host():
+            token = self._own_host()(logits, list(self._tokens))
         if (
             isinstance(token, bool)
             or not isinstance(token, Integral)
@@ -97,8 +92,14 @@ class Sampler:
             )
         return int(token)
 
-    def _seeded(self, host: HostSampler | None) -> HostSampler:
-        assert host is not None
+    def _own_host(self) -> HostSampler:
+        # Copied on first use and not in `begin`, so that a fault in users' code fails one row.
+        if self._host is None:
+            assert self.settings.sampler is not None
+            self._host = self._seeded(self.settings.sampler)
+        return self._host
+
+    def _seeded(self, host: HostSampler) -> HostSampler:
         return host.seeded(int.from_bytes(self._digest(-1))) if isinstance(host, Stateful) else host
 
     def _reseed(self) -> None:
@@ -107,3 +108,11 @@ class Sampler:
     def _digest(self, position: int) -> bytes:
         key = f"{self._seed:x} {self._choice} {position}"
         return hashlib.blake2b(key.encode(), digest_size=16).digest()
+
+
+@contextmanager
+def _blaming_host() -> Iterator[None]:
+    try:
+        yield
+    except (Exception, SystemExit) as error:
+        raise GenerationError(f"the host sampler raised {error!r}") from error

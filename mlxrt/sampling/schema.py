@@ -1,10 +1,22 @@
 """Checks a JSON Schema and rewrites it into the form that llguidance enforces exactly."""
 
+import json
+from collections.abc import Iterator
 from typing import Any
 
 from mlxrt.errors import GrammarError
 
-_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+Node = dict[str, Any]
+
+_LAYOUT = {
+    "whitespace_flexible": False,
+    "item_separator": ", ?",
+    "key_separator": ": ?",
+    # Without \u, a key has one spelling, and cannot come back as an "additional" property.
+    "json_allowed_escapes": 'nrtbf"\\',
+}
+_FINEST_STEP = 1e-9  # the smallest multipleOf that llguidance takes
+_LONGEST = {"date-time": 35, "time": 24}  # with nanoseconds and an offset
 
 _ONE_SCHEMA = {"items", "additionalItems", "additionalProperties"}
 _SCHEMA_LIST = {"items", "prefixItems", "allOf", "anyOf", "oneOf"}
@@ -32,37 +44,92 @@ def _folded(keyword: str) -> str:
 _LOOKALIKES = {_folded(keyword): keyword for keyword in _ENFORCED | _UNENFORCED}
 
 
-def enforceable(schema: object) -> dict[str, Any]:
-    """`schema` with bounded whitespace, or a GrammarError naming what cannot be enforced."""
-    root = _rewrite(schema, "#")
-    return ({"allOf": [root]} if isinstance(root, bool) else root) | {"x-guidance": _LAYOUT}
+def enforceable(schema: Node) -> Node:
+    """A checked copy of `schema`, narrowed so that no part of a reply runs on needlessly."""
+    if not isinstance(schema, dict):
+        raise GrammarError("a schema must be a JSON object")
+    root = json.loads(json.dumps(schema, allow_nan=False))
+    nodes = list(_walk(root, "#"))
+    used = {keyword for node in nodes for keyword in node}
+    # Narrowing one of several schemas for the same value could contradict or blur the others.
+    overlapping = any(map(_overlaps, nodes))
+    for node in nodes:
+        _bound_time(node)
+        if not (overlapping and "multipleOf" in used):
+            _bound_digits(node)
+        if not (overlapping or "oneOf" in used):
+            _close_object(node)
+    return {**root, "x-guidance": _LAYOUT}
 
 
-def _rewrite(node: object, path: str) -> dict[str, Any] | bool:
+def _walk(node: object, path: str) -> Iterator[Node]:
+    """Check and yield each subschema. Property names and constants are data, not keywords."""
     if isinstance(node, bool):
-        return node
+        return
     if not isinstance(node, dict):
         raise GrammarError(f"the schema at {path} must be an object, not {node!r:.40}")
-    result: dict[str, Any] = {}
-    for keyword, value in node.items():
+    for keyword, value in list(node.items()):
         if (keyword, value) in _VACUOUS:
+            del node[keyword]
             continue
-        _check(keyword, value, path)
-        here = f"{path}/{keyword}"
+        _check(keyword, node, path)
         if keyword in _SCHEMA_MAP and isinstance(value, dict):
-            value = {name: _rewrite(each, f"{here}/{name}") for name, each in value.items()}
+            for name, child in value.items():
+                yield from _walk(child, f"{path}/{keyword}/{name}")
         elif keyword in _SCHEMA_LIST and isinstance(value, list):
-            value = [_rewrite(each, f"{here}/{index}") for index, each in enumerate(value)]
+            for index, child in enumerate(value):
+                yield from _walk(child, f"{path}/{keyword}/{index}")
         elif keyword in _ONE_SCHEMA:
-            value = _rewrite(value, here)
-        result[keyword] = value
-    return result
+            yield from _walk(value, f"{path}/{keyword}")
+    yield node
 
 
-def _check(keyword: str, value: object, path: str) -> None:
+def _check(keyword: str, node: Node, path: str) -> None:
+    value = node[keyword]
     if keyword == "$ref" and not (isinstance(value, str) and value.startswith("#")):
         raise GrammarError(f"$ref {value!r:.80} at {path} is never fetched; put it under $defs")
-    if keyword in _UNENFORCED:
+    if keyword in _UNENFORCED or (keyword == "minProperties" and _may_repeat_keys(node)):
         raise GrammarError(f"the schema keyword {keyword!r} at {path} cannot be enforced")
     if keyword not in _ENFORCED and (meant := _LOOKALIKES.get(_folded(keyword))):
         raise GrammarError(f"unknown schema keyword {keyword!r} at {path}; is it {meant!r}?")
+
+
+def _may_repeat_keys(node: Node) -> bool:
+    """Whether writing one free key twice could pass for reaching minProperties."""
+    closed = node.get("additionalProperties") is False and "patternProperties" not in node
+    return not closed and node["minProperties"] > len(node.get("required", ())) + 1
+
+
+def _overlaps(node: Node) -> bool:
+    rules = node.keys() & _ENFORCED - {"$defs", "definitions"}
+    if rules & {"$ref", "anyOf", "oneOf"} and len(rules) > 1:
+        return True
+    return bool(rules & {"allOf", "patternProperties"})
+
+
+def _bound_time(node: Node) -> None:
+    if longest := _LONGEST.get(str(node.get("format"))):
+        node.setdefault("maxLength", longest)
+
+
+def _bound_digits(node: Node) -> None:
+    """A number in a finite range still has endless decimals: allow nine."""
+    low = node.get("minimum", node.get("exclusiveMinimum"))
+    high = node.get("maximum", node.get("exclusiveMaximum"))
+    if node.get("type") == "integer" or node.keys() & {"enum", "const", "multipleOf"}:
+        return
+    if isinstance(low, int | float) and isinstance(high, int | float):
+        if high - low > 1000 * _FINEST_STEP:
+            node["multipleOf"] = _FINEST_STEP
+        elif high == low:
+            node["const"] = low
+
+
+def _close_object(node: Node) -> None:
+    """An object that lists its properties gets no invented ones, unless it asks for them."""
+    listed, required = node.get("properties"), node.get("required", [])
+    if not (listed and isinstance(listed, dict) and isinstance(required, list)):
+        return
+    fixed = node.keys() & {"minProperties", "maxProperties", "enum", "const"}
+    if not fixed and all(str(name) in listed for name in required):
+        node.setdefault("additionalProperties", False)

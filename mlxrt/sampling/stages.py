@@ -125,7 +125,7 @@ def _top_p(scores: mx.array, ps: list[float]) -> mx.array:
     total, p = weights.sum(axis=1, keepdims=True), _column(ps)
     # Tokens this light hold less than 1 - p between them, so none is in the nucleus. Flattening
     # them leaves the answer as it is, and a merge sort very little to move.
-    light = total * ((1 - p) / scores.shape[1])
+    light = total * ((1 - p) / (scores.shape[1] + 1))
     ranked = -mx.sort(-mx.maximum(weights, light), axis=1)
     floor = mx.take_along_axis(ranked, _reach(ranked, total * p), axis=1)
     return _drop(scores, weights < floor)
