@@ -1,0 +1,120 @@
+"""From messages to a prompt, for a model with a chat template."""
+
+from collections.abc import Mapping, Sequence
+from os.path import commonprefix
+from typing import Any
+
+from mlxrt.errors import InvalidArgument
+from mlxrt.text.formats import Layout, Thinking
+from mlxrt.text.messages import Message, MessageReader, Tool, escaped, plain, read_tool_choice
+from mlxrt.text.prompt import Prompt
+from mlxrt.text.reasoning import Reasoning, is_off
+from mlxrt.text.template import ANSWER, ANSWERED, ASKED, QUESTION, SYSTEM, THOUGHT, Template
+from mlxrt.text.vocabulary import Vocabulary
+
+# Arguments of transformers' renderer, which a template variable must not shadow.
+_RESERVED = {
+    *("messages", "conversation", "tools", "chat_template", "tokenize"),
+    *("add_generation_prompt", "continue_final_message", "sanitize_control_tokens"),
+}
+# A message's end this close to the generation prompt is not worth a snapshot of its own.
+_NEARBY = 3
+
+
+class ChatEncoder:
+    """`end_tokens` are those with which the template ends a reply."""
+
+    def __init__(self, tokenizer: Any, vocabulary: Vocabulary) -> None:
+        self._vocabulary = vocabulary
+        self._template = template = Template(tokenizer)
+        own = tokenizer.has_thinking and Thinking(tokenizer.think_start, tokenizer.think_end)
+        self.reasoning = Reasoning(template, own or None)
+
+        turn = template.probe([ASKED, ANSWERED])
+        opening = template.probe([ASKED], add_generation_prompt=True)
+        self._leading_space = turn.startswith(f"{opening} {ANSWER}")
+        calls = template.call_format(forced=False)
+        self.end_tokens = self._control_after(ANSWER, turn)
+        self.end_tokens -= self._control_after(
+            THOUGHT, self.reasoning.sample_turn.partition(ANSWER)[0]
+        )
+        self.end_tokens |= {
+            vocabulary.controls[t] for t in calls.end_tokens if t in vocabulary.controls
+        }
+        turns = template.probe([ASKED, ANSWERED, ASKED])
+        self._message_ends = (
+            self._control_after(SYSTEM, template.probe([Message("system", (SYSTEM,)), ASKED]))
+            | self._control_after(QUESTION, turns)
+            | self._control_after(ANSWER, turns)
+        )
+
+    def encode(
+        self,
+        messages: Sequence[object],
+        *,
+        limit: int,
+        tools: Sequence[Tool],
+        tool_choice: object,
+        parallel: bool,
+        reasoning: object,
+        continuing: bool,
+        variables: object,
+    ) -> Prompt:
+        vocabulary = self._vocabulary
+        reader = MessageReader(vocabulary.escape, self.reasoning.markers)
+        turns = [reader.read(message, f"messages[{i}]") for i, message in enumerate(messages)]
+        if continuing and (turns[-1].role != "assistant" or turns[-1].calls):
+            raise InvalidArgument("continue_final_message needs a last message of assistant text")
+        callable_tools, must_call = read_tool_choice(tool_choice, tools)
+        calls = self._template.call_format(forced=must_call)
+        options = self._options(reasoning, variables)
+        # A named choice still shows every tool, so that the prompt's prefix stays cached.
+        shown = escaped(list(tools), vocabulary.escape) if callable_tools else []
+        ending = {"continue_final_message" if continuing else "add_generation_prompt": True}
+        text = self._template.render(turns, shown, calls, options | ending)
+        silencer = self.reasoning.silencer(text) if is_off(reasoning) and not continuing else ""
+        text += silencer
+        vocabulary.refuse_far_beyond(text, limit)
+        tokens = vocabulary.encode(text, escaped=True)
+        may_think = self.reasoning.available and not is_off(reasoning) and not continuing
+        layout = Layout(
+            thinking=None if continuing else self.reasoning.markers,
+            thought=self.reasoning.state(text) if may_think else "closed",
+            calls=calls if callable_tools else None,
+            tools={tool["name"]: tool["parameters"] for tool in callable_tools},
+            must_call=must_call,
+            parallel=parallel,
+            leading_space=self._leading_space and not continuing,
+        )
+        cue = "" if continuing else self._generation_prompt(options) + silencer
+        boundaries = self._boundaries(tokens, cue if text.endswith(cue) else "")
+        return Prompt(tokens, boundaries, tuple(reader.images), layout, vocabulary)
+
+    def _options(self, reasoning: object, variables: object) -> dict[str, Any]:
+        if variables is not None and not isinstance(variables, Mapping):
+            raise InvalidArgument("chat_template_kwargs must be a dict")
+        own = plain(dict(variables or {}), "chat_template_kwargs")
+        if reserved := _RESERVED & own.keys():
+            raise InvalidArgument(f"chat_template_kwargs cannot set {min(reserved)}")
+        options = {} if reasoning is None else self.reasoning.options(reasoning)
+        if clashes := [name for name in options if own.get(name, options[name]) != options[name]]:
+            raise InvalidArgument(f"reasoning and chat_template_kwargs disagree on {clashes[0]}")
+        return {**escaped(own, self._vocabulary.escape), **options}
+
+    def _generation_prompt(self, options: dict[str, Any]) -> str:
+        bare = self._template.probe([ASKED], **options)
+        cued = self._template.probe([ASKED], add_generation_prompt=True, **options)
+        return cued[len(commonprefix([bare, cued])) :]
+
+    def _boundaries(self, tokens: list[int], cue: str) -> tuple[int, ...]:
+        last = len(tokens) - len(self._vocabulary.encode(cue, escaped=True))
+        ends = [at + 1 for at, token in enumerate(tokens) if token in self._message_ends]
+        if cue and 0 < last < len(tokens):
+            return (*(end for end in ends if end < last - _NEARBY), last)
+        return tuple(end for end in ends if end < len(tokens))
+
+    def _control_after(self, word: str, text: str) -> set[int]:
+        """The control token that directly follows `word`, if one does."""
+        controls = self._vocabulary.controls
+        pieces = self._vocabulary.split(text.partition(word)[2].lstrip())
+        return {controls[piece] for piece in pieces[:1] if piece in controls}

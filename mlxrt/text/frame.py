@@ -1,0 +1,200 @@
+"""The llguidance grammar of a whole reply: its reasoning, then forced calls or the answer."""
+
+import re
+from typing import Any
+
+from mlxrt.errors import GrammarError
+from mlxrt.text.formats import GEMMA_QUOTE, CallFormat, Layout, Tags
+from mlxrt.text.schemas import Schema, alternatives, listed_values, to_json
+from mlxrt.text.vocabulary import Vocabulary
+
+_ANYTHING = "/(?s:.*)/"
+_SPACING = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+_OBJECT_KEYWORDS = {"type", "properties", "required", "additionalProperties"}
+_STRING_KEYWORDS = {"type", "minLength", "maxLength", "pattern"}
+# Keywords that narrow a value. Any other is an annotation.
+_ASSERTIONS = re.compile(
+    r"type|enum|const|pattern.*|(min|max|exclusive|unevaluated|dependen|additional)\w+|multipleOf"
+    r"|(all|any|one)Of|not|if|\$(dynamicR|r)ef|required|properties|propertyNames"
+    r"|(i|prefixI|uniqueI)tems|contains"
+)
+_MAX_NATIVE_DEPTH = 4
+
+
+def build_frame(layout: Layout, vocabulary: Vocabulary, constrained: bool) -> str | None:
+    """Lark in which `@answer` is the user's grammar; None if that, or no grammar, is enough."""
+    has_header = bool(layout.thinking and layout.thinking.headers)
+    framed = layout.calls or layout.thought != "closed" or has_header
+    if layout.must_call or (constrained and framed):
+        return _Frame(layout, vocabulary).lark()
+    return None
+
+
+class _Frame:
+    """Each method returns a Lark expression, and adds the rules that it needs."""
+
+    def __init__(self, layout: Layout, vocabulary: Vocabulary) -> None:
+        self._layout = layout
+        self._vocabulary = vocabulary
+        self._rules: list[str] = []
+
+    def lark(self) -> str:
+        layout, thinking = self._layout, self._layout.thinking
+        bodies = [self._calls(layout.calls)] if layout.calls else []
+        if not layout.must_call:
+            header = thinking.headers[0] if thinking and thinking.headers else ""
+            bodies.append(f"{self._literal(header)} @answer")
+        thought = ""
+        if thinking and layout.thought != "closed":
+            thought = self._text_then(thinking.close + thinking.gap)
+            if layout.thought == "possible":
+                thought = f"({self._literal(thinking.open)} {thought})?"
+        return "\n".join([f"start: {thought} {_either(bodies)}", *self._rules, ""])
+
+    def _rule(self, body: str, *, name: str = "rule", attributes: str = "") -> str:
+        name = f"{name}_{len(self._rules)}"
+        self._rules.append(f"{name}{attributes}: {body}")
+        return name
+
+    def _literal(self, text: str) -> str:
+        controls = self._vocabulary.controls
+        pieces = self._vocabulary.split(text)
+        return " ".join(f"<[{controls[p]}]>" if p in controls else to_json(p) for p in pieces)
+
+    def _text_then(self, end: str, shape: str = _ANYTHING, padding: str = "") -> str:
+        """Text of some shape, then `end`. The parser goes by spelling, so the text excludes it."""
+        pieces = self._vocabulary.split(end)
+        marker = end.strip() if pieces[0] in self._vocabulary.controls else pieces[0].strip()
+        text = self._rule(f"{shape} & ~({_ANYTHING} {to_json(marker)} {_ANYTHING})", name="TEXT")
+        # One lexeme with the plain text that follows, or a greedy lexer would run past its end.
+        plain = "" if pieces[0] in self._vocabulary.controls else pieces.pop(0)
+        tail = to_json(padding + plain) if padding + plain else ""
+        return f"{self._rule(f'{text} {tail}', name='TEXT')} {self._literal(''.join(pieces))}"
+
+    def _calls(self, calls: CallFormat) -> str:
+        if not calls.openings:
+            raise GrammarError(
+                "this model's tool calls cannot share a reply with a schema or grammar: "
+                'set tool_choice to "none" or "required"'
+            )
+        # Bare JSON could be taken for the answer.
+        opening = next(o for o in calls.openings if self._layout.must_call or o[0] != "{")
+        options = [
+            f"{self._literal(opening.replace('NAME', name))} {self._arguments(calls, parameters)}"
+            for name, parameters in self._layout.tools.items()
+        ]
+        call = self._rule(f"{_either(options)} {self._literal(calls.closing)}")
+        if self._layout.parallel and calls.separator is not None:
+            call += f" ({self._literal(calls.separator)} {call})*"
+        return f"{self._literal(calls.section[0])} {call} {self._literal(calls.section[1])}"
+
+    def _arguments(self, calls: CallFormat, parameters: Schema) -> str:
+        schema = {"type": "object"} | parameters
+        if _assertions(schema) <= _OBJECT_KEYWORDS and "properties" in schema:
+            schema = {"additionalProperties": False} | schema  # No invented arguments.
+            schema["properties"] = {key: value for key, value, _ in _members(schema)}
+        if calls.arguments == "json":
+            return self._json(schema, parameters)
+        if calls.arguments == "gemma":
+            return self._gemma(schema, parameters, 0)
+        branches = alternatives(schema, parameters)
+        return _either([self._tags(calls.arguments, branch, parameters) for branch in branches])
+
+    def _json(self, schema: Schema, root: Schema) -> str:
+        definitions = {key: root[key] for key in ("$defs", "definitions") if key in root}
+        return self._rule(f"%json {to_json(definitions | schema | {'x-guidance': _SPACING})}")
+
+    def _tags(self, tags: Tags, schema: Schema, root: Schema) -> str:
+        _require_only(_OBJECT_KEYWORDS, schema)
+        members = []
+        for key, value, required in _members(schema):
+            options = [self._tag(tags, key, branch, root) for branch in alternatives(value, root)]
+            members.append(_either(options) + ("" if required else "?"))
+        return " ".join(members) or '""'
+
+    def _tag(self, tags: Tags, key: str, schema: Schema, root: Schema) -> str:
+        def opening(string: bool) -> str:
+            tag = tags.open.replace("STRING", to_json(string)).replace("KEY", key)
+            return self._literal(tag + tags.padding)
+
+        closing = self._literal(tags.padding + tags.close)
+        if (values := listed_values(schema)) is not None:
+            spelt = [(isinstance(v, str), v if isinstance(v, str) else to_json(v)) for v in values]
+            return _either([f"{opening(s)} {to_json(text)} {closing}" for s, text in spelt])
+        if schema.get("type") != "string" and _assertions(schema):
+            return f"{opening(False)} {self._json(schema, root)} {closing}"
+        _require_only(_STRING_KEYWORDS, schema)
+        return f"{opening(True)} {self._text_then(tags.close, _shape(schema), tags.padding)}"
+
+    def _gemma(self, schema: Any, root: Schema, depth: int) -> str:
+        branches = alternatives(schema, root)
+        return self._rule(" | ".join(self._gemma_value(one, root, depth) for one in branches))
+
+    def _gemma_value(self, schema: Schema, root: Schema, depth: int) -> str:
+        """Gemma's own spelling for plain schemas. The parser also reads JSON, for the others."""
+        kind, keywords = schema.get("type"), _assertions(schema)
+        quote = self._literal(GEMMA_QUOTE)
+        values = listed_values(schema)
+        if values and all(isinstance(value, str) for value in values):
+            return f"{quote} {_either([to_json(value) for value in values])} {quote}"
+        if kind == "string" and keywords <= _STRING_KEYWORDS:
+            return f"{quote} {self._text_then(GEMMA_QUOTE, _shape(schema))}"
+        if depth < _MAX_NATIVE_DEPTH and kind == "array" and keywords <= {"type", "items"}:
+            item = self._gemma(schema.get("items"), root, depth + 1)
+            return f'"[" ({item} ("," {item})*)? "]"'
+        native = kind == "object" and keywords <= _OBJECT_KEYWORDS and "properties" in schema
+        if depth < _MAX_NATIVE_DEPTH and native:
+            return f'"{{" {self._gemma_members(schema, root, depth)} "}}"'
+        return self._json(schema, root)
+
+    def _gemma_members(self, schema: Schema, root: Schema, depth: int) -> str:
+        # Built from the last member back: what may follow `{`, and what may follow a member.
+        first = rest = '""'
+        for key, value, required in reversed(_members(schema)):
+            spelt = key if re.fullmatch(r"[\w.$-]+", key) else to_json(key)
+            member = f"{to_json(spelt + ':')} {self._gemma(value, root, depth + 1)} {rest}"
+            first = self._rule(member if required else f"{member} | {first}")
+            rest = self._rule(f'"," {member}' if required else f'"," {member} | {rest}')
+        return first
+
+
+def _either(options: list[str]) -> str:
+    return f"({' | '.join(options)})"
+
+
+def _assertions(schema: Schema) -> set[str]:
+    return set(filter(_ASSERTIONS.fullmatch, schema))
+
+
+def _require_only(keywords: set[str], schema: Schema) -> None:
+    if unknown := _assertions(schema) - keywords:
+        raise GrammarError(
+            f"{min(unknown)!r} in a tool's parameters cannot be enforced in this model's call "
+            'format: remove it, or use tool_choice="auto"'
+        )
+
+
+def _members(schema: Schema) -> list[tuple[str, Any, bool]]:
+    """An object's keys, each with its schema and whether it is required."""
+    properties, required = schema.get("properties") or {}, schema.get("required") or []
+    names = isinstance(required, list) and all(isinstance(key, str) for key in required)
+    if not isinstance(properties, dict) or not names:
+        raise GrammarError("a tool's 'properties' must be an object, and 'required' a list of keys")
+    unlisted = schema.get("additionalProperties") or {}
+    members = properties | {key: unlisted for key in required if key not in properties}
+    return [(key, value, key in required) for key, value in members.items() if value is not False]
+
+
+def _shape(schema: Schema) -> str:
+    """A Lark terminal for the strings that a schema allows."""
+    shortest, longest = schema.get("minLength", 0), schema.get("maxLength", "")
+    if not re.fullmatch(r"\d+,\d*", bounds := f"{shortest},{longest}"):
+        raise GrammarError("'minLength' and 'maxLength' must be whole numbers")
+    shape = f"/(?s:.{{{bounds}}})/"
+    if pattern := str(schema.get("pattern", "")):
+        # A terminal matches whole strings, while a schema's pattern searches.
+        body = re.sub(r"^\^|(?<!\\)\$$", "", pattern)
+        body = re.sub(r"\\.|[/\n]", lambda m: {"/": r"\/", "\n": r"\n"}.get(m[0], m[0]), body)
+        before = "" if pattern.startswith("^") else ".*"
+        shape += f" & /{before}(?:{body}){'' if pattern.endswith('$') else '.*'}/"
+    return shape

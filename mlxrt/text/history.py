@@ -1,0 +1,135 @@
+"""Rewrites of a conversation for templates that cannot render it as it is. None loses text."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import groupby
+
+from mlxrt.text.formats import HERMES, CallFormat
+from mlxrt.text.messages import Message, Tool
+from mlxrt.text.schemas import to_json
+
+History = Sequence[Message]
+
+
+def link_results(messages: History) -> Iterator[Message]:
+    """Put each result after its call, with the call's id and name. One with no call is user text."""
+    previous = Message("user")
+    for is_result, run in groupby(messages, lambda message: message.role == "tool"):
+        if is_result:
+            yield from _link(previous, list(run))
+            continue
+        for message in run:
+            if any(not call.id for call in message.calls):
+                calls = [replace(c, id=c.id or f"call_{i}") for i, c in enumerate(message.calls)]
+                message = replace(message, calls=tuple(calls))
+            yield (previous := message)
+
+
+def _link(caller: Message, results: list[Message]) -> Iterator[Message]:
+    ids = {call.id for call in caller.calls}
+    named: dict[str, Message] = {}
+    unnamed = []
+    for result in results:
+        if result.call_id not in ids or named.setdefault(result.call_id, result) is not result:
+            unnamed.append(result)
+    # Images reach the model in the caller's order, so results that hold some cannot move.
+    if any(len(result.texts) > 1 for result in results):
+        named, unnamed = {}, results
+    for call in caller.calls:
+        if answer := named.pop(call.id, None) or (unnamed.pop(0) if unnamed else None):
+            yield replace(answer, call_id=call.id, name=call.name)
+    yield from map(_result_as_text, unnamed)
+
+
+def describe_tools(messages: History, tools: Sequence[Tool], calls: CallFormat) -> list[Message]:
+    """Add the tools, and how to call them, to the system prompt."""
+    example = calls.write("tool_name", '{"parameter": "value"}').join(calls.section)
+    listing = "\n".join(map(to_json, tools))
+    text = (
+        f"You can call these tools, given as JSON Schema:\n{listing}\n\n"
+        f"To call one, write:\n{example}\nIts result will be sent back to you."
+    )
+    note = Message("system", (text,))
+    if messages[0].role == "system":
+        return [_joined([messages[0], note]), *messages[1:]]
+    return [note, *messages]
+
+
+def calls_as_text(messages: History) -> Iterator[Message]:
+    """Write calls and results into the content, for a template that knows of neither."""
+    for is_result, run in groupby(messages, lambda message: message.role == "tool"):
+        if is_result:
+            yield _joined([_result_as_text(result) for result in run])
+            continue
+        for message in run:
+            calls = "\n".join(HERMES.write(c.name, c.arguments_json) for c in message.calls)
+            yield replace(_joined([message, Message("", (calls,))]), calls=()) if calls else message
+
+
+def one_call_a_turn(messages: History) -> Iterator[Message]:
+    """Turn parallel calls into a call, its result, the next call, and so on."""
+    waiting: list[Message] = []
+    for message in messages:
+        while waiting and not (message.role == "tool" and message.call_id not in _ids(waiting)):
+            yield waiting.pop(0)
+        waiting += [Message("assistant", calls=(call,)) for call in message.calls[1:]]
+        yield replace(message, calls=message.calls[:1])
+    yield from waiting
+
+
+def content_before_calls(messages: History) -> Iterator[Message]:
+    """Give the text beside a call a turn of its own."""
+    for message in messages:
+        if message.calls and message.texts != ("",):
+            yield replace(message, calls=())
+            message = Message("assistant", calls=message.calls)
+        yield message
+
+
+def place_system(messages: History, *, first: bool, later: bool) -> list[Message]:
+    """Join the opening system messages. Those the template cannot show stay put, as user text."""
+    count = next((i for i, m in enumerate(messages) if m.role != "system"), len(messages))
+    rest = [
+        replace(message, role="user") if message.role == "system" and not later else message
+        for message in messages[count:]
+    ]
+    if count == 0:
+        return rest
+    return [replace(_joined(messages[:count]), role="system" if first else "user"), *rest]
+
+
+def alternating(messages: History) -> list[Message]:
+    """Start with a user's turn, and never give one side two turns running."""
+    turns: list[Message] = []
+    for role, run in groupby(messages, lambda message: message.role):
+        if role == "user" and turns and turns[-1].role == "tool":
+            turns.append(Message("assistant", ("…",)))
+        turns += run if role == "tool" else [_joined(list(run))]
+    start = int(turns[0].role == "system")
+    if start == len(turns) or turns[start].role != "user":
+        turns.insert(start, Message("user"))
+    return turns
+
+
+def _ids(messages: History) -> set[str]:
+    return {call.id for message in messages for call in message.calls}
+
+
+def _result_as_text(result: Message) -> Message:
+    texts = list(result.texts)
+    texts[0] = "<tool_response>\n" + texts[0]
+    texts[-1] += "\n</tool_response>"
+    return Message("user", tuple(texts))
+
+
+def _joined(messages: History) -> Message:
+    runs: list[list[str]] = [[]]
+    for message in messages:
+        runs[-1].append(message.texts[0])
+        runs += [[text] for text in message.texts[1:]]
+    return replace(
+        messages[0],
+        texts=tuple("\n\n".join(filter(None, run)) for run in runs),
+        reasoning="\n\n".join(message.reasoning for message in messages if message.reasoning),
+        calls=tuple(call for message in messages for call in message.calls),
+    )
