@@ -95,9 +95,10 @@ def score(logits: mx.array, targets: Sequence[int], top: int) -> list[Logprobs]:
     return [_logprobs(line, top) for line in _read(table)]
 
 
-def scratch_bytes(rows: int, vocab: int) -> int:
-    """An upper bound on what a draw holds at once, if every row uses every stage."""
-    return 24 * mx.float32.size * rows * vocab
+def scratch_bytes(rows: int, vocab: int, *, scoring: bool = False) -> int:
+    """An upper bound on what `draw`, with every stage in use, or `score` holds at once."""
+    copies = 4 if scoring else 24
+    return copies * mx.float32.size * rows * vocab
 
 
 def _masks(rows: Sequence[Row]) -> tuple[list[bytes | None], dict[int, GenerationError]]:

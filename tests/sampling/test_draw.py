@@ -64,10 +64,12 @@ def test_a_draw_fits_its_memory_estimate():
     rows[0].sampler.logprobs = 5
     logits = mx.random.normal((4, 30_000)).astype(mx.bfloat16)
     mx.eval(logits)
-    before = mx.get_active_memory()
-    mx.reset_peak_memory()
-    draw(logits, rows).read()
-    assert 0 < mx.get_peak_memory() - before <= scratch_bytes(4, 30_000)
+    for scoring in (False, True):
+        mx.synchronize()
+        before = mx.get_active_memory()
+        mx.reset_peak_memory()
+        score(logits, range(4), 20) if scoring else draw(logits, rows).read()
+        assert 0 < mx.get_peak_memory() - before <= scratch_bytes(4, 30_000, scoring=scoring)
 
 
 @pytest.mark.parametrize("poison", [np.nan, np.inf])
