@@ -1,11 +1,17 @@
 """The `mlxrt` command. Commands import the runtime only when they run, so `--help` is quick."""
 
+import io
 import sys
+import warnings
 from collections.abc import Sequence
 from typing import Annotated
 
 import typer
 
+from mlxrt.cli.chat import chat
+from mlxrt.cli.generate import generate
+from mlxrt.cli.machine import doctor, models
+from mlxrt.cli.serve import serve
 from mlxrt.cli.terminal import complain
 from mlxrt.errors import MlxrtError
 
@@ -35,9 +41,20 @@ def _root(
     """Run language models on MLX, many conversations in one forward pass."""
 
 
+app.command()(chat)
+app.command()(generate)
+app.command()(serve)
+app.command()(models)
+app.command()(doctor)
+
+
 def main(arguments: Sequence[str] | None = None) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # A narrow locale must not end a reply.
     try:
-        app(arguments, prog_name="mlxrt")
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_: complain(f"warning: {message}")
+            app(arguments, prog_name="mlxrt")
     except (MlxrtError, OSError) as error:
         complain(error)
         sys.exit(1)

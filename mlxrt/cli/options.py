@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
+from mlxrt.errors import InvalidArgument
+
 if TYPE_CHECKING:
     from mlxrt.model import Model
 
@@ -107,8 +109,16 @@ class SamplingFlags:
     reasoning: Annotated[bool | None, _flag("Turn the model's thinking on or off.")] = None
 
     def keywords(self) -> dict[str, Any]:
-        """Only the flags that were given."""
-        return {name: value for name, value in asdict(self).items() if value is not None}
+        """Only the flags that were given, checked now so that a slip costs no model load."""
+        from mlxrt.sampling.settings import Sampling
+
+        given = {name: value for name, value in asdict(self).items() if value is not None}
+        Sampling(**{name: given[name] for name in given.keys() - {"max_tokens", "reasoning"}})
+        if type(count := given.get("max_tokens", 0)) is not int or count < 0:
+            raise InvalidArgument(f"max_tokens must be a whole number, 0 or more, not {count}")
+        if not isinstance(given.get("reasoning", True), bool):
+            raise InvalidArgument("reasoning must be on or off")
+        return given
 
 
 def with_flag_groups(command: Callable[..., None]) -> Callable[..., None]:

@@ -1,0 +1,47 @@
+"""`mlxrt chat`: a conversation at the terminal, or one turn of it from a pipe."""
+
+import sys
+from typing import Annotated
+
+from typer import Option
+
+from mlxrt.cli.files import STDIN, read_text
+from mlxrt.cli.options import LoadFlags, ModelName, SamplingFlags, SystemPrompt, with_flag_groups
+from mlxrt.errors import InvalidArgument
+
+
+@with_flag_groups
+def chat(
+    *,
+    model: ModelName = None,
+    system: SystemPrompt = None,
+    latest: Annotated[bool, Option("--continue", "-c", help="Continue the latest chat.")] = False,
+    resume: Annotated[str | None, Option(metavar="<name>", help="Continue a saved chat.")] = None,
+    save: Annotated[bool, Option(help="Keep the chat and what you type on disk.")] = True,
+    image_splitting: Annotated[bool | None, Option(help="Off gives one tile an image.")] = None,
+    sampling: SamplingFlags,
+    loading: LoadFlags,
+) -> None:
+    """Talk to a model. With piped input, answer once."""
+    from mlxrt.cli import saved
+    from mlxrt.cli.conversation import Conversation
+
+    if latest and resume is not None:
+        raise InvalidArgument("give only one of --continue and --resume")
+    name = saved.find(resume) if latest or resume is not None else None
+    piped = None if sys.stdin.isatty() else read_text(STDIN).removesuffix("\n")
+    if piped is not None and not piped.strip():
+        raise InvalidArgument("stdin is empty; pipe in a message, or run this in a terminal")
+    options = sampling.keywords() | {"image_splitting": image_splitting}
+    with loading.load(model) as loaded:
+        conversation = Conversation(loaded, options, autosave=save, markdown=piped is None)
+        if name is not None:
+            conversation.open(name)
+        if system is not None:
+            conversation.chat.system = system
+        if piped is not None:
+            conversation.send(piped)
+        else:
+            from mlxrt.cli.repl import converse
+
+            converse(conversation)

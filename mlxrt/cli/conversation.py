@@ -1,0 +1,120 @@
+"""A chat at the terminal: its turns, and the file that follows them."""
+
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from mlxrt.cli import saved
+from mlxrt.cli.reply import PlainWriter, Writer, show, summarise
+from mlxrt.cli.terminal import complain, notice
+from mlxrt.errors import InvalidArgument, StorageError
+
+if TYPE_CHECKING:
+    from mlxrt.model import Model
+
+
+class Conversation:
+    def __init__(
+        self, model: "Model", options: dict[str, Any], *, autosave: bool, markdown: bool
+    ) -> None:
+        self.model = model
+        self.options = options
+        self.autosave = autosave
+        self.chat = model.chat()
+        self.name = saved.fresh_name()
+        self.images: list[Path] = []  # For the next message.
+        self._markdown = markdown and sys.stdout.isatty()
+        self._unsaved = False
+        self._saved_at: int | None = None
+
+    def send(self, content: Any) -> None:
+        """One turn. Ctrl-C passes through, and the reply is kept as far as it got."""
+        dropped = self.chat.dropped_turns
+        try:
+            images, self.images = self.images, []
+            stream = self.chat.stream(content, images=images or None, **self.options)
+            if self.chat.dropped_turns > dropped:
+                count = self.chat.dropped_turns
+                notice(f"The context is full: dropped the oldest {count} turn(s) from the prompt.")
+            reply = show(stream, self._writer())
+            summarise(reply, self.model.context_length, self.options.get("max_tokens"))
+        finally:
+            self.changed()
+
+    def retry(self) -> None:
+        before = self.chat.fork()
+        if (message := self.chat.undo()) is None:
+            raise InvalidArgument("there is no turn to retry")
+        length = len(self.chat.messages)
+        try:
+            self.send(message["content"])
+        finally:
+            if len(self.chat.messages) == length:  # The new turn failed: keep the old one.
+                self.chat = before
+                self.changed()
+
+    def changed(self) -> None:
+        """Save the messages. A failure is reported, and the chat goes on."""
+        if self.autosave and (self.has_turns or self._saved_at is not None):
+            self._unsaved = True
+            try:
+                self.save(kv=False)
+            except StorageError as error:
+                complain(f"the chat was not saved: {error}")
+
+    @property
+    def has_turns(self) -> bool:
+        return any(message["role"] != "system" for message in self.chat.messages)
+
+    def save(self, name: str | None = None, *, kv: bool) -> None:
+        """Save, and from now on follow `name` if one is given. No other chat is overwritten."""
+        try:
+            if name is not None and name != self.name:
+                saved.check_free(name)
+            elif self._modified(self.name) in (self._saved_at, None):
+                name = self.name
+            else:
+                name = saved.fresh_name()
+                notice(f"Another program changed {self.name}; this chat goes on as {name}.")
+            path = saved.chat_path(name)
+            saved.make_folder(path.parent)
+            self.chat.save(path, kv=kv)
+        except OSError as error:
+            raise StorageError(str(error)) from error
+        self.name, self._saved_at, self._unsaved = name, self._modified(name), False
+
+    def save_as(self, name: str | None) -> None:
+        """Save with KV. A name that the user chose replaces one that was made up."""
+        old, saved_at = self.name, self._saved_at
+        self.save(name, kv=True)
+        if old != self.name and saved.is_fresh(old) and self._modified(old) == saved_at:
+            saved.chat_path(old).unlink(missing_ok=True)
+
+    def open(self, name: str) -> None:
+        if self._unsaved:
+            self.save(kv=False)  # If this fails again, stay: nothing else holds these turns.
+        self.chat = self.model.load_chat(saved.chat_path(saved.find(name)))
+        self.name, self._saved_at = name, self._modified(name)
+
+    def fork(self, name: str | None) -> None:
+        """Leave the present file as it stands, and go on in a new one."""
+        name = saved.check_free(name or saved.fresh_name())
+        if self._unsaved or self._saved_at is None or not self.autosave:
+            self.save(kv=False)
+        self.save(name, kv=False)
+
+    def clear(self) -> None:
+        self.chat.clear()
+        self.name, self._saved_at, self._unsaved, self.images = saved.fresh_name(), None, False, []
+
+    def _writer(self) -> Writer:
+        if not self._markdown:
+            return PlainWriter(sys.stdout)
+        from mlxrt.cli.markdown import MarkdownWriter
+
+        return MarkdownWriter(sys.stdout)
+
+    @staticmethod
+    def _modified(name: str) -> int | None:
+        path = saved.chat_path(name)
+        return path.stat().st_mtime_ns if path.exists() else None

@@ -1,0 +1,102 @@
+"""`mlxrt doctor` and `mlxrt models`: what this machine has, and what it can run."""
+
+import platform
+import sys
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Option
+
+from mlxrt.cli.options import LoadFlags, parse_size, with_flag_groups
+from mlxrt.cli.terminal import notice, printable, write
+from mlxrt.errors import InvalidArgument, format_bytes
+
+if TYPE_CHECKING:
+    from mlxrt.model import Model
+
+
+def _print_table(rows: Sequence[Sequence[str]]) -> None:
+    """Aligned columns that are never cut or wrapped, so a name can be copied."""
+    cells = [[printable(" ".join(cell.splitlines())) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for row in cells:
+        write(sys.stdout, "  ".join(map(str.ljust, row, widths)).rstrip() + "\n")
+
+
+def _version(package: str) -> str:
+    from importlib.metadata import PackageNotFoundError, version
+
+    try:
+        return version(package)
+    except PackageNotFoundError:
+        return "not installed"
+
+
+def _describe_machine() -> list[tuple[str, str]]:
+    import psutil
+
+    from mlxrt.loading import blas, device, paths
+
+    memory = psutil.virtual_memory()
+    return [
+        ("Device", device.name()),
+        ("System", platform.platform()),
+        ("Memory", f"{format_bytes(memory.total)}, {format_bytes(memory.available)} free"),
+        ("Memory budget", format_bytes(device.memory_limit())),
+        ("BLAS", blas.describe()),
+        ("Default model", device.default_model()),
+        ("Data folder", str(paths.data_dir())),
+        ("Cache folder", str(paths.cache_dir())),
+        ("Python", platform.python_version()),
+        *((name, _version(name)) for name in ("mlxrt", "mlx", "mlx-lm", "mlx-vlm", "transformers")),
+    ]
+
+
+def _describe_model(model: "Model") -> list[tuple[str, str]]:
+    info = model.info
+    abilities = {"chat": info.has_template, "reasoning": info.reasoning, "images": info.vision}
+    return [
+        ("Model", model.name),
+        ("Architecture", f"{info.architecture}, {info.parameters:,} parameters"),
+        ("Weights", f"{format_bytes(info.weight_bytes)}, {info.quantization or info.dtype}"),
+        ("Tier", f"{info.tier}: {info.tier_reason}"),
+        ("Context length", f"{model.context_length:,} tokens"),
+        ("KV per token", f"{info.kv_bytes_per_token:,} bytes"),
+        ("Abilities", ", ".join(name for name, has in abilities.items() if has) or "plain text"),
+    ]
+
+
+@with_flag_groups
+def doctor(
+    *,
+    model: Annotated[str | None, Option("--model", "-m", help="Also check this model.")] = None,
+    loading: LoadFlags,
+) -> None:
+    """Show the device, memory and versions, and how a model would run."""
+    if model is None and loading != LoadFlags():
+        raise InvalidArgument("flags for loading need --model")
+    _print_table(_describe_machine())
+    if model is not None:
+        with loading.load(model) as loaded:
+            write(sys.stdout, "\n")
+            _print_table(_describe_model(loaded))
+
+
+def models(
+    memory_limit: Annotated[
+        int | None, Option(parser=parse_size, metavar="<size>", help="The budget to judge by.")
+    ] = None,
+) -> None:
+    """List the models on disk, and whether they fit in memory."""
+    from mlxrt.loading import device, source
+
+    budget = device.memory_limit() if memory_limit is None else memory_limit
+    rows = []
+    for found in source.on_disk():
+        needed = found.weight_bytes(found.choose_dtype(None, budget))
+        sizes = format_bytes(found.disk_bytes), format_bytes(needed)
+        rows.append((found.name, found.architecture, *sizes, "yes" if needed <= budget else "no"))
+    if rows:
+        _print_table([("NAME", "FAMILY", "ON DISK", "IN MEMORY", "FITS"), *rows])
+    else:
+        notice("No models are on disk yet. `mlxrt chat` downloads one.")

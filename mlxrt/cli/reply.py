@@ -1,0 +1,70 @@
+"""Showing a reply as it streams: the answer on stdout, reasoning and remarks on stderr."""
+
+import sys
+from typing import TYPE_CHECKING, Protocol, TextIO
+
+from mlxrt.cli.terminal import notice, write
+
+if TYPE_CHECKING:
+    from mlxrt.engine.reply import Reply
+    from mlxrt.engine.stream import Stream
+
+
+class Writer(Protocol):
+    def write(self, text: str) -> None: ...
+
+    def close(self) -> None: ...
+
+
+class PlainWriter:
+    """Text as it comes, with its last line ended."""
+
+    def __init__(self, file: TextIO, *, dim: bool = False) -> None:
+        self._file = file
+        self._dim = dim
+        self._mid_line = False
+
+    def write(self, text: str) -> None:
+        self._mid_line = not text.endswith("\n")
+        write(self._file, text, dim=self._dim)
+
+    def close(self) -> None:
+        if self._mid_line:
+            self.write("\n")
+
+
+def show(stream: "Stream", answer: Writer) -> "Reply":
+    """Write the stream out. Any exception, Ctrl-C included, cancels it."""
+    reasoning = PlainWriter(sys.stderr, dim=True)
+    try:
+        for chunk in stream:
+            if chunk.reasoning:
+                reasoning.write(chunk.reasoning)
+            if chunk.text:
+                reasoning.close()
+                answer.write(chunk.text)
+    finally:
+        stream.close()
+        reasoning.close()
+        answer.close()
+    return stream.result()
+
+
+def summarise(reply: "Reply", context_length: int, max_tokens: int | None) -> None:
+    """Say why a reply was cut and, to a person at a terminal, how fast it came."""
+    count = reply.usage.completion_tokens
+    used = reply.usage.prompt_tokens + count
+    if reply.finish_reason == "length":
+        if max_tokens is not None and count >= max_tokens:
+            notice(f"The reply was cut at the limit of {max_tokens} tokens (--max-tokens).")
+        elif used >= context_length:
+            notice(f"The reply was cut at the context limit of {context_length:,} tokens.")
+        else:
+            notice("The reply was cut at the memory limit (--memory-limit).")
+    if sys.stderr.isatty():
+        parts = [f"{count:,} tokens", f"context {used:,}/{context_length:,}"]
+        if count > 1 and (seconds := reply.timing.total - reply.timing.first_token) > 0:
+            parts.insert(1, f"{(count - 1) / seconds:.1f} tok/s")
+        if reply.speculation and reply.speculation.proposed:
+            parts.append(f"drafts {reply.speculation.accepted}/{reply.speculation.proposed}")
+        notice(" · ".join(parts))

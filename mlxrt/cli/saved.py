@@ -1,0 +1,67 @@
+"""Where chats and typed input are kept, readable by their owner alone."""
+
+import re
+import secrets
+import time
+from pathlib import Path
+
+from mlxrt.errors import InvalidArgument, StorageError
+from mlxrt.loading.paths import data_dir
+
+_NAME = re.compile(r"\w[\w .-]{0,59}")
+_FRESH_NAME = re.compile(r"\d{8}-\d{4}-[0-9a-f]{4}")
+_SUFFIX = ".safetensors"
+
+
+def chat_path(name: str) -> Path:
+    if not _NAME.fullmatch(name):
+        raise InvalidArgument(
+            f"{name!r} cannot name a chat; use up to 60 letters, digits, spaces, dots and "
+            "hyphens, starting with a letter or digit"
+        )
+    return data_dir() / "chats" / f"{name}{_SUFFIX}"
+
+
+def fresh_name() -> str:
+    return f"{time.strftime('%Y%m%d-%H%M')}-{secrets.token_hex(2)}"
+
+
+def is_fresh(name: str) -> bool:
+    return bool(_FRESH_NAME.fullmatch(name))
+
+
+def names() -> list[str]:
+    """The saved chats, newest first."""
+    paths = (data_dir() / "chats").glob(f"*{_SUFFIX}")
+    newest = sorted(paths, key=lambda path: path.stat().st_mtime_ns, reverse=True)
+    return [path.stem for path in newest if _NAME.fullmatch(path.stem)]
+
+
+def find(name: str | None) -> str:
+    """The name, checked; for None, the newest chat's."""
+    if name is not None and chat_path(name).is_file():
+        return name
+    if not (known := names()):
+        raise StorageError("there are no saved chats yet")
+    if name is None:
+        return known[0]
+    raise StorageError(f"no chat is saved as {name!r}; the newest are {', '.join(known[:10])}")
+
+
+def make_folder(folder: Path) -> None:
+    data_dir().mkdir(0o700, parents=True, exist_ok=True)
+    folder.mkdir(0o700, exist_ok=True)
+
+
+def history_path() -> Path:
+    """The input history's file, created if need be. Its format's version is in its name."""
+    make_folder(data_dir())
+    path = data_dir() / "history-v1"
+    path.touch(0o600)
+    return path
+
+
+def check_free(name: str) -> str:
+    if chat_path(name).exists():
+        raise StorageError(f"another chat is saved as {name!r}; choose a new name")
+    return name
