@@ -47,7 +47,8 @@ def download(
 ) -> Path:
     """Fetch a checkpoint. `check` sees its settings, and may raise before the weights come."""
     with _explained(repository):
-        info = huggingface_hub.model_info(repository, files_metadata=True, timeout=_LISTING_TIMEOUT)
+        api = huggingface_hub.HfApi()
+        info = api.model_info(repository, files_metadata=True, timeout=_LISTING_TIMEOUT)
         sizes = {file.rfilename: file.size or 0 for file in info.siblings or ()}
         weights = [name for name in sizes if _matches(name, files.WEIGHTS)]
         if not weights or "config.json" not in sizes:

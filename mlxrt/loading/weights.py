@@ -100,9 +100,8 @@ def _build_wrapped(source: Source) -> Module:
 
 
 def _checked_adapter(folder: Path) -> Path:
-    if (folder / "adapter_model.safetensors").is_file() and not (
-        folder / _ADAPTER_FILES[1]
-    ).exists():
+    is_complete = all((folder / name).is_file() for name in _ADAPTER_FILES)
+    if not is_complete and (folder / "adapter_model.safetensors").is_file():
         raise LoadError(
             f"{folder} is a PEFT adapter, and only mlx-lm's can be loaded: merge it into its base "
             "model with PEFT, and load the result"
