@@ -57,6 +57,7 @@ def enforceable(schema: Node) -> Node:
         _bound_time(node)
         if not (overlapping and "multipleOf" in used):
             _bound_digits(node)
+        _step_inside_bounds(node)
         if not (overlapping or "oneOf" in used):
             _close_object(node)
     return {**root, "x-guidance": _LAYOUT}
@@ -119,10 +120,24 @@ def _bound_digits(node: Node) -> None:
     if node.get("type") == "integer" or node.keys() & {"enum", "const", "multipleOf"}:
         return
     if isinstance(low, int | float) and isinstance(high, int | float):
-        if high - low > 1000 * _FINEST_STEP:
+        if high - low > 10 * _FINEST_STEP:
             node["multipleOf"] = _FINEST_STEP
         elif high == low:
             node["const"] = low
+
+
+def _step_inside_bounds(node: Node) -> None:
+    """llguidance lets a whole exclusive bound through, as 0 in (0, 0.5): add an inclusive one."""
+    for exclusive, inclusive, sign in (
+        ("exclusiveMinimum", "minimum", 1),
+        ("exclusiveMaximum", "maximum", -1),
+    ):
+        bound = node.get(exclusive)
+        if isinstance(bound, bool):  # draft 4
+            bound = node.get(inclusive) if bound else None
+        if isinstance(bound, int | float) and bound % 1 == 0 and node.get("type") != "integer":
+            inside = bound + sign * max(_FINEST_STEP, abs(bound) * 1e-14)
+            node[inclusive] = sign * max(sign * inside, sign * node.get(inclusive, inside))
 
 
 def _close_object(node: Node) -> None:

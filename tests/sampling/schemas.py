@@ -27,7 +27,7 @@ BOUNDED = [
     {"const": "<|im_end|>"},
     {"type": "integer", "minimum": -50, "maximum": -7},
     {"type": "integer", "exclusiveMinimum": 99, "exclusiveMaximum": 1000, "multipleOf": 7},
-    {"type": "number", "exclusiveMinimum": 0, "exclusiveMaximum": 1},
+    {"type": "number", "exclusiveMinimum": 0, "exclusiveMaximum": 0.5},
     {"type": "number", "minimum": -273.15, "maximum": 36.6},
     {"type": "number", "minimum": 0, "maximum": 3, "multipleOf": 0.5},
     {"type": "number", "minimum": 2.5, "maximum": 2.5},

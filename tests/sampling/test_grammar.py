@@ -170,6 +170,17 @@ def test_extra_properties_need_asking_for_and_cannot_shadow_listed_ones(build, a
     assert accepts(build(schema=schema | {"required": ["a", "b"]}), '{"a":1,"b":2}')
 
 
+@pytest.mark.parametrize("bound", [0, 3, -2, 10**8])
+def test_an_exclusive_bound_is_never_reached(build, accepts, bound):
+    above = {"type": "number", "exclusiveMinimum": bound, "maximum": bound + 0.5}
+    below = {"type": "number", "exclusiveMaximum": bound, "minimum": bound - 0.5}
+    for schema, inside in ((above, bound + 0.25), (below, bound - 0.25)):
+        matcher = build(schema=schema)
+        assert accepts(matcher, str(inside))
+        assert not accepts(matcher, str(bound))
+        assert not accepts(matcher, f"{bound}.0")
+
+
 def test_pydantic_classes_parse_to_instances(build, tokenizer):
     class Pet(pydantic.BaseModel):
         legs: int = pydantic.Field(ge=0, le=8)
