@@ -9,7 +9,10 @@ import pytest
 _home = tempfile.TemporaryDirectory(prefix="mlxrt-test-")
 os.environ["MLXRT_HOME"] = _home.name
 
-import mlxrt  # noqa: E402, F401  (binds BLAS, so it must come before MLX)
+from mlxrt.loading import blas  # noqa: E402
+
+blas.bind()  # Before anything imports MLX.
+
 from tests import tiny  # noqa: E402
 
 

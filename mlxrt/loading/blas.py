@@ -46,7 +46,7 @@ def _bound() -> tuple[str, str | None]:
         if hasattr(ctypes.CDLL(None), "cblas_sgemm"):
             return "a preloaded BLAS", None
         return _REFERENCE, "import mlxrt before mlx or mlx_lm, so that it can bind a tuned one"
-    with contextlib.suppress(OSError, subprocess.SubprocessError):
+    with contextlib.suppress(OSError, AttributeError, subprocess.SubprocessError):
         _load_bridge()
         return "OpenBLAS (scipy-openblas32)", None
     with contextlib.suppress(OSError):
@@ -62,15 +62,18 @@ def _load_bridge() -> None:
     package = importlib.util.find_spec("scipy_openblas32")
     if package is None or package.origin is None:
         raise FileNotFoundError("scipy-openblas32 is not installed")
-    # Loaded here and not linked, so that one compiled bridge serves every environment.
-    ctypes.CDLL(str(Path(package.origin).with_name("lib") / "libscipy_openblas.so"), os.RTLD_GLOBAL)
+    openblas = ctypes.CDLL(str(Path(package.origin).with_name("lib") / "libscipy_openblas.so"))
+    routines = {name: openblas[f"scipy_cblas_{name}"] for name in ("sgemm", "sgemv")}
     version = zlib.crc32(_BRIDGE_SOURCE.read_bytes())
-    bridge = paths.cache_dir() / f"blas-{platform.machine()}-{version:08x}.so"
+    path = paths.cache_dir() / f"blas-{platform.machine()}-{version:08x}.so"
     try:
-        ctypes.CDLL(str(bridge), os.RTLD_GLOBAL)
+        bridge = ctypes.CDLL(str(path), os.RTLD_GLOBAL)
     except OSError:
-        paths.write_atomically(bridge, _compile)
-        ctypes.CDLL(str(bridge), os.RTLD_GLOBAL)
+        paths.write_atomically(path, _compile)
+        bridge = ctypes.CDLL(str(path), os.RTLD_GLOBAL)
+    for name, routine in routines.items():
+        pointer = ctypes.c_void_p.in_dll(bridge, f"mlxrt_{name}")
+        pointer.value = ctypes.cast(routine, ctypes.c_void_p).value
 
 
 def _compile(target: Path) -> None:

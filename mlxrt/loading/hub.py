@@ -111,6 +111,6 @@ def _explain(repository: str, error: Exception) -> str:
             "fix that, or point HF_HOME at another folder"
         )
     return (
-        f"could not download {repository} from {constants.ENDPOINT} ({files.one_line(error)}): "
-        "check the network and try again; finished files are kept"
+        f"{repository} is not on disk, and downloading it from {constants.ENDPOINT} failed "
+        f"({files.one_line(error)}): check the network and try again; finished files are kept"
     )

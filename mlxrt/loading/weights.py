@@ -138,7 +138,7 @@ def _cast(module: Module, dtype: mx.Dtype) -> None:
 
 def _evaluate(module: Module) -> int:
     """Read the weights a few at a time, so that originals and casts are never all held at once."""
-    arrays = [array for _, array in tree_flatten(module.parameters())]
+    arrays = dict(tree_flatten(module.parameters())).values()
     total: int = sum(array.nbytes for array in arrays)
     group, group_bytes = [], 0
     for array in arrays:

@@ -1,0 +1,208 @@
+"""Hub ids, against a hub of our own on the loopback interface."""
+
+import hashlib
+import json
+import os
+import shutil
+import subprocess
+import sys
+import threading
+import time
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import urlsplit
+
+import pytest
+from huggingface_hub import constants
+
+from mlxrt.errors import LoadError, OutOfMemory
+from mlxrt.loading.source import locate, on_disk
+
+REPOSITORY = "acme/tiny"
+COMMIT = "c0ffee" * 6 + "abcd"
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        hub, path = self.server, urlsplit(self.path).path
+        hub.requests.append(path)
+        if REPOSITORY not in path:
+            self.answer(404, headers={"X-Error-Code": "RepoNotFound"})
+        elif "/tree/" in path:
+            entries = [
+                {"type": "file", "path": name, "size": len(content), "oid": digest(content)}
+                for name, content in hub.files.items()
+            ]
+            self.answer(200, json.dumps(entries).encode())
+        elif path.startswith("/api/"):
+            siblings = [{"rfilename": name, "size": len(data)} for name, data in hub.files.items()]
+            info = {"id": REPOSITORY, "sha": COMMIT, "siblings": siblings}
+            self.answer(200, json.dumps(info).encode())
+        elif hub.gated:
+            self.answer(403, headers={"X-Error-Code": "GatedRepo"})
+        else:
+            self.send_file(path.split(f"{COMMIT}/")[1])
+
+    do_HEAD = do_GET
+
+    def send_file(self, name):
+        content = self.server.files[name]
+        headers = {"ETag": f'"{digest(content)}"', "X-Repo-Commit": COMMIT}
+        if self.command == "GET":
+            self.server.served.append(name)
+        self.answer(200, content, headers, cut=name == self.server.cut_off)
+
+    def answer(self, status, body=b"", headers=None, cut=False):
+        self.send_response(status)
+        for name, value in {"Content-Length": len(body), **(headers or {})}.items():
+            self.send_header(name, value)
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body[: len(body) // 2] if cut else body)
+
+    def log_message(self, *args):
+        pass
+
+
+def digest(content):
+    return hashlib.sha256(content).hexdigest()
+
+
+@pytest.fixture
+def hub(checkpoint, tmp_path, monkeypatch):
+    server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
+    server.files = {file.name: file.read_bytes() for file in checkpoint().iterdir()}
+    server.requests, server.served, server.gated, server.cut_off = [], [], False, None
+    server.url = f"http://127.0.0.1:{server.server_port}"
+    # The client reads its environment variables once, on import.
+    settings = {
+        "ENDPOINT": server.url,
+        "HUGGINGFACE_CO_URL_TEMPLATE": server.url + "/{repo_id}/resolve/{revision}/{filename}",
+        "HF_HUB_CACHE": str(tmp_path / "hub"),
+        "HF_HUB_OFFLINE": False,
+        "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
+        "HF_HUB_DISABLE_TELEMETRY": True,
+    }
+    for name, value in settings.items():
+        monkeypatch.setattr(constants, name, value)
+    monkeypatch.setattr(time, "sleep", lambda seconds: None)  # The client's waits between tries.
+    threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+    yield server
+    server.shutdown()
+    server.server_close()
+
+
+def refusal(name=REPOSITORY):
+    with pytest.raises(LoadError) as caught:
+        locate(name, progress=False)
+    assert "\n" not in str(caught.value)
+    return str(caught.value)
+
+
+def test_only_what_is_needed_is_downloaded_and_only_once(hub, capfd):
+    needed = set(hub.files)
+    extras = "README.md pytorch_model.bin consolidated.safetensors onnx/config.json"
+    hub.files |= {name: name.encode() for name in [*extras.split(), "trainer_state.json"]}
+    source = locate(REPOSITORY, progress=False)
+    assert sorted(hub.served) == sorted(needed)
+    assert (source.path / "model.safetensors").read_bytes() == hub.files["model.safetensors"]
+    assert capfd.readouterr() == ("", "")
+
+    hub.requests.clear()
+    assert locate(REPOSITORY) == source
+    assert on_disk() == [source]
+    assert hub.requests == []
+
+
+def test_progress_goes_to_stderr_and_the_download_then_works_offline(hub, tmp_path):
+    script = f"""
+from huggingface_hub import constants
+from mlxrt.loading import hub
+folder = hub.download({REPOSITORY!r}, progress=True, budget=None, check=id)
+constants.HF_HUB_OFFLINE = True
+assert hub.cached({REPOSITORY!r}) == folder
+"""
+    inherited = {name: value for name, value in os.environ.items() if not name.startswith("HF_")}
+    settings = {"HF_ENDPOINT": hub.url, "HF_HOME": str(tmp_path / "home"), "TQDM_POSITION": "-1"}
+    result = subprocess.run(
+        [sys.executable, "-c", script], env=inherited | settings, capture_output=True, text=True
+    )
+    assert (result.returncode, result.stdout) == (0, ""), result.stderr
+    assert "100%" in result.stderr
+
+
+def test_an_unknown_repository(hub):
+    assert "check the spelling" in refusal("acme/typo")
+
+
+def test_a_gated_repository(hub):
+    hub.gated = True
+    assert f"gated: accept its terms at {hub.url}/{REPOSITORY}" in refusal()
+
+
+def test_no_network(hub):
+    hub.shutdown()
+    hub.server_close()
+    assert "check the network" in refusal()
+
+
+def test_offline_mode_without_the_model(hub, monkeypatch):
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert "HF_HUB_OFFLINE" in refusal()
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "chat_template.jinja"])
+def test_a_cut_off_download_is_not_taken_for_a_model_and_can_be_finished(hub, name):
+    hub.cut_off = name
+    assert "try again" in refusal()
+    assert on_disk() == []
+    hub.cut_off = None
+    assert (locate(REPOSITORY, progress=False).path / name).read_bytes() == hub.files[name]
+
+
+@pytest.mark.parametrize(
+    ("files", "cause"),
+    [
+        (["tiny-Q4_K_M.gguf", "config.json"], "GGUF"),
+        (["pytorch_model.bin", "config.json"], "no model*.safetensors"),
+        (["adapter_config.json", "adapters.safetensors"], "is an adapter"),
+    ],
+)
+def test_other_formats_are_refused_before_any_download(hub, files, cause):
+    hub.files = dict.fromkeys(files, b"{}")
+    assert cause in refusal()
+    assert hub.served == []
+
+
+@pytest.mark.parametrize(
+    ("config", "cause"),
+    [({"model_type": "bert"}, "'bert'"), ({"model_file": "own.py"}, "--trust-remote-code")],
+)
+def test_a_model_that_will_not_run_is_refused_before_its_weights_come(hub, config, cause):
+    hub.files["config.json"] = json.dumps(config).encode()
+    assert cause in refusal()
+    assert "model.safetensors" not in hub.served
+
+
+def test_a_model_too_large_is_refused_before_any_download(hub):
+    with pytest.raises(OutOfMemory, match="--memory-limit") as caught:
+        locate(REPOSITORY, budget=1000)
+    assert caught.value.needed == len(hub.files["model.safetensors"])
+    assert hub.served == []
+
+
+def test_a_damaged_cache_says_what_to_delete(hub, tmp_path):
+    weights = (locate(REPOSITORY, progress=False).path / "model.safetensors").resolve()
+    weights.chmod(0o600)
+    os.truncate(weights, 5000)
+    folder = tmp_path / "hub" / "models--acme--tiny"
+    assert f"delete {folder} " in refusal()
+    assert on_disk() == []
+    shutil.rmtree(folder)
+    assert locate(REPOSITORY, progress=False).architecture == "llama"
+
+
+def test_only_language_models_are_listed(hub):
+    config = locate(REPOSITORY, progress=False).path / "config.json"
+    config.unlink()
+    config.write_text('{"model_type": "bert"}')
+    assert on_disk() == []

@@ -1,0 +1,46 @@
+"""The device's memory, and where files go."""
+
+import mlx.core as mx
+import psutil
+import pytest
+
+from mlxrt.loading import device, paths
+
+
+def test_the_budget_leaves_memory_for_others():
+    assert 0 < device.memory_limit() < psutil.virtual_memory().total
+
+
+@pytest.mark.skipif(device.is_metal(), reason="Metal has no containers")
+def test_the_budget_heeds_a_container(tmp_path, monkeypatch):
+    (tmp_path / "v2").write_text("max\n")
+    (tmp_path / "v1").write_text("4000\n")
+    monkeypatch.setattr(device, "_CONTAINER_LIMITS", [tmp_path / "v2", tmp_path / "v1"])
+    assert device.memory_limit() == 3000
+
+
+def test_the_free_pool_is_bounded():
+    original = mx.set_cache_limit(0)
+    device.configure(8 << 30, wire=False, budget=16 << 30)
+    assert mx.set_cache_limit(original) == 1 << 30
+
+
+def test_one_variable_moves_every_file(tmp_path, monkeypatch):
+    monkeypatch.setenv("MLXRT_HOME", str(tmp_path))
+    assert (paths.cache_dir(), paths.data_dir()) == (tmp_path / "cache", tmp_path / "data")
+
+
+def test_a_write_is_private_and_all_or_nothing(tmp_path):
+    def fail(partial):
+        partial.write_text("half")
+        raise OSError("disk full")
+
+    path = tmp_path / "new" / "state.safetensors"
+    paths.write_atomically(
+        path, lambda partial: mx.save_safetensors(str(partial), {"a": mx.ones(2)})
+    )
+    with pytest.raises(OSError, match="disk full"):
+        paths.write_atomically(path, fail)
+    assert mx.load(str(path))["a"].tolist() == [1, 1]
+    assert path.stat().st_mode & 0o777 == 0o600
+    assert list(path.parent.iterdir()) == [path]
