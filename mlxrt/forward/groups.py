@@ -1,0 +1,226 @@
+"""The rows of a pass that are attended to together: their writes, reads and masks."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+
+from mlxrt.forward.segment import Segment
+from mlxrt.kv.cache import Cache
+from mlxrt.kv.layout import SLACK, Leaf
+from mlxrt.kv.slab import Slab
+
+MaskValue = mx.array | str | None
+
+
+class Rows:
+    """Consecutive rows of a packed [T, 1] pass, as a batch of single tokens."""
+
+    length = 1
+
+    def __init__(self, first: int, count: int, caches: Sequence[Cache]) -> None:
+        self.first, self.count, self.caches = first, count, caches
+
+    @property
+    def state(self) -> list[Any]:
+        stack = self.caches[0].stack
+        return stack.state if stack else []
+
+    def cut(self, x: mx.array, axis: int) -> mx.array:
+        """These rows of `x`; a run lays them along `axis`."""
+        return x if x.shape[0] == self.count else x[self.first : self.first + self.count]
+
+    def take(self, x: mx.array, axis: int) -> mx.array:
+        """`cut`, in the shape that this group's keys have."""
+        return self.cut(x, axis)
+
+    def give(self, y: mx.array, axis: int) -> mx.array:
+        """The inverse of `take`."""
+        return y
+
+
+class Group(Rows):
+    """Rows whose keys and values are in one slab."""
+
+    def __init__(self, first: int, count: int, caches: Sequence[Cache]) -> None:
+        super().__init__(first, count, caches)
+        assert caches[0].slab is not None
+        self.slab: Slab = caches[0].slab
+        self.slots = slice(caches[0].slot, caches[-1].slot + 1)
+        self.fetched: dict[int, tuple[mx.array, mx.array]] = {}
+        self._masks: dict[tuple[int | None, int | None, bool], MaskValue] = {}
+
+    @property
+    def offset(self) -> int | mx.array:
+        raise NotImplementedError
+
+    def write(self, index: int, leaf: Leaf, parts: Sequence[mx.array]) -> None:
+        raise NotImplementedError
+
+    def read(self, index: int, leaf: Leaf) -> Sequence[mx.array]:
+        raise NotImplementedError
+
+    def mask(self, leaf: Leaf, window: int | None, as_array: bool = False) -> MaskValue:
+        """The mask for what `read` returns. Layers of a kind share it."""
+        key = (leaf.window, window, as_array)
+        if key not in self._masks:
+            narrowest = min(filter(None, (window, leaf.window)), default=None)
+            self._masks[key] = self._mask(leaf, narrowest, as_array)
+        return self._masks[key]
+
+    def _mask(self, leaf: Leaf, window: int | None, as_array: bool) -> MaskValue:
+        raise NotImplementedError
+
+
+class Batch(Group):
+    """One token each for caches in ascending slots. Slots in between are attended to and dropped."""
+
+    def __init__(self, first: int, caches: Sequence[Cache]) -> None:
+        super().__init__(first, len(caches), caches)
+        self._starts = [cache.length for cache in caches]
+        self._end = max(self._starts) + 1
+        self._spread = self._pick = None
+        self._owners: Sequence[int] = range(self.count)
+        if self.slots.stop - self.slots.start > self.count:
+            slots = np.array([cache.slot - self.slots.start for cache in caches])
+            self._owners = np.searchsorted(slots, np.arange(slots[-1] + 1)).tolist()
+            self._spread, self._pick = mx.array(self._owners), mx.array(slots.tolist())
+        self._even = self._pick is None and min(self._starts) + 1 == self._end
+        self._indices: dict[tuple[int | None, int], tuple[mx.array, ...]] = {}
+
+    @cached_property
+    def offset(self) -> int | mx.array:
+        positions = [self.caches[row].position(self._starts[row]) for row in self._owners]
+        return positions[0] if self.count == 1 else mx.array(positions)
+
+    def take(self, x: mx.array, axis: int) -> mx.array:
+        x = self.cut(x, axis)
+        return x if self._spread is None else x[self._spread]
+
+    def give(self, y: mx.array, axis: int) -> mx.array:
+        return y if self._pick is None else y[self._pick]
+
+    def write(self, index: int, leaf: Leaf, parts: Sequence[mx.array]) -> None:
+        if self._even:
+            cell = self._end - 1 if leaf.ring is None else (self._end - 1) % leaf.ring
+            for array, part in zip(self.slab.arrays[index], parts, strict=True):
+                array[self.slots, :, cell : cell + 1] = part
+            return
+        for array, part in zip(self.slab.arrays[index], parts, strict=True):
+            rows, heads = part.shape[:2]
+            if part.size:
+                array[self._cells(leaf.ring, heads)] = (
+                    part if rows == self.count else self.give(part, 2)
+                )
+
+    def read(self, index: int, leaf: Leaf) -> Sequence[mx.array]:
+        return [array[self.slots, :, : self._end] for array in self.slab.arrays[index]]
+
+    def _cells(self, ring: int | None, heads: int) -> tuple[mx.array, ...]:
+        """Scatter indices, broadcast here once so that no layer's graph has to."""
+        if (ring, heads) not in self._indices:
+            indices = np.empty((3, self.count, heads, 1), np.int32)
+            indices[0].T[:] = [cache.slot for cache in self.caches]
+            indices[1] = np.arange(heads)[:, None]
+            indices[2].T[:] = [start % ring for start in self._starts] if ring else self._starts
+            self._indices[ring, heads] = tuple(mx.array(index) for index in indices)
+        return self._indices[ring, heads]
+
+    def _mask(self, leaf: Leaf, window: int | None, as_array: bool) -> MaskValue:
+        if self._even and (window is None or self._end <= window):
+            return None
+        starts = np.array(self._starts, np.int32)[self._owners, None, None, None]
+        cells = np.arange(leaf.cells(self._end), dtype=np.int32)
+        if window is None:
+            return mx.array(cells <= starts)
+        ages = (starts - cells) % (leaf.ring or self._end)
+        return mx.array(ages < np.minimum(window, starts + 1))
+
+
+class Run(Group):
+    """The tokens of one segment, as a [1, n] sequence.
+
+    With `in_order`, a ring's keys are read oldest first, as a model that sees them may assume.
+    """
+
+    def __init__(self, first: int, segment: Segment, in_order: bool) -> None:
+        super().__init__(first, segment.length, [segment.cache])
+        self.segment, self.length = segment, segment.length
+        self._start = segment.cache.length
+        self._end = self._start + segment.length
+        self._joins = segment.length > (1 if in_order else SLACK)
+        self._joined: dict[int, Sequence[mx.array]] = {}
+
+    @property
+    def offset(self) -> int:
+        return self.segment.cache.position(self._start)
+
+    def cut(self, x: mx.array, axis: int) -> mx.array:
+        return self.give(super().cut(x, axis), axis)
+
+    def give(self, y: mx.array, axis: int) -> mx.array:
+        return y if self.length == 1 else y.swapaxes(0, axis)
+
+    def write(self, index: int, leaf: Leaf, parts: Sequence[mx.array]) -> None:
+        if leaf.ring is not None and self._end > leaf.ring and self._joins:
+            # Writing would overwrite keys that the first rows need, so those are read first.
+            oldest = self._oldest(leaf)
+            cell, count = oldest % leaf.ring, self._start - oldest
+            cuts = (slice(cell, cell + count), slice(max(cell + count - leaf.ring, 0)))
+            self._joined[index] = [
+                mx.concatenate([*(array[self.slots, :, cut] for cut in cuts), part], axis=2)
+                for array, part in zip(self.slab.arrays[index], parts, strict=True)
+            ]
+        draft = self.segment.cache.draft
+        if draft is not None and (self.segment.parents or index in draft.before.leaves):
+            draft.rows[index] = parts
+        self.slab.write(index, self.slots.start, self._start, parts)
+
+    def read(self, index: int, leaf: Leaf) -> Sequence[mx.array]:
+        if index in self._joined:
+            return self._joined[index]
+        cells = slice(None) if self._wraps(leaf) else slice(self._oldest(leaf), self._end)
+        return [array[self.slots, :, cells] for array in self.slab.arrays[index]]
+
+    def _oldest(self, leaf: Leaf) -> int:
+        return 0 if leaf.window is None else max(self._start - leaf.window + 1, 0)
+
+    def _wraps(self, leaf: Leaf) -> bool:
+        """Is the whole ring read as it lies?"""
+        return leaf.ring is not None and self._end > leaf.ring and not self._joins
+
+    def _mask(self, leaf: Leaf, window: int | None, as_array: bool) -> MaskValue:
+        start, end, oldest = self._start, self._end, self._oldest(leaf)
+        blocks = [span for span in self.segment.spans if span.bidirectional]
+        parents = self.segment.parents
+        if not (blocks or parents or self._wraps(leaf)) and end - oldest <= (window or end):
+            if self.length == 1:
+                return None
+            if not as_array:
+                return "causal"
+        keys = mx.arange(oldest, end)
+        if leaf.ring is not None and self._wraps(leaf):
+            keys = mx.array(end - 1 - (end - 1 - np.arange(leaf.ring, dtype=np.int32)) % leaf.ring)
+        queries = np.arange(start, end, dtype=np.int32)
+        if parents:
+            ancestors = ancestry(parents)
+            queries = start - 1 + ancestors.sum(axis=1, dtype=np.int32)
+            keys = mx.concatenate([keys[:start], mx.array(queries)])
+            visible = mx.pad(mx.array(ancestors), [(0, 0), (start, 0)], constant_values=True)
+        else:
+            newest = queries.copy()
+            for span in blocks:
+                newest[span.start - start : span.end - start] = span.end - 1
+            visible = keys <= mx.array(newest[:, None])
+        return visible if window is None else visible & (keys > mx.array(queries[:, None] - window))
+
+
+def ancestry(parents: Sequence[int]) -> np.ndarray:
+    """[i, j] is true where row j is row i or one of its ancestors."""
+    ancestors = np.eye(len(parents), dtype=bool)
+    for row, parent in enumerate(parents):
+        if parent >= 0:
+            ancestors[row] |= ancestors[parent]
+    return ancestors

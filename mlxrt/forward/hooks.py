@@ -1,0 +1,128 @@
+"""Builds the shadow model for a tier: attention, mixers, spans, taps and the head."""
+
+from functools import partial
+from typing import Any, NamedTuple
+
+import mlx.core as mx
+import numpy as np
+
+from mlxrt.forward import mixers
+from mlxrt.forward.attention import attend
+from mlxrt.forward.mixers import Method
+from mlxrt.forward.shadow import hook, hooked, replace_helper, shadow
+from mlxrt.forward.standins import Current
+from mlxrt.forward.step import Step
+from mlxrt.forward.survey import Survey
+
+
+class Plan(NamedTuple):
+    """One way to run a model."""
+
+    tier: str
+    shares: bool  # decoding sessions share slabs and stack their state
+    slabs: bool = True  # or else the model runs untouched, on its own cache objects
+
+
+class Shadow:
+    """The hooked model."""
+
+    def __init__(self, survey: Survey, plan: Plan, current: Current) -> None:
+        copies = _hooked_copies(survey, plan, current)
+        self._module, self._current = copies[id(survey.module)], current
+        self._ropes = [copies[rope] for rope in survey.ropes]
+
+    def __call__(self, step: Step, tokens: mx.array, caches: list[Any]) -> Any:
+        self._current.step = step
+        try:
+            if not step.axes:
+                return self._module(tokens, cache=caches)
+            with hooked(self._ropes, partial(_rope, self._current)):
+                return self._module(tokens, cache=caches)
+        finally:
+            # A view of a slab that outlived the step would make the next write copy that slab.
+            del self._current.step
+            self._current.hoist = None
+
+
+def _hooked_copies(survey: Survey, plan: Plan, current: Current) -> dict[int, Any]:
+    copies = shadow(survey.module)
+    if plan.tier in ("routed", "hybrid"):
+        for module in copies.values():
+            replace_helper(module, attend)
+    for key, recurrent in survey.mixers.items():
+        if plan.tier == "split" or (plan.tier == "hybrid" and recurrent):
+            hook(copies[key], partial(mixers.split, current, recurrent))
+            for linear in survey.projections(key):
+                hook(copies[linear], partial(mixers.project, current))
+    for index, layer in enumerate(survey.layers):
+        if layer is not None and callable(copies[layer]):
+            hook(copies[layer], partial(_layer, current, index))
+    if survey.embedding is not None:
+        hook(copies[survey.embedding], partial(_embed, current))
+        if plan.slabs and hasattr(copies[survey.embedding], "as_linear"):
+            hook(copies[survey.embedding], partial(_head, current), "as_linear")
+    for part, wrapper in ((survey.trunk, _trunk), (survey.head, _head), (survey.last_mlp, _mlp)):
+        if plan.slabs and part is not None:
+            hook(copies[part], partial(wrapper, current))
+    return copies
+
+
+def _rope(current: Current, method: Method, module: Any, x: mx.array, offset: Any) -> Any:
+    """Rotate by each axis in turn, and take every channel from the axis that turns it."""
+    step = current.step
+    owners = np.pad(step.axes * 2, (0, x.shape[-1] - 2 * len(step.axes)))
+    output = method(module, x, offset)
+    for axis in range(1, len(step.positions)):
+        turned = method(module, x, mx.array(step.positions[axis]))
+        output = mx.where(mx.array(owners == axis), turned, output)
+    return output
+
+
+def _embed(current: Current, method: Method, *args: Any, **kwargs: Any) -> Any:
+    output = method(*args, **kwargs)
+    if not current.step.spans:
+        return output
+    rows = output.reshape(current.step.size, -1)
+    for span, covered, inside in current.step.overlaps():
+        rows[covered] = span.embeddings[inside].astype(rows.dtype)
+    return rows.reshape(output.shape)
+
+
+def _layer(current: Current, index: int, method: Method, *args: Any, **kwargs: Any) -> Any:
+    result, step = method(*args, **kwargs), current.step
+    if not step.spans and index not in step.taps:
+        return result
+    hidden = result[0] if isinstance(result, tuple) else result
+    for span, covered, inside in step.overlaps():
+        if index in span.additions:
+            rows = hidden.reshape(step.size, -1)
+            rows = rows.at[covered].add(span.additions[index][inside].astype(rows.dtype))
+            hidden = rows.reshape(hidden.shape)
+    if index in step.taps:
+        step.taps[index] = step.choose(_first_stream(hidden, step.size)).flatten(0, 1)
+    return (hidden, *result[1:]) if isinstance(result, tuple) else hidden
+
+
+def _first_stream(hidden: mx.array, size: int) -> mx.array:
+    """Some models carry several residual streams, on the first axis or on the third."""
+    if hidden.ndim == 3:
+        return hidden
+    return hidden[:, :, 0] if hidden.shape[0] * hidden.shape[1] == size else hidden[0]
+
+
+def _trunk(current: Current, method: Method, *args: Any, **kwargs: Any) -> Any:
+    return current.step.narrow(method(*args, **kwargs))
+
+
+def _head(current: Current, method: Method, module: Any, x: mx.array) -> Any:
+    return method(module, current.step.narrow(x))
+
+
+def _mlp(current: Current, method: Method, module: Any, x: mx.array) -> Any:
+    """The last layer's MLP, on the rows that need logits. The others get values nobody reads."""
+    step = current.step
+    if not step.narrows or len(step.chosen) == step.size:
+        return method(module, x)
+    places = np.zeros(step.size, np.int32)
+    places[step.chosen] = np.arange(len(step.chosen))
+    return mx.take(method(module, step.choose(x)), mx.array(places), step.axis)

@@ -1,0 +1,220 @@
+"""A model that runs the segments of many sessions in one pass."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import mlx.core as mx
+
+from mlxrt.errors import InvalidArgument, LoadError
+from mlxrt.forward import probe
+from mlxrt.forward.hooks import Plan, Shadow
+from mlxrt.forward.segment import Output, Segment, Span
+from mlxrt.forward.standins import Current, KVStandIn, StateStandIn, View
+from mlxrt.forward.step import Step
+from mlxrt.forward.survey import Survey, nest
+from mlxrt.kv.state import arrays_in, detached
+from mlxrt.kv.store import Cache, Store
+
+# A split model's drafting session stays out of shared slabs for this many tokens.
+_APART_AFTER_DRAFT = 32
+
+
+def pack(module: Any, *, fingerprint: str | None, kv_bits: int | None = None) -> "PackedModel":
+    """Find the fastest tier that gives `module`'s own logits. The module is left as it is."""
+    if kv_bits not in (None, 4, 8):
+        raise InvalidArgument(f"kv_bits must be 4 or 8, not {kv_bits!r}")
+    try:
+        survey = Survey(module)
+    except Exception as error:
+        raise LoadError(f"the model does not run on this device: {error}") from error
+    plan, reason = probe.choose(survey, partial(PackedModel, survey), fingerprint)
+    if kv_bits is not None:
+        widths = {
+            part.width for leaf in survey.layout(plan.slabs, None).leaves for part in leaf.plain
+        }
+        if not widths or any(width % 32 or not width for width in widths):
+            cause = "it keeps no plain keys and values"
+            if widths:
+                cause = f"its head sizes, {sorted(widths)}, are not all positive multiples of 32"
+            raise LoadError(f"this model cannot have kv_bits, since {cause}; load it without")
+    return PackedModel(survey, plan, reason, kv_bits)
+
+
+class PackedModel:
+    def __init__(
+        self, survey: Survey, plan: Plan, reason: str = "", kv_bits: int | None = None
+    ) -> None:
+        layout = survey.layout(plan.slabs, kv_bits)
+        self.store = Store(layout, shares=plan.shares)
+        self.tier, self.reason = plan.tier, reason
+        self.vocab_size: int = survey.vocab_size
+        self.hidden_size: int = survey.hidden_size
+        self.layer_count = len(survey.layers)
+        self.verifies_trees = plan.tier == "routed" and not layout.rings
+        kv_heads = min((leaf.plain[0].heads for leaf in layout.leaves if leaf.plain), default=0)
+        # Metal's fast attention takes 8 queries at most, and 32 counting the heads that share keys.
+        self.max_verify_length = max(min(8, 32 * kv_heads // survey.heads), 1) if kv_heads else 8
+        self._survey, self._plan = survey, plan
+        current = Current()
+        self._shadow = Shadow(survey, plan, current)
+        leaves, states = enumerate(layout.leaves), iter(range(len(layout.blank_state)))
+        self._stand_ins = [
+            KVStandIn(current, *next(leaves))
+            if slabbed and plan.slabs
+            else StateStandIn(current, next(states))
+            for slabbed in survey.slabbed
+        ]
+        self._caches = nest(survey.template, iter(self._stand_ins))
+
+    def run(
+        self, segments: Sequence[Segment], tokens: mx.array, taps: Sequence[int] = ()
+    ) -> Output:
+        """Build the lazy graph of a pass and advance the caches. If it fails, discard them."""
+        decoding = self._prepare(segments, tokens, taps)
+        if self.tier != "serial":
+            return self._call(segments, decoding, tokens, taps)
+        outputs, first = [], 0
+        for segment in segments:
+            own = tokens[first : first + segment.length]
+            if segment.cache.draft is not None and self.store.layout.blank_state:
+                segment.cache.draft.replays.append(partial(self._replay, segment.cache, own))
+            outputs.append(self._call([segment], (), own, taps))
+            first += segment.length
+        logits = [output.logits for output in outputs if output.logits is not None]
+        return Output(
+            mx.concatenate(logits) if logits else None,
+            {i: mx.concatenate([o.taps[i] for o in outputs if o.taps]) for i in taps if logits},
+            [array for output in outputs for array in output.state],
+        )
+
+    def scratch_bytes(self, tokens: int, logit_rows: int, context: int) -> int:
+        """An upper bound on what a pass allocates beyond the store's own bytes."""
+        survey, layout = self._survey, self.store.layout
+        size = survey.dtype.size
+        activations = tokens * (8 * survey.widest + 32 * self.hidden_size) * size
+        logits = 3 * (logit_rows if self._plan.slabs else tokens) * self.vocab_size * size
+        widths = [part.width for leaf in layout.leaves for part in leaf.plain]
+        fused = mx.default_device() == mx.gpu and self.tier in ("routed", "hybrid")
+        # Fused attention builds only masks. Otherwise there are scores, masked scores and weights.
+        per_score = 4 if fused and max(widths, default=0) < 192 else 4 + 4 * survey.heads * size
+        scores = tokens * context * per_score if self.store.bytes_per_token else 0
+        # New keys and values wait for their rings; quantised ones are read back in full.
+        plain = [sum(h * w * t.size for h, w, t in leaf.plain) for leaf in layout.leaves]
+        waiting = tokens * sum(plain[index] for index in layout.rings)
+        read_back = 2 * context * max(plain, default=0)
+        scan = 4 * tokens * layout.state_bytes // max(len(layout.blank_state), 1)
+        if mx.default_device() == mx.gpu:
+            scan = min(scan, activations * 4)
+        extra = waiting + read_back + scan + self.store.working_bytes(context)
+        return activations + logits + scores + extra
+
+    def check_span(self, span: Span) -> None:
+        count, axes = span.end - span.start, max(span.axes, default=0) + 1
+        if span.start < 0 or count < 1:
+            raise InvalidArgument(f"a span from {span.start} to {span.end} covers no tokens")
+        if self._survey.embedding is None:
+            raise InvalidArgument("this model cannot take embeddings in place of tokens")
+        arrays = {"embeddings": (span.embeddings, self.hidden_size)}
+        for layer, addition in span.additions.items():
+            if not 0 <= layer < self.layer_count:
+                raise InvalidArgument(f"a span adds to layer {layer} of {self.layer_count}")
+            arrays[f"additions for layer {layer}"] = (addition, self.hidden_size)
+        for name, (array, width) in arrays.items():
+            if tuple(array.shape) != (count, width):
+                raise InvalidArgument(f"a span's {name} are {array.shape}, not {(count, width)}")
+        if span.bidirectional and (self.store.layout.blank_state or not self._plan.slabs):
+            raise InvalidArgument(
+                "this model reads tokens in order: a span cannot be bidirectional"
+            )
+        if span.positions is None:
+            return
+        if span.axes and (not self._survey.ropes or min(span.axes) < 0):
+            raise InvalidArgument("this model cannot take a span with positions on these axes")
+        if self.tier not in ("routed", "hybrid"):
+            raise InvalidArgument(f"in the {self.tier} tier, a span cannot have its own positions")
+        if tuple(span.positions.shape) != (axes, count):
+            raise InvalidArgument(
+                f"a span's positions are {span.positions.shape}, not {(axes, count)}"
+            )
+
+    def _prepare(
+        self, segments: Sequence[Segment], tokens: mx.array, taps: Sequence[int]
+    ) -> list[Cache]:
+        """Check everything, then make room. Returns the caches that decode as batches."""
+        lengths = {segment.cache: segment.length for segment in segments}
+        if not 0 < len(lengths) == len(segments) or tokens.shape != (sum(lengths.values()),):
+            raise InvalidArgument("a pass takes one segment a cache, and one token a row")
+        if any(not 0 <= tap < self.layer_count for tap in taps):
+            raise InvalidArgument(f"taps must be layers from 0 to {self.layer_count - 1}")
+        decoding, others = [], []
+        for s in segments:
+            if not 0 <= s.logits <= s.length or not s.length:
+                raise InvalidArgument(f"a segment of {s.length} cannot give {s.logits} logits")
+            if s.length == 1 and s.cache.length and not (s.tentative or s.spans or s.parents):
+                decoding.append(s.cache)
+            else:
+                self._check(s)
+                others.append(s)
+        for s in others if self.tier == "split" else ():
+            # Its write would follow another group's read, and so copy the whole slab.
+            self.store.keep_apart(s.cache, _APART_AFTER_DRAFT if s.tentative else 0)
+        decoding = self.store.prepare(lengths, decoding)
+        for s in others:
+            if s.tentative:
+                self.store.begin_draft(s.cache, s.length)
+        return decoding
+
+    def _check(self, segment: Segment) -> None:
+        start, end = segment.cache.length, segment.cache.length + segment.length
+        if (parents := segment.parents) is not None:
+            if not self.verifies_trees or not segment.tentative:
+                raise InvalidArgument("a tree must be tentative, on a model that verifies trees")
+            ordered = all(0 <= parent <= row for row, parent in enumerate(parents[1:]))
+            if len(parents) != segment.length or parents[0] != -1 or not ordered:
+                raise InvalidArgument(f"{parents} is not a tree of {segment.length} rows")
+        for span in segment.spans:
+            self.check_span(span)
+            if segment.tentative or span.end <= start or end <= span.start:
+                raise InvalidArgument("a span must overlap its segment, which cannot be tentative")
+            if span.bidirectional and not start <= span.start < span.end <= end:
+                raise InvalidArgument("a bidirectional span must lie within one segment")
+
+    def _call(
+        self,
+        segments: Sequence[Segment],
+        decoding: Sequence[Cache],
+        tokens: mx.array,
+        taps: Sequence[int],
+    ) -> Output:
+        step = Step(segments, decoding, self.tier, self._plan.shares)
+        step.taps = dict.fromkeys(taps if step.chosen else ())
+        caches = self._own_caches(step) if self.tier == "serial" else list(self._caches)
+        logits = self._shadow(step, step.arrange(tokens), caches)
+        state = step.kept
+        for slab in {group.slab: None for group in step.groups}:
+            state += [array for arrays in slab.arrays for array in arrays]
+        for rows in step.state_groups if self.store.layout.blank_state else ():
+            if rows.length > 1:
+                rows.state[:] = detached(rows.state)
+            state += arrays_in(rows.state)
+        for segment in segments:
+            cache = segment.cache
+            cache.length += segment.length
+            cache.reach = max(cache.reach, cache.length)
+        if not step.chosen:
+            return Output(None, {}, state)
+        logits = logits if step.narrowed else step.choose(logits)
+        tapped = {layer: rows for layer, rows in step.taps.items() if rows is not None}
+        return Output(logits.squeeze(1 - step.axis), tapped, state)
+
+    def _own_caches(self, step: Step) -> list[Any]:
+        run = step.runs[0]
+        own = (
+            View(stand_in, run) if isinstance(stand_in, KVStandIn) else run.state[stand_in.index]
+            for stand_in in self._stand_ins
+        )
+        return nest(self._survey.template, own)
+
+    def _replay(self, cache: Cache, tokens: mx.array, count: int) -> None:
+        self._call([Segment(cache, count, logits=0)], (), tokens[:count], ())

@@ -1,0 +1,172 @@
+"""Picks the fastest plan whose logits match the model's own, and remembers the verdict."""
+
+import contextlib
+import hashlib
+import json
+from collections.abc import Callable, Sequence
+from importlib import metadata
+from pathlib import Path
+from typing import Any, Protocol
+
+import mlx.core as mx
+import numpy as np
+from mlx_lm.models.cache import make_prompt_cache
+
+from mlxrt.forward.hooks import Plan
+from mlxrt.forward.segment import Output, Segment
+from mlxrt.forward.survey import Survey, leaves_of, nest
+from mlxrt.kv.state import arrays_in
+from mlxrt.kv.store import Store
+from mlxrt.loading import device, paths
+
+VERSION = 1
+PLANS = {
+    Plan("routed", True): "attention is routed to each session's keys",
+    Plan("hybrid", True): "attention is routed, and recurrent layers are split",
+    Plan("split", True): "mixers run once for each group of sessions",
+    Plan("split", False): "mixers run once for each session",
+    Plan("serial", False): "the model runs once for each session",
+    Plan("serial", False, slabs=False): "the model runs once for each session, on its own caches",
+}
+# Tokens by session: a prefill, a mixed step and a decode step. Each session's last token is the
+# same, so the last logits differ by just what a wrong context does.
+_SCRIPT = (
+    {0: (41, 97, 58), 1: (112, 73)},
+    {0: (66,), 1: (105,), 2: (84, 35, 120, 49)},
+    {0: (101,), 1: (101,), 2: (101,)},
+)
+# Session 0 starts here, since faults in positions hide at small ones.
+_FAR = 40_000
+
+
+class _Runner(Protocol):
+    store: Store
+    vocab_size: int
+
+    def run(self, segments: Sequence[Segment], tokens: mx.array) -> Output: ...
+
+
+def choose(
+    survey: Survey, build: Callable[[Plan], _Runner], fingerprint: str | None
+) -> tuple[Plan, str]:
+    """The plan and the reason for it."""
+    if fingerprint is None:
+        return _probe(survey, build)
+    path = verdict_path(fingerprint)
+    with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
+        saved = json.loads(path.read_text())
+        if saved["version"] == VERSION and (plan := Plan(**saved["plan"])) in PLANS:
+            return plan, str(saved["reason"])
+    plan, reason = _probe(survey, build)
+    text = json.dumps({"version": VERSION, "plan": plan._asdict(), "reason": reason})
+
+    def write(target: Path) -> None:
+        target.write_text(text)
+
+    with contextlib.suppress(OSError):  # without the file, the next load probes again
+        paths.write_atomically(path, write)
+    return plan, reason
+
+
+def verdict_path(fingerprint: str) -> Path:
+    key = [fingerprint, device.name(), *map(metadata.version, ("mlxrt", "mlx", "mlx-lm"))]
+    return paths.cache_dir() / "probes" / f"{hashlib.sha256(repr(key).encode()).hexdigest()}.json"
+
+
+def _probe(survey: Survey, build: Callable[[Plan], _Runner]) -> tuple[Plan, str]:
+    *candidates, untouched = PLANS
+    unsuited = "routed" if not all(survey.slabbed) else "hybrid"
+    candidates = [plan for plan in candidates if plan.tier != unsuited]
+    faults: dict[str, str] = {}
+    far = max(min(_FAR, (survey.context or _FAR) - 16), 0)
+    if not survey.packable:
+        candidates, far = candidates[-1:], 0
+        faults["packed"] = "it has a kind of cache of its own"
+    try:
+        expected = _solo(survey, far)
+    except Exception:  # some models take their position for the number of their keys
+        expected = _solo(survey, far := 0)
+    last = expected[-3:]
+    control = min(_distance(last[i], last[i - 1]) for i in range(3))
+    bound = control * (0.01 if _is_float32(survey) else 0.25)
+    for plan in candidates:
+        try:
+            error = _distance(_packed(build(plan), far), expected)
+        except Exception as failure:
+            faults[plan.tier] = _describe(failure)
+            continue
+        if error <= bound:
+            break
+        faults[plan.tier] = f"logits are off by {error:.2g}, and a wrong context by {control:.2g}"
+    else:
+        plan = untouched
+    rejected = [f"not {tier} ({why})" for tier, why in faults.items() if tier != plan.tier]
+    return plan, "; ".join([PLANS[plan], *rejected])
+
+
+def _describe(failure: Exception) -> str:
+    for stand_in, what in (("Handle", "keys and values"), ("Mask", "mask")):
+        if stand_in in str(failure):
+            return f"the model works on its {what} itself"
+    return f"{type(failure).__name__}: {failure}".splitlines()[0][:100]
+
+
+def _is_float32(survey: Survey) -> bool:
+    """Logits may be float32 although the layers are not."""
+    parts = [part for leaf in survey.layout(True, None).leaves for part in leaf.plain]
+    return all(dtype == mx.float32 for dtype in [survey.dtype, *(part.dtype for part in parts)])
+
+
+def _distance(a: np.ndarray, b: np.ndarray) -> float:
+    """The root mean square difference of the worst row, over the tokens that are not ruled out."""
+    with np.errstate(invalid="ignore"):
+        difference = np.where(a == b, 0, a - b)
+    return float(np.sqrt(np.mean(difference**2, axis=-1)).max())
+
+
+class _Shifted:
+    """A stock cache that reports a later position than the number of its keys."""
+
+    def __init__(self, cache: Any, shift: int) -> None:
+        vars(self).update(_cache=cache, _shift=shift)
+
+    def __getattr__(self, name: str) -> Any:
+        value = getattr(self._cache, name)
+        return value + self._shift if name == "offset" else value
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self._cache, name, value)
+
+
+def _solo(survey: Survey, far: int) -> np.ndarray:
+    """The script's logits from the original model and its own caches, a session at a time."""
+    leaves = [leaves_of(make_prompt_cache(survey.module)) for _ in range(3)]
+    shifted = [
+        _Shifted(leaf, far) if far and slabbed else leaf
+        for leaf, slabbed in zip(leaves[0], survey.slabbed, strict=True)
+    ]
+    caches = [nest(survey.template, iter(own)) for own in (shifted, *leaves[1:])]
+    rows = []
+    for step in _SCRIPT:
+        for session, ids in step.items():
+            tokens = mx.array([[token % survey.vocab_size for token in ids]])
+            logits = survey.module(tokens, cache=list(caches[session]))
+            rows.append(logits[0, -1].astype(mx.float32))
+            mx.eval(rows[-1], arrays_in(leaves[session]))
+    return np.array(mx.stack(rows))
+
+
+def _packed(model: _Runner, far: int) -> np.ndarray:
+    caches = [model.store.new() for _ in range(3)]
+    caches[0].shifts = [(0, far)]
+    rows = []
+    try:
+        for step in _SCRIPT:
+            tokens = mx.array([token % model.vocab_size for ids in step.values() for token in ids])
+            output = model.run([Segment(caches[s], len(ids)) for s, ids in step.items()], tokens)
+            assert output.logits is not None
+            rows.append(output.logits.astype(mx.float32))
+            mx.eval(rows[-1], output.state)
+    finally:
+        model.store.discard(caches)
+    return np.array(mx.concatenate(rows))

@@ -1,0 +1,79 @@
+"""Copies of a module tree that share its weights, and hooks that touch only those copies."""
+
+import types
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from mlx.nn.layers.base import Module
+
+HELPER = "scaled_dot_product_attention"
+
+
+def shadow(root: Module) -> dict[int, Any]:
+    """A copy of every module under `root`, by the id of its original."""
+    copies: dict[int, Any] = {}
+
+    def visit(node: Any) -> Any:
+        if isinstance(node, Module):
+            if id(node) not in copies:
+                twin = copies[id(node)] = dict.__new__(type(node))
+                dict.update(twin, {key: visit(value) for key, value in dict.items(node)})
+                # As plain attributes, children are found without Module.__getattr__, which is slow.
+                children = {k: v for k, v in dict.items(twin) if isinstance(v, Module)}
+                vars(twin).update(vars(node), **children)
+            return copies[id(node)]
+        if type(node) in (list, tuple):
+            return type(node)(visit(item) for item in node)
+        if type(node) is dict:
+            return {key: visit(value) for key, value in node.items()}
+        return node
+
+    visit(root)
+    return copies
+
+
+def hook(module: Any, wrapper: Callable[..., Any], method: str = "__call__") -> None:
+    """Send calls of one instance's method to `wrapper(original, module, *args, **kwargs)`."""
+    original = getattr(type(module), method)
+
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        return wrapper(original, *args, **kwargs)
+
+    _override(module, {method: forward})
+
+
+@contextmanager
+def hooked(modules: Sequence[Any], wrapper: Callable[..., Any]) -> Iterator[None]:
+    """`hook` for a while, so that a rare need costs other passes nothing."""
+    classes = [type(module) for module in modules]
+    for module in modules:
+        hook(module, wrapper)
+    try:
+        yield
+    finally:
+        for module, original in zip(modules, classes, strict=True):
+            object.__setattr__(module, "__class__", original)
+
+
+def replace_helper(module: Any, helper: Callable[..., Any]) -> None:
+    """Give the methods that call the attention helper their own globals, in which it is ours."""
+    methods = {}
+    for owner in reversed(type(module).__mro__):
+        methods.update(vars(owner))
+    changed = {}
+    for name, old in methods.items():
+        if not isinstance(old, types.FunctionType):
+            continue
+        if HELPER in old.__code__.co_names and HELPER in old.__globals__:
+            scope = {**old.__globals__, HELPER: helper}
+            new = types.FunctionType(old.__code__, scope, name, old.__defaults__, old.__closure__)
+            new.__kwdefaults__ = old.__kwdefaults__
+            changed[name] = new
+    if changed:
+        _override(module, changed)
+
+
+def _override(module: Any, methods: dict[str, Any]) -> None:
+    base = type(module)
+    object.__setattr__(module, "__class__", type(base.__name__, (base,), methods))

@@ -1,0 +1,133 @@
+"""One call of the model: the order of its rows, their groups and their positions."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+
+from mlxrt.forward.groups import Batch, Group, Rows, Run, ancestry
+from mlxrt.forward.segment import Segment, Span
+from mlxrt.kv.cache import Cache
+
+# Attending to more empty slots in a row than this costs more than a second attention call.
+_WIDEST_GAP = 2
+
+
+class Step:
+    """Rows are `decoding`, in that order, then the other segments.
+
+    A packed step is [T, 1] and a serial one, which has one segment, is [1, T].
+    """
+
+    def __init__(
+        self, segments: Sequence[Segment], decoding: Sequence[Cache], tier: str, stacked: bool
+    ) -> None:
+        routed = tier in ("routed", "hybrid")
+        self.axis = int(tier == "serial")
+        self.groups: list[Group] = []
+        first = 0
+        for caches in _neighbours(decoding, _WIDEST_GAP if routed else None):
+            self.groups.append(Batch(first, caches))
+            first += len(caches)
+        firsts = {cache: row for row, cache in enumerate(decoding)}
+        self.runs: list[Run] = []
+        for segment in segments:
+            if segment.cache not in firsts:
+                firsts[segment.cache] = first
+                self.runs.append(Run(first, segment, in_order=not routed))
+                first += segment.length
+        self.groups += self.runs
+        self.size = first
+        self.state_groups: Sequence[Rows] = self.groups
+        if stacked and decoding:
+            self.state_groups = [Rows(0, len(decoding), decoding), *self.runs]
+
+        self._rows: list[int] = []  # the row of each token, in the caller's order
+        self.chosen: list[int] = []
+        for segment in segments:
+            end = firsts[segment.cache] + segment.length
+            self._rows += range(end - segment.length, end)
+            self.chosen += range(end - segment.logits, end)
+        self.narrows = bool(self.chosen) and self.chosen != list(range(self.size))
+        self.narrowed = False
+
+        self.taps: dict[int, mx.array | None] = {}
+        self.spans = [(run, span) for run in self.runs for span in run.segment.spans]
+        self.axes = next((span.axes for _, span in self.spans if span.axes), ())
+        self.positions = np.empty((max(self.axes, default=0) + 1, self.size), np.int32)
+        self.positions[:, : len(decoding)] = [cache.position(cache.length) for cache in decoding]
+        for run in self.runs:
+            _locate(run.segment, self.positions[:, run.first : run.first + run.count])
+        lone = self.size == 1 or self.axis
+        self.offset = int(self.positions[0, 0]) if lone else mx.array(self.positions[0])
+        self.kept: list[mx.array] = []  # what the model tied to its cache to have it evaluated
+        self.handles: dict[int, Any] = {}
+
+    def arrange(self, tokens: mx.array) -> mx.array:
+        """The model's input, from tokens in the caller's order."""
+        if self._rows != list(range(self.size)):
+            tokens = tokens[mx.array(np.argsort(self._rows).astype(np.int32))]
+        return mx.expand_dims(tokens, 1 - self.axis)
+
+    def choose(self, x: mx.array) -> mx.array:
+        """The rows of `x` that need logits, in the caller's order."""
+        if not self.narrows:
+            return x
+        first, count = self.chosen[0], len(self.chosen)
+        if self.chosen != list(range(first, first + count)):
+            return mx.take(x, mx.array(self.chosen), self.axis)
+        return x[:, first : first + count] if self.axis else x[first : first + count]
+
+    def narrow(self, x: Any) -> Any:
+        """`choose`, at the first place on the way to the logits where that is possible."""
+        if self.narrowed or not self.narrows or not isinstance(x, mx.array):
+            return x
+        if x.ndim < 3 or (x.shape[self.axis], x.shape[1 - self.axis]) != (self.size, 1):
+            return x
+        self.narrowed = True
+        return self.choose(x)
+
+    def overlaps(self) -> Iterator[tuple[Span, slice, slice]]:
+        """Each span, the rows that it covers, and the same rows counted within the span."""
+        for run, span in self.spans:
+            rows, inside = _overlap(run.segment, span)
+            yield span, slice(run.first + rows.start, run.first + rows.stop), inside
+
+
+def _neighbours(caches: Sequence[Cache], widest_gap: int | None) -> list[list[Cache]]:
+    groups: list[list[Cache]] = []
+    for cache in caches:
+        last = groups[-1][-1] if groups else None
+        if (
+            last is not None
+            and last.slab is cache.slab
+            and (widest_gap is None or cache.slot - last.slot <= widest_gap + 1)
+        ):
+            groups[-1].append(cache)
+        else:
+            groups.append([cache])
+    return groups
+
+
+def _overlap(segment: Segment, span: Span) -> tuple[slice, slice]:
+    start = segment.cache.length
+    first, last = max(span.start, start), min(span.end, start + segment.length)
+    return slice(first - start, last - start), slice(first - span.start, last - span.start)
+
+
+def _locate(segment: Segment, positions: np.ndarray) -> None:
+    """Fill in [axes, rows], and note in the cache where a span shifts the text after it."""
+    cache, start = segment.cache, segment.cache.length
+    steps = ancestry(segment.parents).sum(1) - 1 if segment.parents else np.arange(segment.length)
+    positions[:] = cache.position(start) + steps
+    for span in sorted(segment.spans, key=lambda span: span.start):
+        if span.positions is None:
+            continue
+        own = np.array(span.positions) + cache.position(span.start)
+        rows, inside = _overlap(segment, span)
+        positions[:, rows] = own[:, inside]
+        if span.end <= start + segment.length:
+            resume = int(own.max()) + 1
+            positions[:, rows.stop :] = resume + np.arange(segment.length - rows.stop)
+            cache.shifts = [*cache.shifts, (span.end, resume - span.end)]

@@ -1,0 +1,184 @@
+"""What a model is made of, learnt by tracing one call that is never evaluated."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import mlx.core as mx
+from mlx_lm.models.cache import make_prompt_cache
+
+from mlxrt.forward.shadow import hook, shadow
+from mlxrt.kv.layout import Layout, Leaf, Part
+from mlxrt.kv.state import arrays_in, detached
+
+_TOKENS = 3
+_HEADS = ("num_attention_heads", "n_heads", "n_head", "num_heads")
+_CONTEXT = ("max_position_embeddings", "n_positions", "max_seq_len", "max_sequence_length")
+
+
+@dataclass
+class _Call:
+    module: int
+    parent: "_Call | None"
+    caches: list[Any]
+    simple: bool  # given one array and nothing else
+    shape: tuple[int, ...] = ()
+
+
+def leaves_of(caches: Iterable[Any]) -> list[Any]:
+    """The cache objects in `caches`, with each CacheList opened."""
+    return [leaf for c in caches for leaf in (leaves_of(c.caches) if is_list(c) else [c])]
+
+
+def is_list(cache: Any) -> bool:
+    return type(cache).__name__ == "CacheList"
+
+
+def nest(template: Iterable[Any], leaves: Iterator[Any]) -> list[Any]:
+    """The inverse of `leaves_of`."""
+    return [type(c)(*nest(c.caches, leaves)) if is_list(c) else next(leaves) for c in template]
+
+
+class Survey:
+    """Modules are named by the ids of the originals; caches and helpers by name, not identity."""
+
+    def __init__(self, module: Any) -> None:
+        self.module = module
+        self._modules = {id(m): m for m in module.modules()}
+        self.template = make_prompt_cache(module)
+        self.layers = [None if layer is None else id(layer) for layer in module.layers]
+        self.context: int | None = self._setting(_CONTEXT)
+        self.ropes = {id(m["rope"]) for m in self._modules.values() if "rope" in m}
+        self._used = leaves_of(caches := make_prompt_cache(module))
+        calls, logits = self._trace(caches)
+        self.vocab_size, self.dtype = logits.shape[-1], logits.dtype
+
+        embedding = next((c for c in calls if self._is(c.module, "Embedding")), None)
+        in_layers = [c for c in calls if c.parent and c.parent.module in self.layers]
+        self.embedding = embedding and embedding.module
+        self.hidden_size = embedding.shape[-1] if embedding else self._setting(["hidden_size"])
+        self.heads: int = self._setting(_HEADS) or max(self.hidden_size // 64, 1)
+        self.widest = max(math.prod(c.shape) for c in calls if c.shape != logits.shape) // _TOKENS
+        self.mixers = {c.module: any(map(_is_recurrent, c.caches)) for c in in_layers if c.caches}
+        self.trunk = next(
+            (c.parent.module for c in calls if c.module in self.layers and c.parent), None
+        )
+        last = calls[-1]
+        ends_in_head = self._is(last.module, "Linear") and last.shape == logits.shape
+        self.head = last.module if ends_in_head else None
+        self.last_mlp = self._last_mlp(calls, in_layers)
+        self.slabbed = [_leaf(cache, None) is not None for cache in self._used]
+        self.packable = all(
+            fits or _is_recurrent(cache)
+            for fits, cache in zip(self.slabbed, self._used, strict=True)
+        )
+        self._layouts = {
+            (slabs, bits): self._layout(slabs, bits)
+            for slabs, bits in ((False, None), (True, None), (True, 8), (True, 4))
+        }
+        del self._used
+
+    def layout(self, slabs: bool, bits: int | None) -> Layout:
+        return self._layouts[slabs, bits]
+
+    def projections(self, mixer: int) -> list[int]:
+        children = self._modules[mixer].values()
+        return [id(c) for c in children if id(c) in self._modules and self._is(id(c), "Linear")]
+
+    def _is(self, module: int, kind: str) -> bool:
+        names = [base.__name__ for base in type(self._modules[module]).__mro__]
+        batched = any(word in names[0] for word in ("Multi", "Switch", "Rotary"))
+        return not batched and any(name.endswith(kind) for name in names)
+
+    def _setting(self, names: Sequence[str]) -> Any:
+        for module in self._modules.values():
+            for holder in (getattr(module, "args", None), getattr(module, "config", None)):
+                for name in names:
+                    if isinstance(value := getattr(holder, name, None), int) and value:
+                        return value
+        return None
+
+    def _trace(self, caches: list[Any]) -> tuple[list[_Call], mx.array]:
+        calls: list[_Call] = []
+        active: list[_Call] = []
+        known = {id(cache) for cache in self._used}
+
+        def record(key: int, original: Callable[..., Any], me: Any, *args: Any, **kw: Any) -> Any:
+            given = [leaf for leaf in leaves_of([*args, *kw.values()]) if id(leaf) in known]
+            simple = not kw and len(args) == 1 and isinstance(args[0], mx.array)
+            call = _Call(key, active[-1] if active else None, given, simple)
+            calls.append(call)
+            active.append(call)
+            result = original(me, *args, **kw)
+            active.pop().shape = tuple(getattr(result, "shape", ()))
+            return result
+
+        copies = shadow(self.module)
+        for key, twin in copies.items():
+            if callable(twin):
+                hook(twin, partial(record, key))
+        tokens = mx.zeros((1, _TOKENS), mx.int32)
+        logits = copies[id(self.module)](tokens, cache=caches)
+        traced = calls.copy()
+        calls.clear()  # the hooks outlive this call, until the collector runs
+        return traced, logits
+
+    def _last_mlp(self, calls: list[_Call], in_layers: list[_Call]) -> int | None:
+        """The last layer's MLP, if what it makes of a row matters only to that row's logits."""
+        if not in_layers or any(getattr(m, "pipeline_size", 1) > 1 for m in self._modules.values()):
+            return None
+        for call in reversed(calls):
+            if call.caches:
+                break
+            if (
+                call.parent is in_layers[-1].parent
+                and call.simple
+                and call.shape == (1, _TOKENS, self.hidden_size)
+                and any(c.parent is call for c in calls)
+                and sum(c.module == call.module for c in calls) == 1
+            ):
+                return call.module
+        return None
+
+    def _layout(self, slabs: bool, bits: int | None) -> Layout:
+        leaves, blank, used = [], [], []
+        for fresh, cache in zip(leaves_of(self.template), self._used, strict=True):
+            if slabs and (leaf := _leaf(cache, bits)) is not None:
+                leaves.append(leaf)
+            else:
+                blank.append(fresh)
+                used.append(cache)
+        sizes = [_state_bytes(cache) for cache in used]
+        shapes = [(tuple(array.shape), array.dtype) for array in arrays_in(used)]
+        fixed, growing = sum(size[0] for size in sizes), sum(size[1] for size in sizes)
+        return Layout(leaves, detached(blank), shapes, fixed, growing)
+
+
+def _is_recurrent(cache: Any) -> bool:
+    return type(cache).__name__ == "ArraysCache"
+
+
+def _leaf(cache: Any, bits: int | None) -> Leaf | None:
+    """The slab leaf that can stand for `cache`, if it is a plain or a sliding one."""
+    if type(cache).__name__ not in ("KVCache", "RotatingKVCache") or getattr(cache, "keep", 0):
+        return None
+    if cache.keys is None:
+        return Leaf(())
+    if cache.offset != _TOKENS or cache.keys.ndim != 4 or cache.keys.shape[0] != 1:
+        return None
+    plain = tuple(Part(x.shape[1], x.shape[3], x.dtype) for x in (cache.keys, cache.values))
+    return Leaf(plain, getattr(cache, "max_size", None), bits)
+
+
+def _state_bytes(cache: Any) -> tuple[int, int]:
+    """Upper bounds on the fixed bytes of a model's own cache object, and on its bytes a token."""
+    size = sum(array.nbytes for array in arrays_in([cache]))
+    if _is_recurrent(cache):
+        return size, 0
+    keys = getattr(cache, "keys", None)
+    if isinstance(keys, mx.array):
+        per_token = size // keys.shape[-2]
+        return per_token * getattr(cache, "step", 1), per_token
+    return size, size

@@ -1,0 +1,1 @@
+"""What sessions remember: storage, snapshots, the prefix index and files."""

@@ -1,0 +1,86 @@
+"""A session's handle on its storage, and the earlier lengths that it can return to."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import mlx.core as mx
+
+from mlxrt.kv.layout import SLACK, Layout
+
+if TYPE_CHECKING:
+    from mlxrt.kv.slab import Slab
+    from mlxrt.kv.state import Stack
+
+Parts = dict[int, Sequence[mx.array]]  # by leaf index, each [1, heads, cells, width]
+
+
+@dataclass(frozen=True, eq=False)
+class Snapshot:
+    """Rings and state as they were at `length`. Never changed, so forks share it."""
+
+    length: int
+    reach: int
+    leaves: Parts
+    state: list[Any]
+    nbytes: int
+
+
+@dataclass
+class Draft:
+    """What it takes to keep only some rows of a tentative segment."""
+
+    before: Snapshot  # has rings only if the segment is longer than their slack
+    rows: Parts = field(default_factory=dict)  # the segment's KV, where it must be written again
+    replays: list[Callable[[int], object]] = field(default_factory=list)  # feed the first n rows
+
+
+class Cache:
+    """A passive handle: only `Store` and `PackedModel.run` change it."""
+
+    def __init__(self, cache_id: int, layout: Layout) -> None:
+        self.id = cache_id
+        self._layout = layout
+        self.length = 0
+        self.need = 0  # the length after the pass being prepared
+        self.reach = 0  # how far the rings have been written, counting tokens since taken back
+        self.shifts: list[tuple[int, int]] = []  # (offset, position minus offset from there on)
+        self.snapshots: list[Snapshot] = []
+        self.draft: Draft | None = None
+        self.slab: Slab | None = None
+        self.slot = 0
+        self.stack: Stack | None = None
+        self.parked = False
+        self.alone_until = 0  # joins no shared slab before this length
+
+    @property
+    def nbytes(self) -> int:
+        return self._layout.bytes_for(self.length) + sum(s.nbytes for s in self.snapshots)
+
+    def position(self, offset: int) -> int:
+        """The position of the text token at `offset`; they differ after some images."""
+        for start, shift in reversed(self.shifts):
+            if start <= offset:
+                return offset + shift
+        return offset
+
+    def reusable(self, length: int) -> int:
+        """The longest prefix, up to `length`, that this cache can be cut or forked to."""
+        length = max(min(length, self.length), 0)
+        if self.source_of(length) is not None:
+            return length
+        return max((s.length for s in self.snapshots if s.length <= length), default=0)
+
+    def source_of(self, length: int) -> Cache | Snapshot | None:
+        """Whichever still holds the rings and state for `length`."""
+        ring = self._layout.smallest_ring
+        sources: list[Cache | Snapshot] = [self, *self.snapshots]
+        for source in sources:
+            intact = ring is None or source.reach <= max(ring, length + SLACK + 1)
+            if length == source.length or (
+                length < source.length and intact and not self._layout.blank_state
+            ):
+                return source
+        return None

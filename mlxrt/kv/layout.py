@@ -1,0 +1,110 @@
+"""The shapes and sizes of what one model keeps for a session."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import mlx.core as mx
+
+# Cells that a ring has beyond its window, so that the newest tokens can be taken back.
+SLACK = 32
+_SMALLEST_CAPACITY = 128
+
+
+class Part(NamedTuple):
+    """One stored array, [slots, heads, cells, width]."""
+
+    heads: int
+    width: int
+    dtype: mx.Dtype
+
+
+@dataclass(frozen=True)
+class Leaf:
+    """The keys and values of one attention cache. With a window, they live in a ring."""
+
+    plain: tuple[Part, ...]  # keys and values; nothing if the model never writes this cache
+    window: int | None = None
+    bits: int | None = None
+
+    @cached_property
+    def ring(self) -> int | None:
+        return None if self.window is None else self.window + SLACK
+
+    @cached_property
+    def group_size(self) -> int:
+        return 32 if any(part.width % 64 for part in self.plain) else 64
+
+    @cached_property
+    def parts(self) -> tuple[Part, ...]:
+        if self.bits is None:
+            return self.plain
+        parts: list[Part] = []
+        for heads, width, dtype in self.plain:
+            scales = Part(heads, width // self.group_size, dtype)
+            parts += [Part(heads, width * self.bits // 32, mx.uint32), scales, scales]
+        return tuple(parts)
+
+    @cached_property
+    def cell_bytes(self) -> int:
+        return sum(heads * width * dtype.size for heads, width, dtype in self.parts)
+
+    def cells(self, tokens: int) -> int:
+        return tokens if self.ring is None else min(tokens, self.ring)
+
+    def encode(self, keys: mx.array, values: mx.array) -> Sequence[mx.array]:
+        if self.bits is None:
+            return keys, values
+        return [part for x in (keys, values) for part in mx.quantize(x, self.group_size, self.bits)]
+
+    def decode(self, parts: Sequence[mx.array]) -> tuple[mx.array, mx.array]:
+        if self.bits is None:
+            return parts[0], parts[1]
+        keys, values = (
+            mx.dequantize(*parts[i : i + 3], group_size=self.group_size, bits=self.bits)
+            for i in (0, 3)
+        )
+        return keys, values
+
+
+class Layout:
+    """A model's attention leaves, which live in slabs, and its own cache objects, its "state"."""
+
+    def __init__(
+        self,
+        leaves: Sequence[Leaf],
+        blank_state: Sequence[Any] = (),
+        state_shapes: Sequence[tuple[tuple[int, ...], mx.Dtype]] = (),
+        state_bytes: int = 0,
+        state_bytes_per_token: int = 0,
+    ) -> None:
+        self.leaves = tuple(leaves)
+        self.blank_state = blank_state
+        self.state_shapes = list(state_shapes)
+        self.state_bytes = state_bytes
+        self.state_bytes_per_token = state_bytes_per_token
+        self.rings = {i: leaf.ring for i, leaf in enumerate(leaves) if leaf.ring is not None}
+        self.smallest_ring = min(self.rings.values(), default=None)
+        self._cell_bytes: dict[int | None, int] = {}
+        for leaf in leaves:
+            self._cell_bytes[leaf.ring] = self._cell_bytes.get(leaf.ring, 0) + leaf.cell_bytes
+        self._ceiling = None if None in self._cell_bytes else max(self.rings.values(), default=0)
+
+    def cells(self, tokens: int) -> int:
+        """The cells that the longest leaf uses."""
+        return tokens if self._ceiling is None else min(tokens, self._ceiling)
+
+    def capacity(self, tokens: int) -> int:
+        """The size class for `tokens`: at most an eighth is slack, except in short sessions."""
+        step = max(_SMALLEST_CAPACITY, 1 << max(tokens.bit_length() - 4, 0))
+        return self.cells(-(-tokens // step) * step)
+
+    def slot_bytes(self, capacity: int) -> int:
+        return sum(min(capacity, ring or capacity) * n for ring, n in self._cell_bytes.items())
+
+    def bytes_for(self, tokens: int) -> int:
+        if not tokens:
+            return 0
+        state = self.state_bytes + tokens * self.state_bytes_per_token
+        return self.slot_bytes(self.capacity(tokens)) + state

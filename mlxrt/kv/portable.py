@@ -1,0 +1,109 @@
+"""A cache as named arrays and JSON, and back. Nothing that comes back is taken on trust."""
+
+import copy
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import mlx.core as mx
+
+from mlxrt.kv.cache import Parts, Snapshot
+from mlxrt.kv.layout import SLACK, Layout
+from mlxrt.kv.state import arrays_in, map_arrays
+
+VERSION = 1
+Shifts = list[tuple[int, int]]
+
+
+def format_of(layout: Layout) -> str:
+    bits = next((f"{leaf.bits}bit" for leaf in layout.leaves if leaf.bits), "plain")
+    return f"kv{VERSION}-{bits}-{len(layout.leaves)}+{len(layout.blank_state)}"
+
+
+def snapshot_of(length: int, reach: int, parts: Parts, state: list[Any]) -> Snapshot:
+    arrays = [*arrays_in(state), *(part for leaf in parts.values() for part in leaf)]
+    return Snapshot(length, reach, parts, state, sum(array.nbytes for array in arrays))
+
+
+def export(
+    name: str, points: Sequence[Snapshot], shifts: Shifts
+) -> tuple[dict[str, mx.array], dict[str, Any]]:
+    """`points` are the snapshots, then one that has every leaf."""
+    arrays: dict[str, mx.array] = {}
+
+    def keep(array: mx.array) -> dict[str, Any]:
+        if not array.size:  # safetensors cannot hold these
+            return {"empty": list(array.shape), "dtype": str(array.dtype).rpartition(".")[2]}
+        arrays[str(len(arrays))] = array
+        return {"array": str(len(arrays) - 1)}
+
+    described = [
+        {
+            "length": point.length,
+            "reach": point.reach,
+            "leaves": {str(i): [keep(part) for part in leaf] for i, leaf in point.leaves.items()},
+            "state": [map_arrays(keep, vars(item)) for item in point.state],
+        }
+        for point in points
+    ]
+    mx.eval(arrays)
+    return arrays, {"format": name, "shifts": [list(s) for s in shifts], "points": described}
+
+
+def restore(
+    layout: Layout, arrays: Mapping[str, mx.array], meta: Mapping[str, Any]
+) -> tuple[list[Snapshot], Shifts]:
+    """The inverse of `export`. Raises ValueError if anything does not suit `layout`."""
+    try:
+        _expect(meta["format"] == format_of(layout), f"format {meta['format']!r}")
+        *earlier, last = _with_arrays(meta["points"], arrays)
+        points = [_point(layout, point, layout.rings) for point in earlier]
+        points.append(_point(layout, last, range(len(layout.leaves))))
+        lengths = [point.length for point in points]
+        _expect(lengths == sorted(lengths), "snapshots")
+        return points, [(int(start), int(shift)) for start, shift in meta["shifts"]]
+    except (LookupError, TypeError, AttributeError) as error:
+        raise ValueError(f"the saved cache is damaged: {error!r}") from error
+
+
+def _expect(condition: bool, what: str) -> None:
+    if not condition:
+        raise ValueError(f"the saved cache does not match this model: wrong {what}")
+
+
+def _with_arrays(tree: Any, arrays: Mapping[str, mx.array]) -> Any:
+    if isinstance(tree, list | tuple):
+        return [_with_arrays(item, arrays) for item in tree]
+    if not isinstance(tree, dict):
+        return tree
+    if "array" in tree:
+        return arrays[tree["array"]]
+    if "empty" in tree:
+        _expect(0 in tree["empty"], "shape")
+        return mx.zeros(tree["empty"], getattr(mx, tree["dtype"]))
+    return {key: _with_arrays(value, arrays) for key, value in tree.items()}
+
+
+def _point(layout: Layout, saved: Mapping[str, Any], leaves: Iterable[int]) -> Snapshot:
+    length, reach = saved["length"], saved["reach"]
+    _expect(type(length) is type(reach) is int and 0 <= length <= reach, "length")
+    ring = layout.smallest_ring
+    _expect(ring is None or reach <= max(ring, length + SLACK + 1), "length")
+    if not length:
+        return snapshot_of(0, 0, {}, [])
+    parts: Parts = {index: saved["leaves"][str(index)] for index in leaves}
+    for index, found in parts.items():
+        leaf = layout.leaves[index]
+        wanted = [((1, p.heads, leaf.cells(length), p.width), p.dtype) for p in leaf.parts]
+        _expect(_shapes(found) == wanted, f"keys or values in layer {index}")
+    state = [copy.copy(blank) for blank in layout.blank_state]
+    for item, attributes in zip(state, saved["state"], strict=True):
+        _expect(attributes.keys() >= vars(item).keys(), "state")
+        vars(item).update(attributes)
+    if not layout.state_bytes_per_token:
+        _expect(_shapes(arrays_in(state)) == layout.state_shapes, "state")
+    mx.eval(arrays_in(state), list(parts.values()))
+    return snapshot_of(length, reach, parts, state)
+
+
+def _shapes(arrays: Sequence[mx.array]) -> list[tuple[tuple[int, ...], mx.Dtype]]:
+    return [(tuple(array.shape), array.dtype) for array in arrays]

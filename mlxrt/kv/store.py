@@ -1,0 +1,258 @@
+"""The owner of every session's cache. All changes go through it, and none depends on a clock."""
+
+import itertools
+import sys
+import weakref
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import mlx.core as mx
+
+from mlxrt.errors import InvalidArgument
+from mlxrt.kv import portable
+from mlxrt.kv.cache import Cache, Draft, Snapshot
+from mlxrt.kv.layout import SLACK, Layout
+from mlxrt.kv.placement import Placement
+from mlxrt.kv.state import Stack, arrays_in, compact, detached, leave_stack, stack_up, state_of
+
+__all__ = ["Cache", "Store"]
+
+MAX_SNAPSHOTS = 4
+
+
+class Store:
+    """With `shares`, sessions that decode together share slabs and stack their state."""
+
+    def __init__(self, layout: Layout, *, shares: bool) -> None:
+        self.layout = layout
+        self.shares = shares
+        self.limit = sys.maxsize
+        self.format = portable.format_of(layout)
+        self.needs_snapshots = bool(layout.rings or layout.blank_state)
+        self.bytes_per_token = layout.slot_bytes(1) + layout.state_bytes_per_token
+        self.snapshot_bytes = layout.state_bytes + sum(
+            layout.leaves[index].cell_bytes * ring for index, ring in layout.rings.items()
+        )
+        self._ids = itertools.count()
+        self._caches: dict[int, Cache] = {}
+        store = weakref.proxy(self)
+        self._placement = Placement(layout, lambda: store.limit - store._bytes_outside_slabs())
+
+    @property
+    def nbytes(self) -> int:
+        return self._placement.nbytes + self._bytes_outside_slabs()
+
+    def bytes_for(self, tokens: int) -> int:
+        return self.layout.bytes_for(tokens)
+
+    def working_bytes(self, context: int) -> int:
+        """What a pass may hold twice: one leaf while slabs are rebuilt, and the old state."""
+        running = [cache for cache in self._caches.values() if not cache.parked]
+        slabs = {cache.slab for cache in running}
+        cells = sum(len(slab.slots) * slab.capacity for slab in slabs if slab)
+        cell_bytes = max((leaf.cell_bytes for leaf in self.layout.leaves), default=0)
+        state = self.layout.state_bytes + context * self.layout.state_bytes_per_token
+        return 2 * max(cells, self.layout.capacity(context)) * cell_bytes + state * len(running)
+
+    def new(self) -> Cache:
+        cache = Cache(next(self._ids), self.layout)
+        self._caches[cache.id] = cache
+        return cache
+
+    def fork(self, cache: Cache, length: int) -> Cache:
+        source = self._source(cache, length)
+        child = self.new()
+        if source is None:
+            return child
+        child.length = child.need = length
+        child.shifts, child.snapshots, child.reach = cache.shifts, cache.snapshots, cache.reach
+        try:
+            if source is cache and self.layout.blank_state:
+                Stack(state_of(cache), [child])
+            self._fit_stacks()
+            self._placement.copy(cache, child)
+            self._return_to(child, length, source)
+            self.park(child)
+        except BaseException:
+            self.release(child)
+            raise
+        return child
+
+    def cut(self, cache: Cache, length: int) -> None:
+        source = self._source(cache, length)
+        if source is None:
+            self._empty(cache)
+        else:
+            self._return_to(cache, length, source)
+
+    def snapshot(self, cache: Cache) -> None:
+        kept = cache.snapshots
+        if not self.needs_snapshots or cache.length in (0, *(s.length for s in kept)):
+            return
+        if len(kept) == MAX_SNAPSHOTS:
+            # The first, usually a system prompt, stays. Gaps may widen with distance from the end.
+            ends = [*(s.length for s in kept), cache.length]
+            del kept[
+                min(
+                    range(1, len(kept)),
+                    key=lambda i: (ends[i + 1] - ends[i - 1]) / (cache.length - ends[i - 1]),
+                )
+            ]
+        self._placement.fit(self.snapshot_bytes)
+        snapshot = self._capture(cache, self.layout.rings)
+        mx.eval(arrays_in(snapshot.state))
+        kept.append(snapshot)
+        self.fit()
+
+    def accept(self, cache: Cache, path: Sequence[int]) -> None:
+        """Keep only the rows `path` of the tentative segment that `cache` has just run."""
+        draft, cache.draft = cache.draft, None
+        if draft is None or cache.slab is None:
+            raise InvalidArgument("there is no tentative segment to accept")
+        start, count = draft.before.length, len(path)
+        if start + count == cache.length:
+            return
+        if start + count == 0:
+            self._empty(cache)
+            return
+        cache.length = start
+        if draft.before.leaves:
+            cache.slab.put_back(cache.slot, draft.before.leaves)
+            cache.reach = max(draft.before.reach, start + count)
+        if draft.before.state:
+            Stack(draft.before.state, [cache])
+        if count:
+            for replay in draft.replays:
+                replay(count)
+        if count and (draft.before.leaves or path[-1] != count - 1):
+            rows = mx.array(path)
+            for index, parts in draft.rows.items():
+                cache.slab.write(index, cache.slot, start, [mx.take(p, rows, 2) for p in parts])
+        cache.length = cache.need = start + count
+
+    def park(self, cache: Cache) -> None:
+        cache.parked = True
+        if cache.stack is not None:
+            Stack(state_of(cache), [cache])
+            mx.eval(arrays_in(cache.stack.state))
+            self._fit_stacks()
+        if cache.slab is not None:
+            self._placement.isolate(cache)
+            mx.eval(cache.slab.arrays)
+
+    def release(self, cache: Cache) -> None:
+        self._empty(cache)
+        self._caches.pop(cache.id, None)
+
+    def discard(self, caches: Iterable[Cache]) -> None:
+        spoilt: list[Cache | None] = []
+        for cache in caches:
+            spoilt += [cache, *(cache.slab.slots if cache.slab else ())]
+            spoilt += cache.stack.members if cache.stack else ()
+        for cache in filter(None, spoilt):
+            self._empty(cache)
+
+    def fit(self) -> None:
+        self._fit_stacks()
+        self._placement.fit()
+
+    def export(self, cache: Cache) -> tuple[dict[str, mx.array], dict[str, Any]]:
+        whole = self._capture(cache, range(len(self.layout.leaves)))
+        return portable.export(self.format, [*cache.snapshots, whole], cache.shifts)
+
+    def restore(self, arrays: Mapping[str, mx.array], meta: Mapping[str, Any]) -> Cache:
+        (*snapshots, whole), shifts = portable.restore(self.layout, arrays, meta)
+        cache = self.new()
+        if not whole.length:
+            return cache
+        cache.length = cache.need = whole.length
+        cache.snapshots, cache.shifts = snapshots, shifts
+        try:
+            self._placement.isolate(cache)
+            self._return_to(cache, whole.length, whole)
+            self.park(cache)
+        except BaseException:
+            self.release(cache)
+            raise
+        return cache
+
+    def prepare(self, lengths: Mapping[Cache, int], decoding: Sequence[Cache]) -> list[Cache]:
+        """Make room for a pass that adds `lengths`. Returns `decoding` in slab and slot order."""
+        for cache, length in lengths.items():
+            if cache.draft is not None or cache.id not in self._caches:
+                raise InvalidArgument("this cache was released, or has a draft to accept first")
+            cache.need, cache.parked = cache.length + length, False
+            if self.layout.blank_state and cache.stack is None:
+                Stack(detached(self.layout.blank_state), [cache])
+        for cache in lengths:
+            self._placement.grow(cache)
+        if self.shares:
+            self._placement.regroup([c for c in decoding if c.length >= c.alone_until])
+        self.fit()
+        slabs: dict[object, int] = {}
+        ordered = sorted(decoding, key=lambda c: (slabs.setdefault(c.slab, len(slabs)), c.slot))
+        if self.layout.blank_state:
+            self._stack(lengths, ordered if self.shares else [])
+        return ordered
+
+    def keep_apart(self, cache: Cache, tokens: int) -> None:
+        """Keep `cache` out of shared slabs until it is `tokens` longer."""
+        cache.alone_until = cache.length + tokens
+        if cache.slab is not None and len(cache.slab.slots) > 1:
+            self._placement.isolate(cache)
+
+    def begin_draft(self, cache: Cache, length: int) -> None:
+        cache.draft = Draft(self._capture(cache, self.layout.rings if length > SLACK else ()))
+
+    def _stack(self, running: Iterable[Cache], together: list[Cache]) -> None:
+        old = {cache.stack: None for cache in running}
+        if together:
+            stack_up(together)
+        stacked = set(together)
+        for cache in running:
+            if cache not in stacked:
+                stack_up([cache])
+        for stack in filter(None, old):
+            compact(stack)
+
+    def _fit_stacks(self) -> None:
+        if self.layout.blank_state and self.nbytes > self.limit:
+            for stack in filter(None, {cache.stack: None for cache in self._caches.values()}):
+                compact(stack)
+
+    def _bytes_outside_slabs(self) -> int:
+        if not self.needs_snapshots:
+            return 0
+        caches, layout = self._caches.values(), self.layout
+        rows = sum(len(stack.members) for stack in {cache.stack for cache in caches} if stack)
+        tokens = sum(cache.need for cache in caches)
+        snapshots = sum(s.nbytes for s in {s for cache in caches for s in cache.snapshots})
+        return rows * layout.state_bytes + tokens * layout.state_bytes_per_token + snapshots
+
+    def _capture(self, cache: Cache, leaves: Iterable[int]) -> Snapshot:
+        parts = cache.slab.read(leaves, cache.slot, cache.length) if cache.slab and leaves else {}
+        return portable.snapshot_of(cache.length, cache.reach, parts, state_of(cache))
+
+    def _source(self, cache: Cache, length: int) -> Cache | Snapshot | None:
+        if cache.draft is not None and length:
+            raise InvalidArgument("this cache has a draft to accept first")
+        if cache.reusable(length) != length:
+            raise InvalidArgument(f"a cache of {cache.length} tokens cannot return to {length}")
+        return cache.source_of(length) if length else None
+
+    def _return_to(self, cache: Cache, length: int, source: Cache | Snapshot) -> None:
+        if isinstance(source, Snapshot) and cache.slab is not None:
+            cache.slab.put_back(cache.slot, source.leaves)
+            cache.reach = source.reach
+            if source.state:
+                Stack(detached(source.state), [cache])
+        cache.length = cache.need = length
+        cache.alone_until = 0
+        cache.shifts = [shift for shift in cache.shifts if shift[0] <= length]
+        cache.snapshots = [s for s in cache.snapshots if s.length <= length]
+
+    def _empty(self, cache: Cache) -> None:
+        self._placement.vacate(cache)
+        leave_stack(cache)
+        cache.length = cache.need = cache.reach = cache.alone_until = 0
+        cache.shifts, cache.snapshots, cache.draft = [], [], None
