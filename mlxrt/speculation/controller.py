@@ -1,0 +1,142 @@
+"""The arithmetic of `auto`: how long each row's draft should be, from what has been measured."""
+
+import math
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import median_low
+
+MARGIN = 0.1  # of a step: drafting reads tokens early, so less host work overlaps the pass
+STALE = 1024  # passes after which a timing is forgotten, and so gets measured again
+GROWTH = 1 / 3  # until measured, a pass is taken to cost its token count to this power
+TRUST = 4.0  # a forecast weighs as much as this many measured tokens
+HALF_LIFE = 8.0  # tokens after which measured acceptance counts half
+
+
+class Timings:
+    """The median of the latest few timings of each thing."""
+
+    def __init__(self) -> None:
+        self.seconds: dict[int, float] = {}
+        self._samples: dict[int, deque[float]] = {}
+        self._expiry: dict[int, int] = {}  # in order of last use
+
+    def record(self, key: int, seconds: float, now: int) -> None:
+        samples = self._samples.setdefault(key, deque(maxlen=5))
+        samples.append(seconds)
+        self.seconds[key] = median_low(samples)
+        self._expiry.pop(key, None)
+        self._expiry[key] = now + STALE
+
+    def expire(self, now: int) -> None:
+        while self._expiry and self._expiry[key := next(iter(self._expiry))] < now:
+            del self._expiry[key], self._samples[key], self.seconds[key]
+
+
+class Acceptance:
+    """One request's record with one strategy. It fades, and more slowly after each wasted draft."""
+
+    def __init__(self) -> None:
+        self.whole = False  # whether all of the last draft was accepted
+        self._hits = self._tries = 0.0
+        self._position = 0
+        self._half_life = HALF_LIFE
+
+    def chance(self, forecast: float, position: int) -> float:
+        weight = self._weight(position)
+        return (self._hits * weight + forecast * TRUST) / (self._tries * weight + TRUST)
+
+    def record(self, accepted: int, whole: bool, position: int) -> None:
+        weight = self._weight(position)
+        self._hits = self._hits * weight + accepted
+        self._tries = self._tries * weight + accepted + (not whole)
+        self._half_life = HALF_LIFE if whole or accepted > 1 else min(2 * self._half_life, STALE)
+        self.whole, self._position = whole, position
+
+    def _weight(self, position: int) -> float:
+        return math.exp2((self._position - position) / self._half_life)
+
+
+@dataclass(frozen=True)
+class Offer:
+    """A draft that a row could have."""
+
+    strategy: int
+    chance: float  # of each token, given those before it
+    longest: int
+
+    def gain(self, length: int) -> float:
+        """The tokens expected to be accepted."""
+        length, chance = min(length, self.longest), self.chance
+        return length if chance >= 1 else chance * (1 - chance**length) / (1 - chance)
+
+
+class Controller:
+    def __init__(self) -> None:
+        self._passes = Timings()  # by tokens in the pass
+        self._drafting = Timings()  # by strategy, for each token of depth
+        self._costs: dict[int, float] = {}
+        self._now = 0
+
+    def record_pass(self, tokens: int, seconds: float) -> None:
+        self._now += 1
+        self._passes.record(tokens, max(seconds, 1e-6), self._now)
+        self._passes.expire(self._now)
+        self._drafting.expire(self._now)
+        self._costs.clear()
+
+    def record_drafting(self, strategy: int, seconds_per_token: float) -> None:
+        if strategy not in self._drafting.seconds:
+            seconds_per_token = 0.0  # the first draft pays for setting up, so wait for more
+        self._drafting.record(strategy, seconds_per_token, self._now)
+
+    def worth(self, offer: Offer, rows: int) -> float:
+        """Tokens a second if each of `rows` rows took this offer; for ranking one row's offers."""
+        each = self._drafting.seconds.get(offer.strategy, 0.0)
+        return max(
+            rows * (1 + offer.gain(length)) / (self._cost(rows * (1 + length)) + each * length)
+            for length in range(1, offer.longest + 1)
+        )
+
+    def plan(self, offers: Sequence[Offer], rows: int) -> list[int]:
+        """The draft lengths that give a step over `rows` decoding rows the most tokens a second.
+
+        Draft tokens are added likeliest first, and the best prefix of that order wins. It is
+        not enough to stop at the first loss: on some devices two tokens cost as much as eight.
+        """
+        plain = self._cost(rows)
+        ranked = sorted(
+            (-(offer.chance**depth), depth, index)
+            for index, offer in enumerate(offers)
+            for depth in range(1, offer.longest + 1)
+        )
+        best_rate, best_count = rows / plain, 0
+        tokens, overhead = float(rows), MARGIN * plain
+        depths: dict[int, int] = {}
+        for count, (loss, depth, index) in enumerate(ranked, 1):
+            tokens -= loss
+            strategy = offers[index].strategy
+            if depth > depths.get(strategy, 0):  # a strategy drafts for all its rows at once
+                depths[strategy] = depth
+                overhead += self._drafting.seconds.get(strategy, 0.0)
+            if (rate := tokens / (self._cost(rows + count) + overhead)) > best_rate:
+                best_rate, best_count = rate, count
+        lengths = [0] * len(offers)
+        for _, depth, index in ranked[:best_count]:
+            lengths[index] = depth
+        return lengths
+
+    def _cost(self, tokens: int) -> float:
+        if tokens not in self._costs:
+            self._costs[tokens] = self._passes.seconds.get(tokens) or self._estimate(tokens)
+        return self._costs[tokens]
+
+    def _estimate(self, tokens: int) -> float:
+        """A power law through the nearest measured sizes."""
+        known = self._passes.seconds
+        below = max((size for size in known if size < tokens), default=0)
+        above = min((size for size in known if size > tokens), default=0)
+        power, anchor = GROWTH, below or above
+        if below and above:
+            power = math.log(known[above] / known[below]) / math.log(above / below)
+        return known.get(anchor, 1.0) * math.pow(tokens / (anchor or 1), power)

@@ -1,0 +1,101 @@
+"""One request's strategies: their state, their record, and the guard around their code."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Protocol
+
+from mlxrt.sampling.draw import Drawn
+from mlxrt.sampling.sampler import Sampler
+from mlxrt.speculation.certificate import Certificate
+from mlxrt.speculation.controller import Acceptance
+from mlxrt.speculation.registry import Entry, Grant
+from mlxrt.speculation.report import Speculation
+from mlxrt.speculation.strategy import DraftRow
+
+log = logging.getLogger("mlxrt")
+
+
+class Row(Protocol):
+    """A decoding request, as the engine lends it."""
+
+    @property
+    def drafting(self) -> "Drafting | None": ...
+
+    @property
+    def tokens(self) -> list[int]: ...
+
+    @property
+    def sampler(self) -> Sampler: ...
+
+    @property
+    def fed(self) -> int: ...
+
+    @property
+    def drawn(self) -> bool: ...
+
+    @property
+    def room(self) -> int: ...
+
+    def commit(self, drawn: Drawn) -> bool: ...
+
+
+class Lane:
+    """One strategy at work for one request."""
+
+    def __init__(self, entry: Entry, certificate: Certificate) -> None:
+        self.entry = entry
+        self.certificate = certificate
+        self.acceptance = Acceptance()
+        self.proposed = self.accepted = 0
+        self.failed = False
+        self._view: DraftRow | None = None
+
+    def view(self, row: Row) -> DraftRow:
+        self._view = self._view or DraftRow(row.tokens, row.sampler)
+        return self._view
+
+    def release(self) -> None:
+        view, self._view = self._view, None
+        if view:
+            with guarded([self]):
+                self.entry.strategy.release(view)
+
+
+class Drafting:
+    def __init__(self, grants: Sequence[Grant], automatic: bool) -> None:
+        self.automatic = automatic  # if not, its one strategy drafts at every step
+        self.lanes = [Lane(*grant) for grant in grants]
+        self.current = self.lanes[0]  # the one whose draft awaits verification
+
+    @property
+    def working(self) -> list[Lane]:
+        return [lane for lane in self.lanes if not lane.failed]
+
+    def bytes_for(self, tokens: int) -> int:
+        total = 0
+        for lane in self.working:
+            with guarded([lane]):
+                total += max(int(lane.entry.strategy.bytes_for(tokens)), 0)
+        return total
+
+    def report(self) -> Speculation:
+        best = max(self.lanes, key=lambda lane: (lane.accepted, lane.proposed))
+        return Speculation(
+            best.entry.id,
+            best.certificate.id,
+            best.certificate.exactness,
+            sum(lane.proposed for lane in self.lanes),
+            sum(lane.accepted for lane in self.lanes),
+        )
+
+
+@contextmanager
+def guarded(lanes: Sequence[Lane]) -> Iterator[None]:
+    """Run one strategy's code. If it fails, these requests go on without it."""
+    try:
+        yield
+    except (Exception, SystemExit):
+        log.exception("strategy %r failed; its requests go on without it", lanes[0].entry.id)
+        for lane in lanes:
+            lane.failed = True

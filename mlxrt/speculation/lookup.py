@@ -1,0 +1,79 @@
+"""The `prompt-lookup` strategy: propose what followed the latest tokens when they last occurred."""
+
+from collections.abc import Sequence
+from itertools import cycle, islice
+
+from mlxrt.speculation.certificate import invariant
+from mlxrt.speculation.strategy import DraftRow, Strategy
+
+SIZES = (4, 2, 1)  # of the n-grams indexed
+SLICE = 4096  # tokens indexed in one step, so that a long prompt holds nobody up
+# By the length of the match, the chance that it goes on for each further token.
+CHANCES = (0.0, 0.2, 0.3, 0.4, 0.5, 0.55, 0.6, 0.65, 0.7, 0.75, 0.8, 0.85, 0.9)
+
+
+class Index:
+    """Follows the best earlier match for the end of a growing list of tokens."""
+
+    def __init__(self) -> None:
+        self.source = 0  # where the match's continuation starts
+        self.matched = 0  # the match's length
+        self._after: dict[int, int] = {}  # an n-gram's hash -> the position after its last use
+        self._indexed = 0
+        self._seen = 0
+
+    def update(self, tokens: Sequence[int]) -> None:
+        if len(tokens) == self._seen:
+            return
+        self._extend(tokens)
+        added = len(tokens) - self._seen
+        self._seen = len(tokens)
+        if self.matched and tokens[self.source : self.source + added] == tokens[-added:]:
+            self.source += added
+            self.matched += added
+        else:
+            self.matched = 0
+        for size in SIZES:
+            if size > self.matched and (source := self._after.get(hash(tuple(tokens[-size:])))):
+                if (matched := _match_length(tokens, source)) > self.matched:
+                    self.source, self.matched = source, matched
+
+    def continuation(self, tokens: Sequence[int], limit: int) -> list[int]:
+        """A match that runs into the end of `tokens` is a loop, and so goes round again."""
+        known = tokens[self.source : self.source + limit] if self.matched else ()
+        return list(islice(cycle(known), limit))
+
+    def _extend(self, tokens: Sequence[int]) -> None:
+        """Index n-grams that have a token after them, which the final ones do not yet."""
+        end = min(len(tokens) - 1, self._indexed + SLICE)
+        for size in SIZES:
+            start = max(self._indexed + 1 - size, 0)
+            window = tokens[start:end]
+            grams = zip(*(window[shift:] for shift in range(size)), strict=False)
+            self._after.update(zip(map(hash, grams), range(start + size, end + 1), strict=True))
+        self._indexed = end
+
+
+class PromptLookup(Strategy):
+    id = "prompt-lookup"
+    capabilities = ("block", "host-compatible")
+    certificates = invariant(id, "block")
+
+    def propose(self, rows: Sequence[DraftRow]) -> list[list[int]]:
+        return [_index(row).continuation(row.tokens, row.limit) for row in rows]
+
+    def forecast(self, row: DraftRow) -> tuple[float, None]:
+        return CHANCES[min(_index(row).matched, len(CHANCES) - 1)], None
+
+
+def _index(row: DraftRow) -> Index:
+    index: Index = row.state or Index()
+    row.state = index
+    index.update(row.tokens)
+    return index
+
+
+def _match_length(tokens: Sequence[int], source: int) -> int:
+    most = min(source, len(CHANCES))
+    pairs = zip(tokens[source - most : source][::-1], tokens[-most:][::-1], strict=True)
+    return next((length for length, (a, b) in enumerate(pairs) if a != b), most)

@@ -1,0 +1,178 @@
+"""Speculation as the engine sees it: admit a request, choose rows, propose and verify."""
+
+import time
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, TypeVar
+
+import mlx.core as mx
+
+from mlxrt.errors import InvalidArgument
+from mlxrt.sampling.settings import Sampling
+from mlxrt.speculation.certificate import Exactness
+from mlxrt.speculation.controller import Controller, Offer
+from mlxrt.speculation.draft import Draft
+from mlxrt.speculation.drafting import Drafting, Lane, Row, guarded
+from mlxrt.speculation.forced import ForcedTokens
+from mlxrt.speculation.lookup import PromptLookup
+from mlxrt.speculation.registry import Entry, Registry
+from mlxrt.speculation.strategy import Strategy
+from mlxrt.speculation.verify import Check, verify
+
+if TYPE_CHECKING:
+    from mlxrt.forward.packed import PackedModel
+
+__all__ = ["Draft", "Drafting", "Row", "Speculator"]
+
+R = TypeVar("R", bound=Row)
+HOPELESS = 0.25  # a draft whose first token is less likely than this is not even costed
+
+
+class Speculator:
+    """Apart from `admit` and `reserved_bytes`, everything here runs on the owning thread."""
+
+    def __init__(self, packed: "PackedModel", architecture: str, default: str) -> None:
+        self._packed = packed
+        self._default = default
+        self._registry = Registry(architecture, packed.layer_count)
+        self._controller = Controller()
+        self._rows = 1  # decoding in this step
+        self._drafted = (0.0, 0.0)  # when the latest proposals began, and the seconds they took
+        self.register(ForcedTokens())
+        self.register(PromptLookup())
+
+    @property
+    def reserved_bytes(self) -> int:
+        return sum(entry.reserved_bytes for entry in self._registry.entries)
+
+    @property
+    def taps(self) -> tuple[int, ...]:
+        entries = (entry for entry in self._registry.entries if entry.certificates)
+        return tuple(sorted({layer for entry in entries for layer in entry.taps}))
+
+    def register(self, strategy: Strategy) -> None:
+        self._registry.add(strategy)
+
+    def unregister(self, strategy: Strategy) -> None:
+        self._registry.remove(strategy)
+
+    def close(self) -> None:
+        self._registry.entries = ()
+
+    def admit(
+        self,
+        settings: Sampling,
+        *,
+        constrained: bool,
+        speculation: str | None = None,
+        min_exactness: object = None,
+        certificate: str | None = None,
+    ) -> Drafting | None:
+        """The strategies for one request, or None to decode it plainly."""
+        name = self._default if speculation is None else speculation
+        floor = Exactness.of(Exactness.APPROXIMATE if min_exactness is None else min_exactness)
+        grants, reasons = self._registry.grants(name, settings, constrained, floor, certificate)
+        if grants:
+            return Drafting(grants, automatic=name == "auto")
+        if speculation in (None, "auto", "off"):
+            return None
+        why = "; ".join(reasons) or "it has no certificate"
+        raise InvalidArgument(f"strategy {name!r} cannot serve this request: {why}")
+
+    def choose(self, rows: Sequence[R]) -> list[R]:
+        """Of all the decoding rows, those worth drafting for in this step."""
+        self._rows = len(rows)
+        return list(self._plan(rows))
+
+    def propose(self, rows: Sequence[R]) -> dict[R, Draft]:
+        """Drafts for chosen rows. Their last tokens are known by now, so they are planned anew."""
+        batches: dict[Entry, dict[R, Lane]] = {}
+        for row, (lane, length) in self._plan(rows).items():
+            assert row.drafting is not None
+            row.drafting.current, lane.view(row).limit = lane, length
+            batches.setdefault(lane.entry, {})[row] = lane
+        began, drafts = time.perf_counter(), {}
+        for entry, lanes in batches.items():
+            drafts.update(self._ask(entry, lanes))
+        self._drafted = (began, time.perf_counter() - began)
+        return {row: drafts[row] for row in rows if row in drafts}
+
+    def verify(self, checks: Sequence[Check], logits: mx.array) -> list[list[int]]:
+        return verify(checks, logits)
+
+    def tap(self, row: Row, hidden: Mapping[int, mx.array]) -> None:
+        """Pass on the hidden states of the last token that the row has fed and kept."""
+        for lane in row.drafting.working if row.drafting else ():
+            if lane.entry.taps and lane.entry.taps <= hidden.keys():
+                # A copy, because a view would keep the whole step's states alive.
+                own = {layer: mx.array(hidden[layer]) for layer in lane.entry.taps}
+                with guarded([lane]):
+                    lane.entry.strategy.tap(lane.view(row), row.fed - 1, own)
+
+    def observe(
+        self, decode_rows: int, prefill_tokens: int, draft_tokens: int, seconds: float
+    ) -> None:
+        if decode_rows and not prefill_tokens:
+            began, drafting = self._drafted
+            if began > time.perf_counter() - seconds:  # the next drafts fell within this timing
+                seconds -= drafting
+            self._controller.record_pass(decode_rows + draft_tokens, seconds)
+
+    def release(self, row: Row) -> None:
+        for lane in row.drafting.lanes if row.drafting else ():
+            lane.release()
+
+    def _plan(self, rows: Sequence[R]) -> dict[R, tuple[Lane, int]]:
+        """For each row that should draft, its strategy and length."""
+        plan, offers = {}, {}
+        for row in rows:
+            if row.drafting is None or (room := row.room - (not row.drawn)) < 1:
+                continue
+            lanes = row.drafting.working
+            if not row.drafting.automatic:
+                plan.update({row: (lane, min(room, self._longest)) for lane in lanes})
+            elif own := [(lane, o) for lane in lanes if (o := self._offer(row, lane, room))]:
+                if len(own) > 1:
+                    own.sort(key=lambda each: -self._controller.worth(each[1], self._rows))
+                offers[row] = own[0]
+        if offers:
+            lengths = self._controller.plan([offer for _, offer in offers.values()], self._rows)
+            for (row, (lane, _)), length in zip(offers.items(), lengths, strict=True):
+                if length:
+                    plan[row] = (lane, length)
+        return plan
+
+    @property
+    def _longest(self) -> int:
+        return max(self._packed.max_verify_length - 1, 1)
+
+    def _offer(self, row: Row, lane: Lane, room: int) -> Offer | None:
+        with guarded([lane]):
+            forecast, available = lane.entry.strategy.forecast(lane.view(row))
+            if not 0 <= forecast <= 1:
+                raise ValueError(f"the forecast {forecast!r} is not a chance from 0 to 1")
+            chance = lane.acceptance.chance(float(forecast), len(row.tokens))
+            # Only a row whose drafts are too short tries one that fast attention may not take.
+            longest = min(room, 2 * self._longest + 1 if lane.acceptance.whole else self._longest)
+            if available is not None:
+                longest = min(longest, int(available) - (not row.drawn))
+            if forecast and chance >= HOPELESS and longest > 0:
+                return Offer(id(lane.entry), chance, longest)
+        return None
+
+    def _ask(self, entry: Entry, lanes: Mapping[R, Lane]) -> dict[R, Draft]:
+        views = [lane.view(row) for row, lane in lanes.items()]
+        limits = [view.limit for view in views]
+        began, answers, drafts = time.perf_counter(), [], {}
+        with guarded(list(lanes.values())):
+            answers = list(zip(lanes.items(), limits, entry.strategy.propose(views), strict=True))
+        masked = self._packed.verifies_trees and "ancestor-mask" in entry.capabilities
+        for (row, lane), limit, proposal in answers:
+            with guarded([lane]):
+                branch = masked and lane.certificate.shape == "tree"
+                vocab, matcher = self._packed.vocab_size, row.sampler.matcher
+                if (draft := Draft.of(proposal, limit, vocab, matcher, branch)).tokens:
+                    drafts[row] = draft
+        if drafts:
+            depth = max(len(draft.tokens) for draft in drafts.values())
+            self._controller.record_drafting(id(entry), (time.perf_counter() - began) / depth)
+        return drafts
