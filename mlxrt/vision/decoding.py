@@ -31,7 +31,9 @@ def read_header(data: bytes) -> Image.Image:
     try:
         image: Image.Image = reader(io.BytesIO(data))
     except Image.DecompressionBombError as error:
-        raise ImageError(f"the image is over {MAX_PIXELS // 10**6} megapixels: shrink it") from error
+        raise ImageError(
+            f"the image is over {MAX_PIXELS // 10**6} megapixels: shrink it"
+        ) from error
     except Exception as error:  # Decoders raise whatever a bad byte leads them to.
         raise ImageError(f"the image is damaged ({one_line(error)})") from error
     check_size(*image.size)

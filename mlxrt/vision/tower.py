@@ -1,31 +1,44 @@
 """Loading a checkpoint that can see. Works without the extra, and costs text models nothing."""
 
+from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from mlxrt.errors import ImageError
 from mlxrt.loading.source import Source
-from mlxrt.loading.weights import Weights
-
-if TYPE_CHECKING:
-    from mlxrt.vision.eyes import Vision
+from mlxrt.loading.weights import Weights, load_weights
+from mlxrt.vision.encoder import Encoder
+from mlxrt.vision.eyes import Vision
+from mlxrt.vision.families import FAMILIES, family_of
+from mlxrt.vision.processor import Processor
 
 _EXTRA = ("mlx_vlm", "PIL", "pillow_heif")
 
 
 def available(source: Source) -> bool:
-    return source.has_vision and all(map(find_spec, _EXTRA))
+    return source.has_vision and family_of(source) is not None and all(map(find_spec, _EXTRA))
 
 
 def refusal(source: Source) -> ImageError:
     """Why a checkpoint that is not `available` takes no images."""
     if not source.has_vision:
         return ImageError(f"{source.name} is a text model: send images to a vision model")
+    if family_of(source) is None:
+        return ImageError(
+            f"mlxrt runs {source.name} on text only; images need one of these architectures, "
+            f"without code of its own: {', '.join(FAMILIES)}"
+        )
     return ImageError("images need the vision extra: pip install 'mlxrt[vision]'")
 
 
 def load(
-    source: Source, *, dtype: str, adapter: Path | None, trust_remote_code: bool
-) -> "tuple[Weights, Vision]":
-    raise NotImplementedError
+    source: Source, *, dtype: str, adapter: Path | None = None, trust_remote_code: bool = False
+) -> tuple[Weights, Vision]:
+    """The language model of an `available` checkpoint, with room counted for its tower."""
+    family = family_of(source)
+    assert family is not None
+    weights = load_weights(
+        source, dtype=dtype, adapter=adapter, trust_remote_code=trust_remote_code
+    )
+    vision = Vision(Processor(source, family, trust_remote_code), Encoder(source, family, weights))
+    return replace(weights, nbytes=max(weights.nbytes, source.weight_bytes(dtype))), vision

@@ -1,0 +1,118 @@
+"""mlx-vlm's tower and projector, run on the thread that owns MLX."""
+
+from functools import cached_property
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+from mlx.utils import tree_map
+
+from mlxrt.errors import ImageError
+from mlxrt.forward.segment import Span
+from mlxrt.loading import device, files
+from mlxrt.loading.source import Source
+from mlxrt.loading.weights import Module, Weights
+from mlxrt.vision.families import Family
+from mlxrt.vision.processor import Processed, import_mlx_vlm
+
+# Hidden states that are alive at once in a tower's layer, the wide ones of its MLP included.
+_ACTIVATIONS = 32
+
+
+class Encoder:
+    """Reads the tower's weights at its first image."""
+
+    def __init__(self, source: Source, family: Family, language: Weights) -> None:
+        self._source, self._family, self._language = source, family, language
+        self._dtype: mx.Dtype = getattr(mx, language.dtype)
+        self._on_metal = device.is_metal()
+
+    def encode(self, image: Processed) -> Span:
+        """The image as an evaluated span that starts at 0."""
+        model = self._model
+        # Qwen finds images by the token before them, which the template writes.
+        lead = [model.config.vision_start_token_id] if self._axes else []
+        rows = slice(len(lead) + image.start, len(lead) + image.end)
+        inputs = {name: self._array(value) for name, value in image.inputs.items()}
+        found = model.get_input_embeddings(mx.array([lead + image.tokens]), **inputs)
+        embeddings = found.inputs_embeds[0, rows].astype(self._dtype)
+        if self._family.prescaled:
+            embeddings = embeddings / model.language_model.model.embed_scale
+        positions = None
+        if self._axes:
+            positions = found.position_ids[:, 0, rows]
+            positions = (positions - positions.min()).astype(mx.int32)
+        layers = found.deepstack_visual_embeds
+        additions = {} if layers is None else dict(enumerate(layers))
+        mx.eval(embeddings, positions, additions)
+        return Span(
+            0,
+            image.end - image.start,
+            embeddings,
+            bidirectional=self._family.bidirectional,
+            positions=positions,
+            additions=additions,
+            axes=self._axes,
+        )
+
+    def scratch_bytes(self, image: Processed) -> int:
+        """An upper bound on the memory that `encode` needs. Safe in any thread."""
+        config = self._source.config["vision_config"]
+        width = config.get("embed_dim") or config.get("hidden_size") or 1280
+        heads = config.get("num_attention_heads") or config.get("num_heads") or 16
+        pixels = np.asarray(image.inputs["pixel_values"])
+        if pixels.ndim <= 3:  # Already cut into patches: (tiles,) patches, values.
+            patches, tile = pixels.size // pixels.shape[-1], pixels.shape[-2]
+        else:
+            area = config.get("patch_size", 14) ** 2
+            patches, tile = pixels.size // (3 * area), pixels.shape[-2] * pixels.shape[-1] // area
+        # Qwen's towers pad their heads to fit Metal's fused attention, which holds no scores.
+        fused = self._on_metal and "image_grid_thw" in image.inputs
+        scores = 0 if fused else 3 * heads * patches * tile
+        output = 8 * len(image.tokens) * _embedding(self._language.module).weight.shape[1]
+        return int(2 * image.nbytes + 4 * (scores + _ACTIVATIONS * patches * width + output))
+
+    def _array(self, value: object) -> object:
+        if not isinstance(value, np.ndarray):
+            return value
+        array = mx.array(value)
+        return array.astype(self._dtype) if value.dtype.kind == "f" else array
+
+    @cached_property
+    def _axes(self) -> tuple[int, ...]:
+        """For each rotary frequency, the axis of a position that turns it."""
+        for module in self._model.language_model.modules():
+            if (selector := getattr(module, "position_selector", None)) is not None:
+                return tuple(selector.tolist())
+        return ()
+
+    @cached_property
+    def _model(self) -> Module:
+        try:
+            model = import_mlx_vlm("utils").load_model(self._source.path, lazy=True)
+            # Of mlx-vlm's language model only the embedding is called. The rest is never read.
+            trunk = getattr(model.language_model, "model", model.language_model)
+            trunk.embed_tokens = _embedding(self._language.module)
+            tower = {
+                name: tree_map(self._cast, part)
+                for name, part in model.parameters().items()
+                if name != "language_model" and "audio" not in name
+            }
+            mx.eval(tower)
+        except Exception as error:  # Model files raise whatever a bad config leads them to.
+            raise ImageError(
+                f"mlx-vlm cannot build the vision tower of {self._source.name} "
+                f"({files.one_line(error)}): fetch it again, or use another conversion"
+            ) from error
+        return model.update(tower)
+
+    def _cast(self, array: mx.array) -> mx.array:
+        changed = self._language.dtype != self._source.stored_dtype
+        is_float = mx.issubdtype(array.dtype, mx.floating)
+        return array.astype(self._dtype) if changed and is_float else array
+
+
+def _embedding(module: Module) -> Any:
+    while not hasattr(module, "embed_tokens"):
+        module = module["language_model" if "language_model" in module else "model"]
+    return module.embed_tokens

@@ -1,0 +1,146 @@
+"""A model's sight: images take their places in a prompt, and become spans when their turn comes."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from functools import partial
+
+from mlxrt.errors import ImageError
+from mlxrt.forward.segment import Span
+from mlxrt.text.prompt import Prompt
+from mlxrt.text.vocabulary import Vocabulary
+from mlxrt.vision.encoder import Encoder
+from mlxrt.vision.images import MAX_IMAGES, to_bytes
+from mlxrt.vision.insert import Insert
+from mlxrt.vision.processor import Processed, Processor
+from mlxrt.vision.recent import Recent
+
+_KEPT_LAYOUT_TOKENS = 1 << 20
+_KEPT_PIXEL_BYTES = 256 << 20
+_KEPT_SPAN_BYTES = 2 << 30
+
+
+@dataclass(frozen=True)
+class _Layout:
+    """All that a prompt needs of an image, so that one sent again is not decoded again."""
+
+    tokens: list[int]
+    start: int
+    end: int
+    scratch_bytes: int
+
+
+@dataclass(frozen=True)
+class _ImageInsert:
+    start: int
+    end: int
+    bidirectional: bool
+    digest: bytes
+    scratch_bytes: int
+    encode: Callable[[], Span] = field(repr=False, compare=False)
+
+    def span(self) -> Span:
+        return replace(self.encode(), start=self.start, end=self.end)
+
+
+class Vision:
+    """`place` is safe in any thread. The rest, and an insert's `span`, belong to the engine's."""
+
+    def __init__(self, processor: Processor, encoder: Encoder) -> None:
+        self._processor, self._encoder = processor, encoder
+        self._layouts = Recent[_Layout](_KEPT_LAYOUT_TOKENS, lambda layout: len(layout.tokens))
+        self._pixels = Recent[Processed](_KEPT_PIXEL_BYTES, lambda image: image.nbytes)
+        self._spans = Recent[Span](_KEPT_SPAN_BYTES, _span_bytes)
+
+    @property
+    def nbytes(self) -> int:
+        """The tower output that is kept."""
+        return self._spans.total
+
+    def evict(self) -> None:
+        self._spans.evict()
+
+    def place(self, prompt: Prompt, *, splitting: bool = True) -> tuple[Prompt, list[Insert]]:
+        """Replace each of the template's image markers with the tokens of its image."""
+        if not prompt.images:
+            return prompt, []
+        assert prompt.vocabulary is not None
+        files = _read(prompt.images)
+        markers = [at for at, token in enumerate(prompt.tokens) if token == self._processor.marker]
+        if len(markers) != len(files):
+            raise ImageError(
+                f"the chat template made {len(markers)} places for {len(files)} images: "
+                "put images in user messages"
+            )
+        tokens, growth = prompt.tokens[: markers[0]], []
+        inserts: list[Insert] = []
+        for index, (data, until) in enumerate(zip(files, [*markers[1:], None], strict=True)):
+            before, text = len(tokens), prompt.tokens[markers[index] + 1 : until]
+            with _naming(index, len(files)):
+                inserts.append(self._append(tokens, data, splitting, prompt.vocabulary))
+            _extend(tokens, text, prompt.vocabulary)
+            growth.append(len(tokens) - before - len(text) - 1)
+        boundaries = tuple(
+            boundary + sum(more for at, more in zip(markers, growth, strict=True) if at < boundary)
+            for boundary in prompt.boundaries
+        )
+        return replace(prompt, tokens=tokens, boundaries=boundaries), inserts
+
+    def _append(
+        self, tokens: list[int], data: bytes, splitting: bool, vocabulary: Vocabulary
+    ) -> Insert:
+        family = self._processor.family
+        digest = self._processor.digest(data, splitting)
+        process = partial(
+            self._pixels.get, digest, partial(self._processor.process, data, splitting)
+        )
+        layout = self._layouts.get(digest, lambda: self._lay_out(process()))
+        _extend(tokens, layout.tokens, vocabulary)
+        offset = len(tokens) - len(layout.tokens)
+        start, end = offset + layout.start, offset + layout.end
+        if family.filler is not None:
+            tokens[start:end] = [family.filler] * (end - start)
+        encode = partial(self._spans.get, digest, lambda: self._encoder.encode(process()))
+        return _ImageInsert(start, end, family.bidirectional, digest, layout.scratch_bytes, encode)
+
+    def _lay_out(self, image: Processed) -> _Layout:
+        return _Layout(image.tokens, image.start, image.end, self._encoder.scratch_bytes(image))
+
+
+def _read(images: tuple[object, ...]) -> list[bytes]:
+    """Every header is checked before any pixel is decoded, so that a refusal is quick."""
+    from mlxrt.vision.decoding import read_header
+
+    if len(images) > MAX_IMAGES:
+        raise ImageError(f"a request takes at most {MAX_IMAGES} images, not {len(images)}")
+    files = []
+    for index, image in enumerate(images):
+        with _naming(index, len(images)):
+            files.append(to_bytes(image))
+            read_header(files[-1])
+    return files
+
+
+@contextmanager
+def _naming(index: int, count: int) -> Iterator[None]:
+    try:
+        yield
+    except ImageError as error:
+        if count == 1:
+            raise
+        raise ImageError(f"image {index + 1} of {count}: {error}") from error
+
+
+def _extend(tokens: list[int], more: list[int], vocabulary: Vocabulary) -> None:
+    """Line breaks that meet at the seam are one token to a tokenizer that is given all the text."""
+    seam = [vocabulary.token_bytes(token) for token in tokens[-1:] + more[:1]]
+    if len(seam) == 2 and all(piece and not piece.strip(b"\n") for piece in seam):
+        merged = vocabulary.encode(b"".join(seam).decode())
+        if len(merged) == 1:
+            tokens[-1], more = merged[0], more[1:]
+    tokens += more
+
+
+def _span_bytes(span: Span) -> int:
+    arrays = [span.embeddings, span.positions, *span.additions.values()]
+    return sum(array.nbytes for array in arrays if array is not None)

@@ -1,0 +1,137 @@
+"""An image as a tower takes it, by way of mlx-vlm's processors. Safe in any thread."""
+
+import hashlib
+import importlib
+import json
+import os
+import threading
+from dataclasses import dataclass
+from functools import cached_property
+from importlib.metadata import version
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+
+from mlxrt.errors import ImageError
+from mlxrt.loading import files
+from mlxrt.loading.source import Source
+from mlxrt.vision.families import Family
+
+_SETTINGS = ("preprocessor_config.json", "processor_config.json")
+
+
+@dataclass(frozen=True)
+class Processed:
+    """`tokens` replace the template's marker, and the tower gives those from `start` to `end`."""
+
+    tokens: list[int]
+    start: int
+    end: int
+    inputs: dict[str, Any]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(getattr(value, "nbytes", 0) for value in self.inputs.values())
+
+
+def import_mlx_vlm(module: str) -> Any:
+    """Importing mlx-vlm sets variables that would silence transformers in child processes too."""
+    names = ("TRANSFORMERS_NO_ADVISORY_WARNINGS", "TRANSFORMERS_VERBOSITY")
+    before = {name: os.environ[name] for name in names if name in os.environ}
+    try:
+        return importlib.import_module(f"mlx_vlm.{module}")
+    finally:
+        for name in names:
+            os.environ.pop(name, None)
+        os.environ.update(before)
+
+
+class Processor:
+    """Loads at its first use, so that a vision model that is only sent text starts sooner."""
+
+    def __init__(self, source: Source, family: Family, trust_remote_code: bool) -> None:
+        self.family = family
+        self._source = source
+        self._trust_remote_code = bool(trust_remote_code)
+        self._loaded: Any = None
+        self._lock = threading.RLock()
+
+    @cached_property
+    def marker(self) -> int:
+        return self._token(self.family.marker)
+
+    def digest(self, data: bytes, splitting: bool) -> bytes:
+        """Differs between any two images that the tower could see differently."""
+        splits = b"split" if splitting and self._splits else b"whole"
+        return hashlib.sha256(self._settings + splits + hashlib.sha256(data).digest()).digest()
+
+    def process(self, data: bytes, splitting: bool) -> Processed:
+        from mlxrt.vision.decoding import decode
+
+        image = decode(data)
+        try:
+            inputs = self._call(image, splitting and self._splits)
+            tokens = np.ravel(inputs.pop("input_ids"))
+            rows = np.flatnonzero(tokens == self._token("image_token"))
+            return Processed(tokens.tolist(), int(rows[0]), int(rows[-1]) + 1, inputs)
+        except Exception as error:  # Each processor has its own way to refuse a shape.
+            raise ImageError(
+                f"{self._source.name} cannot take an image of {image.width} x {image.height} "
+                f"({files.one_line(error)})"
+            ) from error
+
+    def _call(self, image: object, splitting: bool) -> dict[str, Any]:
+        with self._lock:
+            processor = self._processor()
+            if self._splits:
+                processor.image_processor.do_image_splitting = splitting
+            marker = getattr(processor, self.family.marker)
+            output = processor(images=[image], text=[marker], add_special_tokens=False)
+        # The processors wrap NumPy's results for MLX, whose arrays must not cross threads.
+        return {
+            name: np.array(value) if isinstance(value, mx.array) else value
+            for name, value in output.items()
+            if name != "attention_mask"
+        }
+
+    def _token(self, name: str) -> int:
+        with self._lock:
+            processor = self._processor()
+            return int(processor.tokenizer.convert_tokens_to_ids(getattr(processor, name)))
+
+    @cached_property
+    def _settings(self) -> bytes:
+        settings = [files.read_json(self._source.path / name) for name in _SETTINGS]
+        return json.dumps([version("mlx-vlm"), settings], sort_keys=True).encode()
+
+    @property
+    def _splits(self) -> bool:
+        self._processor()
+        return self._splits_by_default
+
+    def _processor(self) -> Any:
+        if self._loaded is None:
+            with self._lock:
+                self._loaded = self._loaded or self._load()
+        return self._loaded
+
+    def _load(self) -> Any:
+        # Not through AutoProcessor: mlx-vlm's patch of it hides errors, and trusts by default.
+        package, name = self.family.processor.split(".")
+        try:
+            kind = getattr(import_mlx_vlm(f"models.{package}.processing_{package}"), name)
+            processor = kind.from_pretrained(
+                str(self._source.path), trust_remote_code=self._trust_remote_code
+            )
+        except Exception as error:
+            needs_trust = not self._trust_remote_code and "trust_remote_code" in str(error)
+            cure = "pass trust_remote_code=True if you trust its code" if needs_trust else ""
+            raise ImageError(
+                f"cannot load the image processor of {self._source.name} "
+                f"({files.one_line(error)}): {cure or 'fetch it again'}"
+            ) from error
+        self._splits_by_default = bool(getattr(processor.image_processor, "do_image_splitting", 0))
+        # Gemma 3's crops would need a bidirectional span each. Its checkpoints ship without them.
+        processor.image_processor.do_pan_and_scan = False
+        return processor
