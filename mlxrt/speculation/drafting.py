@@ -43,16 +43,17 @@ class Row(Protocol):
 class Lane:
     """One strategy at work for one request."""
 
-    def __init__(self, entry: Entry, certificate: Certificate) -> None:
+    def __init__(self, entry: Entry, certificate: Certificate, vocab_size: int) -> None:
         self.entry = entry
         self.certificate = certificate
         self.acceptance = Acceptance()
         self.proposed = self.accepted = 0
         self.failed = False
+        self._vocab_size = vocab_size
         self._view: DraftRow | None = None
 
     def view(self, row: Row) -> DraftRow:
-        self._view = self._view or DraftRow(row.tokens, row.sampler)
+        self._view = self._view or DraftRow(row.tokens, row.sampler, self._vocab_size)
         return self._view
 
     def release(self) -> None:
@@ -63,9 +64,9 @@ class Lane:
 
 
 class Drafting:
-    def __init__(self, grants: Sequence[Grant], automatic: bool) -> None:
+    def __init__(self, grants: Sequence[Grant], vocab_size: int, automatic: bool) -> None:
         self.automatic = automatic  # if not, its one strategy drafts at every step
-        self.lanes = [Lane(*grant) for grant in grants]
+        self.lanes = [Lane(*grant, vocab_size) for grant in grants]
         self.current = self.lanes[0]  # the one whose draft awaits verification
 
     @property
@@ -99,3 +100,4 @@ def guarded(lanes: Sequence[Lane]) -> Iterator[None]:
         log.exception("strategy %r failed; its requests go on without it", lanes[0].entry.id)
         for lane in lanes:
             lane.failed = True
+            lane.release()

@@ -34,9 +34,9 @@ class Index:
         else:
             self.matched = 0
         for size in SIZES:
-            if size > self.matched and (source := self._after.get(hash(tuple(tokens[-size:])))):
-                if (matched := _match_length(tokens, source)) > self.matched:
-                    self.source, self.matched = source, matched
+            source = size > self.matched and self._after.get(hash(tuple(tokens[-size:])))
+            if source and (matched := _match_length(tokens, source)) > self.matched:
+                self.source, self.matched = source, matched
 
     def continuation(self, tokens: Sequence[int], limit: int) -> list[int]:
         """A match that runs into the end of `tokens` is a loop, and so goes round again."""

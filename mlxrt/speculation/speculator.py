@@ -72,7 +72,7 @@ class Speculator:
         floor = Exactness.of(Exactness.APPROXIMATE if min_exactness is None else min_exactness)
         grants, reasons = self._registry.grants(name, settings, constrained, floor, certificate)
         if grants:
-            return Drafting(grants, automatic=name == "auto")
+            return Drafting(grants, self._packed.vocab_size, automatic=name == "auto")
         if speculation in (None, "auto", "off"):
             return None
         why = "; ".join(reasons) or "it has no certificate"
@@ -125,11 +125,11 @@ class Speculator:
         """For each row that should draft, its strategy and length."""
         plan, offers = {}, {}
         for row in rows:
-            if row.drafting is None or (room := row.room - (not row.drawn)) < 1:
+            room = row.room - (not row.drawn)
+            if not (row.drafting and room > 0 and (lanes := row.drafting.working)):
                 continue
-            lanes = row.drafting.working
             if not row.drafting.automatic:
-                plan.update({row: (lane, min(room, self._longest)) for lane in lanes})
+                plan[row] = (lanes[0], min(room, self._longest))
             elif own := [(lane, o) for lane in lanes if (o := self._offer(row, lane, room))]:
                 if len(own) > 1:
                     own.sort(key=lambda each: -self._controller.worth(each[1], self._rows))

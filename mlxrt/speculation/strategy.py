@@ -32,8 +32,9 @@ class TokenView(Sequence[int]):
 class DraftRow:
     """One request as one strategy sees it, from its first step until `Strategy.release`."""
 
-    def __init__(self, tokens: list[int], sampler: "Sampler") -> None:
+    def __init__(self, tokens: list[int], sampler: "Sampler", vocab_size: int) -> None:
         self.tokens: Sequence[int] = TokenView(tokens)  # the prompt, then the reply so far
+        self.vocab_size = vocab_size
         self.limit = 0  # the most tokens wanted from `propose`
         self.state: Any = None  # the strategy's own
         self._sampler = sampler
