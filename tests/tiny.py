@@ -67,7 +67,9 @@ def build_model(architecture="llama", *, dtype="float32", bits=None, seed=0, **c
 
     model.update(tree_map_with_path(randomised, model.parameters()))
     if bits:
-        nn.quantize(model, GROUP_SIZE, bits, class_predicate=_can_quantise)
+        nn.quantize(
+            model, GROUP_SIZE, bits, class_predicate=functools.partial(_can_quantise, model)
+        )
     model.eval()
     mx.eval(model.parameters())
     return model
@@ -148,5 +150,8 @@ def _draw(path, shape, random):
     return 2 * weights if "q_proj" in parts else weights
 
 
-def _can_quantise(path, module):
-    return hasattr(module, "to_quantized") and module.weight.shape[-1] % GROUP_SIZE == 0
+def _can_quantise(model, path, module):
+    if not hasattr(module, "to_quantized") or module.weight.shape[-1] % GROUP_SIZE:
+        return False
+    predicate = getattr(model, "quant_predicate", None)
+    return predicate is None or bool(predicate(path, module))

@@ -34,7 +34,7 @@ def _load(source: Source, options: dict[str, Any]) -> Any:
     end_tokens = source.generation_config.get("eos_token_id") or source.config.get("eos_token_id")
     try:
         return mlx_lm.load_tokenizer(source.path, options, end_tokens)
-    except StrictDataclassError:
+    except (StrictDataclassError, TypeError):
         # transformers refuses some model configs that mlx-lm runs. The tokenizer needs none.
         options = {**options, "config": PreTrainedConfig()}
         return mlx_lm.load_tokenizer(source.path, options, end_tokens)

@@ -21,7 +21,8 @@ Module = Any  # mlx-lm's models are not typed.
 
 _ADAPTER_FILES = ("adapter_config.json", "adapters.safetensors")
 _LANGUAGE_PREFIX = re.compile(r"(model\.)?(text_model|language_model)\.(model\.)?|(?=lm_head\.)")
-_EVALUATION_GROUPS = 16
+# Weights that are cast or sharded are read a part at a time, or memory would hold them twice.
+_GROUPS_WHEN_CONVERTING = 16
 
 
 @dataclass(frozen=True)
@@ -59,10 +60,10 @@ def load_weights(
     if prepare is not None:
         prepare(module)
     module.eval()
-    if dtype != source.stored_dtype:
+    if casting := dtype != source.stored_dtype:
         _cast(module, getattr(mx, dtype))
     try:
-        nbytes = _evaluate(module)
+        nbytes = _evaluate(module, groups=_GROUPS_WHEN_CONVERTING if casting or prepare else 1)
     except RuntimeError as error:
         raise LoadError(f"cannot load {source.name}: {files.one_line(error)}") from error
     return Weights(module, dtype, nbytes, parameters, _fingerprint(source, dtype, adapter))
@@ -136,15 +137,15 @@ def _cast(module: Module, dtype: mx.Dtype) -> None:
     module.update(tree_map_with_path(cast, module.parameters()))
 
 
-def _evaluate(module: Module) -> int:
-    """Read the weights a few at a time, so that originals and casts are never all held at once."""
+def _evaluate(module: Module, groups: int) -> int:
+    """Read the weights in that many groups, and return their bytes."""
     arrays = dict(tree_flatten(module.parameters())).values()
     total: int = sum(array.nbytes for array in arrays)
     group, group_bytes = [], 0
     for array in arrays:
         group.append(array)
         group_bytes += array.nbytes
-        if group_bytes * _EVALUATION_GROUPS >= total:
+        if group_bytes * groups >= total:
             mx.eval(group)
             group, group_bytes = [], 0
     mx.eval(group)

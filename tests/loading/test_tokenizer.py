@@ -12,8 +12,15 @@ def test_end_tokens_come_from_the_generation_config(folder):
     assert load_tokenizer(locate(folder)).eos_token_ids == {0, 2}
 
 
-def test_a_config_that_transformers_refuses(folder, edit):
-    edit("config.json", num_attention_heads=5, hidden_size="wide")
+@pytest.mark.parametrize(
+    "config",
+    [
+        {"num_attention_heads": 5},
+        {"model_type": "exaone4", "sliding_window": 16, "sliding_window_pattern": "LG"},
+    ],
+)
+def test_a_config_that_transformers_refuses(folder, edit, config):
+    edit("config.json", **config)
     tokenizer = load_tokenizer(locate(folder))
     assert tokenizer.decode(tokenizer.encode("hello wörld")) == "hello wörld"
 
