@@ -1,0 +1,116 @@
+"""`mlxrt serve`: models behind the OpenAI, Anthropic and Ollama APIs."""
+
+import math
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from mlxrt.cli.options import LoadFlags, SamplingFlags, with_flag_groups
+from mlxrt.errors import InvalidArgument
+
+if TYPE_CHECKING:
+    from mlxrt.server.pool import Pool
+
+
+def _duration(text: str) -> float:
+    from mlxrt.server.durations import seconds
+
+    try:
+        return seconds(text)
+    except ValueError as error:
+        raise typer.BadParameter(f"{text!r} {error}") from None
+
+
+@with_flag_groups
+def serve(
+    *,
+    models: Annotated[
+        list[str] | None,
+        typer.Option("--model", "-m", help="A Hugging Face id or a folder. Repeat it for several."),
+    ] = None,
+    cached_models: Annotated[
+        bool, typer.Option("--cached-models", help="Also offer every model in the hub's cache.")
+    ] = False,
+    default_model: Annotated[
+        str | None, typer.Option(help="The served model that unknown names reach.")
+    ] = None,
+    idle_unload: Annotated[
+        float | None,
+        typer.Option(
+            help="Unload a model after this long unused, like 300 or 5m.",
+            parser=_duration,
+            metavar="<duration>",
+        ),
+    ] = None,
+    host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(help="0 picks a free one.", min=0, max=65535)] = 8080,
+    api_key: Annotated[
+        str | None, typer.Option(help="The key that clients must send.", envvar="MLXRT_API_KEY")
+    ] = None,
+    no_api_key: Annotated[
+        bool, typer.Option("--no-api-key", help="Serve the network without a key.")
+    ] = False,
+    allow_origin: Annotated[
+        list[str] | None,
+        typer.Option(help="A web origin that may call, like https://app.example. Repeatable."),
+    ] = None,
+    allow_host: Annotated[
+        list[str] | None,
+        typer.Option(help="Another Host that a loopback server answers to. Repeatable."),
+    ] = None,
+    sampling: SamplingFlags,
+    loading: LoadFlags,
+) -> None:
+    """Serve the OpenAI, Anthropic and Ollama APIs. Sampling flags set defaults for requests."""
+    from mlxrt.server.exchange import Service
+    from mlxrt.server.guard import Access, is_loopback
+    from mlxrt.server.run import bind, run
+
+    defaults = sampling.keywords()
+    with bind(host, port) as listener:
+        loopback = is_loopback(listener.getsockname()[0])
+        _check_key(api_key, waived=no_api_key, loopback=loopback)
+        origins = frozenset(origin.lower().rstrip("/") for origin in allow_origin or ())
+        access = Access(api_key, loopback, origins, frozenset(map(str.lower, allow_host or ())))
+        pool = _pool(models or [], cached_models, default_model, idle_unload, loading)
+        run(Service(pool, defaults), access, listener, preload=bool(models) or not cached_models)
+
+
+def _check_key(key: str | None, *, waived: bool, loopback: bool) -> None:
+    if key is not None and not key.strip():
+        raise InvalidArgument("the API key is empty")
+    if key is not None and waived:
+        raise InvalidArgument("--no-api-key contradicts --api-key (or MLXRT_API_KEY)")
+    if key is None and not (loopback or waived):
+        raise InvalidArgument(
+            "anyone on the network could use this server: set --api-key (or MLXRT_API_KEY), "
+            "or accept that with --no-api-key"
+        )
+
+
+def _pool(
+    names: list[str], cached: bool, default: str | None, idle: float | None, loading: LoadFlags
+) -> "Pool":
+    import mlxrt
+    from mlxrt.engine.budget import MemoryBudget
+    from mlxrt.loading import device, source
+    from mlxrt.server.pool import Pool
+
+    limit = device.memory_limit() if loading.memory_limit is None else loading.memory_limit
+    keywords = loading.keywords() | {"memory_limit": MemoryBudget(limit)}
+    sources = {
+        name: source.locate(name, trust_remote_code=loading.trust_remote_code, budget=limit)
+        for name in names or ([] if cached else [device.default_model()])
+    }
+    for found in source.on_disk() if cached else ():
+        sources.setdefault(found.name, found)
+    if not sources:
+        raise InvalidArgument("the hub's cache holds no models: name one with --model")
+    if len(sources) > 1 and loading.adapter is not None:
+        raise InvalidArgument("an adapter fits one model: serve only that one with --adapter")
+    return Pool(
+        list(sources.values()),
+        lambda found: mlxrt.load(found.path, **keywords),  # by path, so a request fetches nothing
+        default=default,
+        idle_unload=math.inf if idle is None else idle,
+    )

@@ -1,0 +1,45 @@
+"""The ASGI application: routes, error handling and the guard around them."""
+
+from importlib.metadata import version
+
+from fastapi import FastAPI
+from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.types import ASGIApp
+
+from mlxrt.errors import MlxrtError
+from mlxrt.server import page, status
+from mlxrt.server.dialects import anthropic, catalogue, chat, completions, ollama, responses
+from mlxrt.server.exchange import Service
+from mlxrt.server.guard import Access, Guard
+from mlxrt.server.refusal import Refusal, refusal_for
+
+
+def create_app(service: Service, access: Access) -> ASGIApp:
+    # FastAPI's documentation pages load scripts from other hosts; /openapi.json stays.
+    api = FastAPI(title="mlxrt", version=version("mlxrt"), docs_url=None, redoc_url=None)
+    api.state.service = service
+    for routes in (chat, completions, responses, anthropic, ollama, catalogue, status, page):
+        api.include_router(routes.router)
+    for kind in (MlxrtError, HTTPException, ClientDisconnect, Exception):
+        api.add_exception_handler(kind, _refuse)
+    app: ASGIApp = Guard(api, access, service.metrics)
+    if access.origins:  # outermost, because a browser's preflight carries no key
+        app = CORSMiddleware(
+            app, access.origins, ["*"], allow_headers=["*"], allow_private_network=True
+        )
+    return app
+
+
+async def _refuse(request: Request, error: Exception) -> Response:
+    path = request.scope["path"]
+    if isinstance(error, ClientDisconnect):
+        return Refusal("the body was cut short").response(path)
+    if isinstance(error, HTTPException):
+        message = f"{error.detail}: {request.method} {path[:200]}"
+        response = Refusal(message, status=error.status_code).response(path)
+        response.headers.update(error.headers or {})
+        return response
+    return refusal_for(error).response(path)

@@ -1,0 +1,1 @@
+"""Translations between each HTTP API and the server's own jobs and chunks."""

@@ -1,0 +1,215 @@
+"""OpenAI's Chat Completions."""
+
+from collections.abc import Mapping, Sequence
+from typing import ClassVar, Literal, Self
+
+from fastapi import APIRouter
+from pydantic import model_validator
+from starlette.requests import Request
+from starlette.responses import Response
+
+from mlxrt.engine.reply import Chunk, TokenLogprob
+from mlxrt.server.dialects import common
+from mlxrt.server.dialects.choices import ChoicesRequest, ChoicesWriter
+from mlxrt.server.exchange import respond
+from mlxrt.server.job import Job
+from mlxrt.server.parsing import Body, Count, Many, Messages, Tools, TopCount, post
+from mlxrt.server.refusal import Json, Refusal
+from mlxrt.text.types import ToolCallDelta
+
+router = APIRouter()
+
+
+class ImageUrl(Body):
+    url: common.Image
+    detail: str = "auto"
+
+
+class Part(Body):
+    type: Literal["text", "refusal", "image_url"]
+    text: str | None = None
+    refusal: str | None = None
+    image_url: ImageUrl | None = None
+
+    @classmethod
+    def relevant(cls, given: Json) -> Json:
+        url = given.get("image_url")
+        return given | {"image_url": {"url": url}} if isinstance(url, str) else given
+
+    @model_validator(mode="after")
+    def _has_its_field(self) -> Self:
+        if getattr(self, self.type) is None:
+            raise ValueError(f"a part of this type needs `{self.type}`")
+        return self
+
+    def part(self) -> Json:
+        if self.type == "image_url" and self.image_url:
+            return common.image_part(self.image_url.url)
+        return common.text_part(getattr(self, self.type))
+
+
+class Called(Body):
+    name: str
+    arguments: str | Json = ""
+
+
+class Call(Body):
+    id: str | None = None
+    function: Called
+
+
+class Message(Body):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: str | Many[Part] = ""
+    name: str | None = None
+    reasoning_content: str | None = None
+    reasoning: str | None = None
+    tool_calls: Many[Call] | None = None
+    tool_call_id: str | None = None
+
+    unsupported: ClassVar[Mapping[str, tuple[object, ...]]] = {"function_call": (), "audio": ()}
+
+    @property
+    def parts(self) -> list[Part]:
+        return [] if isinstance(self.content, str) else self.content
+
+    def message(self) -> Json:
+        content = self.content if isinstance(self.content, str) else [p.part() for p in self.parts]
+        optional = {
+            "name": self.name,
+            "reasoning_content": self.reasoning_content or self.reasoning,
+            "tool_call_id": self.tool_call_id,
+            "tool_calls": [
+                common.tool_call(call.id, call.function.name, call.function.arguments)
+                for call in self.tool_calls or ()
+            ],
+        }
+        return {"role": self.role, "content": content} | {k: v for k, v in optional.items() if v}
+
+
+class AllowedTools(Body):
+    mode: Literal["auto", "required"]
+    tools: Tools[common.FunctionTool]
+
+
+class ToolChoice(Body):
+    type: Literal["function", "allowed_tools"] = "function"
+    function: common.Function | None = None
+    allowed_tools: AllowedTools | None = None
+
+
+class ChatRequest(ChoicesRequest):
+    messages: Messages[Message]
+    max_completion_tokens: Count | None = None
+    logprobs: bool = False
+    top_logprobs: TopCount | None = None
+    tools: Tools[common.FunctionTool] | None = None
+    tool_choice: Literal["none", "auto", "required"] | ToolChoice | None = None
+    parallel_tool_calls: bool | None = None
+    reasoning_effort: str | None = None
+    continue_final_message: bool | None = None
+
+    unsupported: ClassVar[Mapping[str, tuple[object, ...]]] = {
+        **ChoicesRequest.unsupported,
+        "audio": (),
+        "best_of": (1,),
+        "echo": (False,),
+        "function_call": ("none",),
+        "functions": ([],),
+        "modalities": (["text"],),
+        "verbosity": ("medium",),
+        "web_search_options": (),
+    }
+
+    def job(self) -> Job:
+        options = self.settings() | self._tool_options()
+        if self.max_completion_tokens is not None:
+            options["max_tokens"] = self.max_completion_tokens
+        images = [part.image_url for each in self.messages for part in each.parts if part.image_url]
+        if images and all(image.detail == "low" for image in images):
+            options["image_splitting"] = False
+        options["logprobs"] = common.logprob_option(self.logprobs, self.top_logprobs)
+        options["reasoning"] = self.reasoning_effort
+        options["continue_final_message"] = self.continue_final_message
+        messages = [each.message() for each in self.messages]
+        return Job(self.model, [messages], options, self.stream, self.n)
+
+    def _tool_options(self) -> Json:
+        tools = [tool.function.tool() for tool in self.tools or ()]
+        choice, parallel = self.tool_choice, self.parallel_tool_calls
+        if not isinstance(choice, ToolChoice):
+            return common.tool_options(tools, choice, parallel)
+        if choice.function:
+            return common.tool_options(tools, "required", parallel, [choice.function.name])
+        if allowed := choice.allowed_tools:
+            names = [tool.function.name for tool in allowed.tools]
+            return common.tool_options(tools, allowed.mode, parallel, names)
+        raise Refusal(f"a choice of this type needs `{choice.type}`", field="tool_choice")
+
+
+class ChatWriter(ChoicesWriter):
+    id_prefix = "chatcmpl-"
+    chunk_object = "chat.completion.chunk"
+    whole_object = "chat.completion"
+
+    def start(self) -> list[Json]:
+        opening = {"role": "assistant", "content": ""}
+        return [self.event(_choice(index, opening)) for index in range(self.job.choices)]
+
+    def feed(self, index: int, chunk: Chunk) -> list[Json]:
+        delta: Json = {}
+        if chunk.text:
+            delta["content"] = chunk.text
+        if chunk.reasoning:
+            delta["reasoning_content"] = chunk.reasoning
+        if chunk.tool_calls:
+            delta["tool_calls"] = [_call_delta(call) for call in chunk.tool_calls]
+        events = []
+        if delta or chunk.logprobs:
+            events.append(self.event(_choice(index, delta, chunk.logprobs)))
+        if chunk.reply:
+            events.append(self.event(_choice(index, {}, (), chunk.reply.finish_reason)))
+        return events
+
+    def empty_choice(self, index: int) -> Json:
+        return _choice(index, {"content": ""})
+
+    def whole_choice(self, index: int) -> Json:
+        reply = self.replies[index]
+        message: Json = {"role": "assistant", "content": reply.text}
+        if reply.reasoning:
+            message["reasoning_content"] = reply.reasoning
+        if reply.tool_calls:
+            message["content"] = reply.text or None
+            message["tool_calls"] = [
+                common.tool_call(call.id, call.name, call.arguments_json)
+                for call in reply.tool_calls
+            ]
+        return {
+            "index": index,
+            "message": message,
+            "logprobs": _logprobs(reply.logprobs) if self.job.options["logprobs"] else None,
+            "finish_reason": reply.finish_reason,
+        }
+
+
+def _choice(
+    index: int, delta: Json, logprobs: Sequence[TokenLogprob] = (), finish: str | None = None
+) -> Json:
+    scores = _logprobs(logprobs) if logprobs else None
+    return {"index": index, "delta": delta, "logprobs": scores, "finish_reason": finish}
+
+
+def _logprobs(logprobs: Sequence[TokenLogprob] | None) -> Json:
+    return {"content": common.logprob_entries(logprobs or ())}
+
+
+def _call_delta(call: ToolCallDelta) -> Json:
+    if call.name is None:
+        return {"index": call.index, "function": {"arguments": call.arguments}}
+    return {"index": call.index} | common.tool_call(call.id, call.name, call.arguments)
+
+
+@post(router, "/v1/chat/completions", ChatRequest)
+async def chat_completions(request: Request, body: ChatRequest) -> Response:
+    return await respond(request, lambda: ChatWriter(body.job(), body))

@@ -1,0 +1,155 @@
+"""What the dialects share: generation settings, message parts, tools and logprobs."""
+
+import binascii
+from collections.abc import Mapping, Sequence
+from typing import Annotated, ClassVar, Literal
+
+from pydantic import AfterValidator, Field, WithJsonSchema
+
+from mlxrt.engine.reply import TokenLogprob
+from mlxrt.server.parsing import Body, Grammar, Schema
+from mlxrt.server.refusal import Json, Refusal
+
+ANY_OBJECT = {"type": "object"}
+_NO_PARAMETERS = {"type": "object", "properties": {}}
+_LEAST_LOGPROB = -9999.0  # JSON has no infinity; this is OpenAI's stand-in
+_BASE64_PIECE = 2**20
+_WHITESPACE = b" \t\r\n"
+
+
+def _decode_image(data: str) -> bytes:
+    """Base64, bare or as a data: URL. Nothing that a client names is ever fetched or opened."""
+    if data.startswith("data:"):
+        data = data.partition(",")[2]
+    try:
+        encoded = data.encode("ascii").translate(None, _WHITESPACE)
+        pieces = range(0, len(encoded), _BASE64_PIECE)  # other threads run between them
+        return b"".join(
+            binascii.a2b_base64(encoded[start : start + _BASE64_PIECE], strict_mode=True)
+            for start in pieces
+        )
+    except ValueError:
+        raise ValueError(
+            "should be inline base64 image data; the server fetches no URL and opens no path"
+        ) from None
+
+
+# A string on the wire, and bytes once validated.
+Image = Annotated[str, AfterValidator(_decode_image)]
+TokenKey = Annotated[str, Field(pattern=r"^-?[0-9]{1,18}$"), WithJsonSchema({"type": "string"})]
+
+
+class Settings(Body):
+    """Fields that mean to `Model.stream` just what they mean on the wire."""
+
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    typical_p: float | None = None
+    xtc_probability: float | None = None
+    xtc_threshold: float | None = None
+    repetition_penalty: float | None = None
+    frequency_penalty: float | None = None
+    presence_penalty: float | None = None
+    logit_bias: dict[TokenKey, float] | None = None
+    seed: int | None = None
+    ignore_eos: bool | None = None
+    regex: Grammar | None = None
+    grammar: Grammar | None = None
+    priority: str | None = None
+    min_exactness: str | None = None
+    chat_template_kwargs: Json | None = None
+
+    # Other servers' extensions, which their users will try here.
+    unsupported: ClassVar[Mapping[str, tuple[object, ...]]] = {
+        **dict.fromkeys(("guided_json", "guided_regex", "guided_choice", "guided_grammar"), ()),
+        **dict.fromkeys(("structured_outputs", "json_schema", "chat_template", "adapters"), ()),
+        **dict.fromkeys(("min_tokens", "mirostat", "dry_multiplier", "top_a"), (0,)),
+        **dict.fromkeys(("length_penalty", "repeat_penalty", "tfs_z"), (1,)),
+        **dict.fromkeys(("stop_token_ids", "bad_words", "allowed_token_ids"), ([],)),
+        **dict.fromkeys(("use_beam_search", "include_stop_str_in_output"), (False,)),
+        **dict.fromkeys(("repetition_context_size", "truncate_prompt_tokens", "moderation"), ()),
+    }
+
+    def settings(self) -> Json:
+        options = {name: getattr(self, name) for name in Settings.model_fields}
+        if self.logit_bias is not None:
+            options["logit_bias"] = {int(token): bias for token, bias in self.logit_bias.items()}
+        return options
+
+
+class Function(Body):
+    name: str
+    description: str | None = None
+    parameters: Schema | None = None
+
+    def tool(self) -> Json:
+        return function_tool(self.name, self.description, self.parameters)
+
+
+class FunctionTool(Body):
+    type: Literal["function"] = "function"
+    function: Function
+
+
+def function_tool(name: str, description: str | None, parameters: Json | None) -> Json:
+    function = {
+        "name": name,
+        "description": description or "",
+        "parameters": parameters or _NO_PARAMETERS,
+    }
+    return {"type": "function", "function": function}
+
+
+def tool_options(
+    tools: list[Json], mode: str | None, parallel: bool | None, only: Sequence[str] | None = None
+) -> Json:
+    """`mode` is "none", "auto" or "required", and `only` names the tools it is confined to."""
+    if only is not None:
+        offered = {tool["function"]["name"] for tool in tools}
+        if unknown := [name for name in only if name not in offered]:
+            raise Refusal(f"{unknown[0][:200]!r} is not among the tools", field="tool_choice")
+        if mode == "required" and len(only) == 1:  # all stay in the prompt, so its prefix is kept
+            choice = {"type": "function", "function": {"name": only[0]}}
+            return {"tools": tools, "tool_choice": choice, "parallel_tool_calls": parallel}
+        tools = [tool for tool in tools if tool["function"]["name"] in only]
+    if tools:
+        return {"tools": tools, "tool_choice": mode, "parallel_tool_calls": parallel}
+    if mode == "required":
+        raise Refusal("demands a call, but no tool that can be called here", field="tool_choice")
+    return {}
+
+
+def tool_call(call_id: str | None, name: str, arguments: str | Json) -> Json:
+    call = {"type": "function", "function": {"name": name, "arguments": arguments}}
+    return call | {"id": call_id} if call_id else call
+
+
+def text_part(text: str) -> Json:
+    return {"type": "text", "text": text}
+
+
+def image_part(image: object) -> Json:
+    assert isinstance(image, bytes)  # a string would be opened as a path
+    return {"type": "image", "image": image}
+
+
+def logprob_option(wanted: bool, alternatives: int | None) -> bool | int | None:
+    return alternatives or wanted or None
+
+
+def finite(logprob: float) -> float:
+    return max(logprob, _LEAST_LOGPROB)
+
+
+def logprob_entries(logprobs: Sequence[TokenLogprob]) -> list[Json]:
+    """The shape that Chat Completions, Responses and Ollama have in common."""
+    return [
+        _logprob_entry(each) | {"top_logprobs": [_logprob_entry(other) for other in each.top]}
+        for each in logprobs
+    ]
+
+
+def _logprob_entry(each: TokenLogprob) -> Json:
+    return {"token": each.text, "logprob": finite(each.logprob), "bytes": list(each.bytes)}

@@ -1,0 +1,208 @@
+"""One job's life over HTTP: admission, generation, delivery, heartbeats and disconnection."""
+
+import asyncio
+from collections.abc import Callable
+from typing import cast
+
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from mlxrt.engine.stream import Stream
+from mlxrt.model import Model
+from mlxrt.server import limits
+from mlxrt.server.job import Writer
+from mlxrt.server.metrics import Metrics
+from mlxrt.server.pool import Pool
+from mlxrt.server.refusal import Json, Refusal, json_response, refusal_for
+
+NOTE = "mlxrt.note"  # the key in an ASGI scope for what its log line should add
+
+
+class Service:
+    """What all requests share. `defaults` are the options for requests that leave them unset."""
+
+    def __init__(self, pool: Pool, defaults: Json) -> None:
+        self.pool = pool
+        self.defaults = defaults
+        self.exchanges: set[Exchange] = set()
+        self.metrics = Metrics(pool.stats, self.waiting)
+        self.choices = 0  # in flight
+
+    def waiting(self) -> int:
+        """Choices that wait for anything: their model, a worker thread or the scheduler."""
+        return max(0, self.choices - sum(stats.running for stats in self.pool.stats().values()))
+
+    def abort(self, refusal: Refusal) -> None:
+        for exchange in list(self.exchanges):
+            exchange.fail(refusal)
+
+
+def service_of(request: Request) -> Service:
+    return cast(Service, request.app.state.service)
+
+
+async def respond(request: Request, make_writer: Callable[[], Writer]) -> Response:
+    """Translates a request on a worker thread, since its history may be long, and runs it."""
+    return Exchange(service_of(request), await asyncio.to_thread(make_writer))
+
+
+class Exchange(Response):
+    """Generation fills an outbox that delivery empties, so a stuck client holds no model."""
+
+    def __init__(self, service: Service, writer: Writer) -> None:
+        self.background = None
+        self._service = service
+        self._writer = writer
+        self._job = writer.job
+        self._entry = service.pool.find(self._job.model)
+        writer.model = self._entry.name
+        self._streams: list[Stream] = []
+        self._outbox: list[str] = []
+        self._news = asyncio.Event()
+        self._streaming = False  # once true, the status is 200 and errors travel as events
+        self._quiet = True
+        self._over = False
+        self._refusal: Refusal | None = None
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        self._admit()
+        self._generation = asyncio.create_task(self._generate())
+        self._generation.add_done_callback(self._leave)
+        self._timer = asyncio.get_running_loop().call_later(limits.HEARTBEAT_SECONDS, self._beat)
+        delivery = asyncio.create_task(self._deliver(scope, receive, send))
+        departure = asyncio.create_task(_disconnection(receive))
+        try:
+            await asyncio.wait([delivery, departure], return_when=asyncio.FIRST_COMPLETED)
+            if delivery.done():
+                delivery.result()
+        finally:
+            scope[NOTE] = self._note()
+            for unfinished in (self._timer, self._generation, delivery, departure):
+                unfinished.cancel()
+
+    def fail(self, refusal: Refusal) -> None:
+        if self._over:
+            return
+        self._refusal = refusal
+        self._generation.cancel()
+        if self._writer.refuses_in_stream(refusal):
+            self._start_streaming()
+        self._end(self._writer.fail(refusal))
+
+    def _admit(self) -> None:
+        service, room = self._service, limits.WAITING - self._job.choices
+        if service.choices > room and service.waiting() > room:
+            message = f"the queue is full ({limits.WAITING:,} waiting requests); try again shortly"
+            raise Refusal(message, status=429, code="rate_limit_exceeded")
+        service.choices += self._job.choices
+        service.exchanges.add(self)
+
+    def _leave(self, _: object) -> None:
+        self._service.choices -= self._job.choices
+        self._service.exchanges.discard(self)
+
+    async def _generate(self) -> None:
+        try:
+            async with self._service.pool.lease(self._entry, self._submit, self._job.keep_alive):
+                self._start_streaming()
+                async with asyncio.TaskGroup() as group:
+                    for index, stream in enumerate(self._streams):
+                        group.create_task(self._relay(index, stream))
+            self._end(self._writer.finish())
+        except Exception as error:
+            cause = error.exceptions[0] if isinstance(error, ExceptionGroup) else error
+            self.fail(refusal_for(cause))
+        finally:
+            self._close_streams()
+
+    def _submit(self, model: Model) -> None:
+        """On a worker thread: templates, tokenises and hands the prompts to the engine."""
+        options = self._job.options_for(model, self._service.defaults)
+        try:
+            for prompt in self._job.prompts:
+                self._streams += model.stream_choices(prompt, self._job.n, **options)
+            self._writer.prepare(model)
+        except Exception:
+            self._close_streams()
+            raise
+        self._writer.prompt_tokens = self._streams[0].prompt_tokens
+
+    def _close_streams(self) -> None:
+        while self._streams:
+            self._streams.pop().close()
+
+    async def _relay(self, index: int, stream: Stream) -> None:
+        async for chunk in stream:
+            if reply := chunk.reply:
+                if reply.finish_reason == "cancelled":
+                    raise Refusal("the model was closed before the reply ended", status=503)
+                self._writer.replies[index] = reply
+                self._service.metrics.observe_reply(self._entry.name, reply)
+            self._post(self._writer.feed(index, chunk))
+
+    def _start_streaming(self) -> None:
+        if self._job.stream and not self._streaming:
+            self._streaming = True
+            self._post(self._writer.start())
+            self._news.set()
+
+    def _post(self, events: list[Json]) -> None:
+        if events and self._streaming and not self._over:
+            self._outbox += map(self._writer.frame, events)
+            self._quiet = False
+            self._news.set()
+
+    def _end(self, events: list[Json]) -> None:
+        self._post(events)
+        self._outbox.append(self._writer.trailer)
+        self._over = True
+        self._news.set()
+
+    def _beat(self) -> None:
+        if self._quiet and not self._over:
+            self._start_streaming()  # even if the model is still loading
+            self._post(self._writer.heartbeat())
+        self._quiet = True
+        self._timer = asyncio.get_running_loop().call_later(limits.HEARTBEAT_SECONDS, self._beat)
+
+    async def _deliver(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await self._news.wait()
+        if self._streaming:
+            await self._deliver_events(send)
+        elif self._refusal is not None:
+            await self._refusal.response(scope["path"])(scope, receive, send)
+        else:
+            response = await asyncio.to_thread(lambda: json_response(self._writer.result()))
+            await response(scope, receive, send)
+
+    async def _deliver_events(self, send: Send) -> None:
+        headers = [
+            (b"content-type", self._writer.media_type.encode()),
+            (b"cache-control", b"no-cache"),
+            (b"x-accel-buffering", b"no"),  # or nginx holds the events back
+        ]
+        await send({"type": "http.response.start", "status": 200, "headers": headers})
+        more = True
+        while more:
+            await self._news.wait()
+            self._news.clear()
+            body, more = "".join(self._outbox).encode(), not self._over
+            self._outbox.clear()
+            await send({"type": "http.response.body", "body": body, "more_body": more})
+
+    def _note(self) -> str:
+        if self._refusal is not None or not self._over:
+            outcome = (self._refusal.code or self._refusal.type) if self._refusal else "client_left"
+            return f"model={self._entry.name} finish={outcome}"
+        usage = self._writer.usage()
+        reasons = ",".join(sorted({reply.finish_reason for reply in self._writer.replies.values()}))
+        return (
+            f"model={self._entry.name} prompt={usage.prompt_tokens} cached={usage.cached_tokens} "
+            f"completion={usage.completion_tokens} finish={reasons}"
+        )
+
+
+async def _disconnection(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass

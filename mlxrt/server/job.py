@@ -1,0 +1,101 @@
+"""The one request type that dialects produce, and the writer that words its chunks for them."""
+
+import json
+import secrets
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from mlxrt.engine.reply import Chunk, Reply, Usage
+from mlxrt.model import Model
+from mlxrt.server import limits
+from mlxrt.server.refusal import Json, Refusal, to_json
+
+Prompt = str | list[Json] | list[int]
+
+
+@dataclass(frozen=True)
+class Job:
+    """Generates `n` choices for each prompt. `options` are those of `Model.stream`."""
+
+    model: str
+    prompts: Sequence[Prompt]
+    options: Json
+    stream: bool = False
+    n: int = 1
+    keep_alive: float | None = None
+
+    @property
+    def choices(self) -> int:
+        return len(self.prompts) * self.n
+
+    def options_for(self, model: Model, defaults: Json) -> Json:
+        if self.options.get("raw") or not model.info.reasoning:
+            defaults = defaults | {"reasoning": None}
+        return defaults | {name: value for name, value in self.options.items() if value is not None}
+
+
+class Writer(ABC):
+    """Turns a job's chunks into one dialect's events.
+
+    A plain request goes through the same calls, its events are dropped, and `result` is sent.
+    """
+
+    media_type = "text/event-stream"
+    trailer = ""
+
+    def __init__(self, job: Job) -> None:
+        self.job = job
+        self.model = job.model
+        self.prompt_tokens = 0  # known once the job has been submitted
+        self.replies: dict[int, Reply] = {}
+
+    def prepare(self, model: Model) -> None:  # noqa: B027
+        """Does any slow work that needs the model. It runs on a worker thread."""
+
+    def start(self) -> list[Json]:
+        return []
+
+    @abstractmethod
+    def feed(self, index: int, chunk: Chunk) -> list[Json]: ...
+
+    @abstractmethod
+    def heartbeat(self) -> list[Json]:
+        """Events that say nothing, but reset a client's idle timer as comments would not."""
+
+    @abstractmethod
+    def finish(self) -> list[Json]: ...
+
+    @abstractmethod
+    def fail(self, refusal: Refusal) -> list[Json]: ...
+
+    @abstractmethod
+    def result(self) -> Json: ...
+
+    def refuses_in_stream(self, refusal: Refusal) -> bool:
+        """Whether clients expect this refusal as an event, though a status could still be sent."""
+        return False
+
+    def frame(self, event: Json) -> str:
+        return f"data: {to_json(event)}\n\n"
+
+    def usage(self) -> Usage:
+        """Totals over the finished choices. The choices of one prompt share its tokens."""
+        firsts = [reply.usage for index, reply in self.replies.items() if index % self.job.n == 0]
+        return Usage(
+            prompt_tokens=sum(usage.prompt_tokens for usage in firsts),
+            cached_tokens=sum(usage.cached_tokens for usage in firsts),
+            completion_tokens=sum(reply.usage.completion_tokens for reply in self.replies.values()),
+        )
+
+
+def check_countable(text: object, model: Model) -> None:
+    """Counting past the context is allowed, but tokenising a whole body could take gigabytes."""
+    size = len(json.dumps(text, ensure_ascii=False, default=lambda image: ""))
+    if size > (most := limits.COUNTED_CHARACTERS * model.context_length):
+        message = f"the text is far beyond the context: {size:,} characters > {most:,} maximum"
+        raise Refusal(message, code="context_length_exceeded")
+
+
+def new_id(prefix: str) -> str:
+    return prefix + secrets.token_hex(12)

@@ -1,0 +1,18 @@
+"""The server's limits and intervals. docs/server.md lists them."""
+
+BODY_BYTES = 64 * 2**20
+JSON_DEPTH = 128
+# The JSON parser holds the interpreter lock, and its time goes by values, not bytes.
+JSON_VALUES = 2_000_000
+MESSAGES = 10_000
+TOOLS = 512
+SCHEMA_BYTES = 2**20
+CHOICES = 32
+STOP_STRINGS = 64
+TOP_LOGPROBS = 20
+COUNTED_CHARACTERS = 16  # for each token of context, on the routes that only count
+WAITING = 1024
+
+HEARTBEAT_SECONDS = 5.0
+SHUTDOWN_SECONDS = 5.0
+STALL_SECONDS = 120.0

@@ -1,0 +1,133 @@
+"""Soak test: many clients of every dialect, a fifth of them leaving, against one tiny model.
+
+Run it with `python scripts/soak.py`. It exits non-zero if a reply is lost or
+differs from the one its prompt gets alone, or if the server does not return to its idle level.
+"""
+
+import argparse
+import asyncio
+import json
+import random
+import sys
+import tempfile
+import time
+from collections import Counter
+from pathlib import Path
+
+import httpx
+import psutil
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+
+import mlxrt  # noqa: F401  (binds BLAS, so it must come before MLX)
+from tests import tiny
+from tests.server import wire
+from tests.server.process import serve, until
+
+PROMPTS = 100
+PREFIX_CACHE_BYTES = 2**20
+RESIDENT_SLACK = 64 * 2**20
+
+
+def make_cases(rng):
+    """Prompts that share beginnings, so that the prefix cache and eviction take part."""
+    words = tiny.WORDS.split()
+    openings = [" ".join(rng.choices(words, k=rng.randrange(5, 120))) for _ in range(8)]
+    return [
+        (
+            f"{rng.choice(openings)} {' '.join(rng.choices(words, k=6))} {index}",
+            rng.randrange(8, 33),
+        )
+        for index in range(PROMPTS)
+    ]
+
+
+async def converse(http, rng, case, expected):
+    """One request in a random dialect. Returns what became of it."""
+    prompt, tokens = case
+    path, leaves = rng.choice(wire.CHAT_PATHS), rng.random() < 0.2
+    streamed = rng.random() < 0.7
+    body = wire.body(path, prompt, 2000 if leaves else tokens, stream=streamed)
+    if leaves:
+        try:
+            await asyncio.wait_for(http.post(path, json=body), rng.uniform(0.001, 0.5))
+        except TimeoutError:
+            return "left"
+        return "answered early"
+    response = await http.post(path, json=body)
+    if response.status_code != 200:
+        return f"status {response.status_code}"
+    return "right" if wire.text_of(response) == expected else "wrong"
+
+
+async def storm(url, cases, expected, clients, requests, seed):
+    outcomes, numbers = Counter(), iter(range(requests))
+
+    async def client():
+        async with httpx.AsyncClient(
+            base_url=url, timeout=600, verify=False, trust_env=False
+        ) as http:
+            for number in numbers:
+                rng = random.Random(f"{seed} {number}")
+                index = rng.randrange(len(cases))
+                try:
+                    outcomes[await converse(http, rng, cases[index], expected[index])] += 1
+                except httpx.TransportError as error:
+                    outcomes[f"lost to {type(error).__name__}"] += 1
+
+    await asyncio.gather(*(client() for _ in range(clients)))
+    return outcomes
+
+
+def idle_level(server):
+    def settled():
+        stats = server.stats()
+        return not (stats["running"] or server.http.get("/health").json()["waiting"]) and stats
+
+    until(settled)
+    time.sleep(0.2)  # the last sessions are released just after they stop running
+    stats = server.stats()
+    level = {name: stats[name] for name in ("sessions", "kv_bytes", "prefix_bytes", "active_bytes")}
+    process = psutil.Process(server.process.pid)
+    return level | {"resident_bytes": process.memory_info().rss, "open_files": process.num_fds()}
+
+
+def problems(outcomes, before, after, stats, log):
+    checks = {
+        "replies were lost or wrong": set(outcomes) <= {"right", "left"},
+        "sessions stayed open": after["sessions"] == before["sessions"],
+        "live KV was not given back": after["kv_bytes"] == before["kv_bytes"],
+        "MLX's memory grew": after["active_bytes"] - before["active_bytes"] <= PREFIX_CACHE_BYTES,
+        "resident memory grew": after["resident_bytes"] - before["resident_bytes"] < RESIDENT_SLACK,
+        "sockets stayed open": after["open_files"] <= before["open_files"],
+        "a forward pass failed": stats["faults"] == 0,
+        "the log holds a traceback": "Traceback" not in log,
+    }
+    return [problem for problem, passed in checks.items() if not passed]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--clients", type=int, default=64)
+    parser.add_argument("--requests", type=int, default=2000)
+    parser.add_argument("--seed", type=int, default=0)
+    options = parser.parse_args()
+    cases = make_cases(random.Random(options.seed))
+    with tempfile.TemporaryDirectory() as folder:
+        model = tiny.write_checkpoint(folder)
+        with serve("--model", model, "--prefix-cache-limit", PREFIX_CACHE_BYTES) as server:
+            expected = [wire.ask(server, wire.CHAT, *case) for case in cases]
+            before, began = idle_level(server), time.monotonic()
+            outcomes = asyncio.run(
+                storm(server.url, cases, expected, options.clients, options.requests, options.seed)
+            )
+            seconds = round(time.monotonic() - began, 1)
+            after = idle_level(server)
+            found = problems(outcomes, before, after, server.stats(), server.log)
+    report = {"outcomes": outcomes, "distinct_replies": len(set(expected)), "seconds": seconds}
+    print(json.dumps(report | {"before": before, "after": after, "problems": found}, indent=1))
+    sys.exit(bool(found))
+
+
+if __name__ == "__main__":
+    main()

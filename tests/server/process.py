@@ -1,0 +1,67 @@
+"""A real `mlxrt serve` process on a free loopback port."""
+
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+import httpx
+
+
+def until(condition, seconds=120):
+    """The first true value of `condition()`. The time limit only keeps a fault from hanging."""
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.02)
+    return value
+
+
+class Server:
+    def __init__(self, process, log_path, api_key):
+        self.process = process
+        self.api_key = api_key
+        self._log_path = log_path
+        self.url = until(self._announced_url)
+        self.port = int(self.url.rpartition(":")[2])
+        self.headers = {"authorization": f"Bearer {api_key}"} if api_key else {}
+        self.http = httpx.Client(
+            base_url=self.url, headers=self.headers, timeout=120, trust_env=False
+        )
+
+    @property
+    def log(self):
+        return self._log_path.read_text()
+
+    def models(self):
+        return self.http.get("/stats").json()["models"]
+
+    def stats(self, index=0):
+        return self.models()[index]["stats"]
+
+    def _announced_url(self):
+        assert self.process.poll() is None, self.log
+        found = re.search(r"Listening on (\S+)\n", self.log)
+        return found and found[1]
+
+
+@contextmanager
+def serve(*flags, api_key=None, env=None, launcher=(sys.executable, "-m", "mlxrt")):
+    """Runs `mlxrt serve FLAGS` until the block ends."""
+    key = ["--api-key", api_key] if api_key else []
+    command = [*launcher, "serve", "--port", "0", *key, *map(str, flags)]
+    with tempfile.TemporaryDirectory() as folder, (Path(folder) / "log").open("w") as log:
+        process = subprocess.Popen(command, stdout=log, stderr=log, env=env)
+        try:
+            server = Server(process, Path(log.name), api_key)
+            with server.http:
+                yield server
+        finally:
+            process.terminate()
+            try:
+                process.wait(30)
+            finally:
+                process.kill()

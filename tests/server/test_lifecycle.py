@@ -1,0 +1,179 @@
+"""Slow prefills, clients that leave or stall, and the end of the process."""
+
+import signal
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import openai
+import pytest
+
+from tests.server import steering, wire
+from tests.server.clients import anthropic_client, openai_client
+from tests.server.process import serve, until
+
+ENDLESS = 10**6
+
+
+def hasty(checkpoint, script=""):
+    """A server whose prefills take many steps, and whose intervals are short beside them."""
+    program = f"""
+import mlxrt.cli
+from mlxrt.server import limits
+limits.HEARTBEAT_SECONDS, limits.SHUTDOWN_SECONDS = 0.01, 0.5
+{script}
+mlxrt.cli.main()
+"""
+    flags = ["--model", checkpoint(max_position_embeddings=2**17), "--prefill-chunk", 4]
+    return serve(*flags, "--speculation", "off", launcher=[sys.executable, "-c", program])
+
+
+@pytest.fixture(scope="module")
+def slow(checkpoint):
+    with hasty(checkpoint) as running:
+        yield running
+        assert "Traceback" not in running.log
+
+
+def idle(server):
+    stats = server.stats()
+    return not (stats["running"] or stats["waiting"] or stats["kv_bytes"]) and stats
+
+
+def is_heartbeat(event):
+    return (
+        event.get("type") in ("ping", "response.in_progress")
+        or (
+            event.get("done") is False
+            and not event.get("response")
+            and not event.get("message", {}).get("content")
+        )
+        or any(
+            choice.get("delta") == {"content": ""} or choice.get("text") == ""
+            for choice in event.get("choices", ())
+        )
+    )
+
+
+@pytest.mark.parametrize("path", wire.PATHS)
+def test_a_long_prefill_is_filled_with_heartbeats(slow, path):
+    prompt = steering.words(400, path)
+    response = slow.http.post(path, json=wire.body(path, prompt, 4, stream=True))
+    assert sum(map(is_heartbeat, wire.events_of(response)[:6])) >= 3
+    assert wire.text_of(response) == wire.ask(slow, path, prompt, 4)
+
+
+def test_the_sdks_strict_readers_accept_heartbeats(slow):
+    request = {"model": "m", "extra_body": steering.spelling("abc")}
+    with openai_client(slow).responses.stream(input=steering.words(300, 1), **request) as stream:
+        assert stream.get_final_response().output_text == "abc"
+    messages = [{"role": "user", "content": steering.words(300, 2)}]
+    with anthropic_client(slow).messages.stream(
+        messages=messages, max_tokens=9, **request
+    ) as stream:
+        assert stream.get_final_text() == "abc"
+
+
+def test_an_open_block_gets_empty_deltas_while_its_text_is_held(slow):
+    # After its first character the reply looks ever more like the stop string, so it is held.
+    request = wire.body(wire.MESSAGES, "hello", 200, stream=True, regex="ab{400}")
+    events = wire.events_of(
+        slow.http.post(wire.MESSAGES, json=request | {"stop_sequences": ["b" * 300]})
+    )
+    assert {"type": "text_delta", "text": ""} in [event.get("delta") for event in events]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_leaving_in_prefill_ends_the_work_and_keeps_what_was_done(slow, stream):
+    prompt, began = steering.words(8000, stream), slow.stats()["steps"]
+    with wire.post_and_hold(slow, wire.CHAT, wire.body(wire.CHAT, prompt, stream=stream)) as held:
+        until(lambda: slow.stats()["steps"] > began + 40)
+        assert not stream or held.recv(12) == b"HTTP/1.1 200"  # long before the first token
+    assert until(lambda: idle(slow))["steps"] < began + 1000
+    shorter = wire.body(wire.CHAT, " ".join(prompt.split()[:130]), 1)
+    usage = slow.http.post(wire.CHAT, json=shorter).json()["usage"]
+    assert usage["prompt_tokens_details"]["cached_tokens"] > 100
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("path", [wire.CHAT, wire.OLLAMA_CHAT])
+def test_leaving_in_decode_ends_the_work(slow, path, stream):
+    began, left = slow.stats()["steps"], slow.log.count("client_left")
+    with wire.post_and_hold(
+        slow, path, wire.body(path, "hi", ENDLESS, stream=stream, ignore_eos=True)
+    ):
+        until(lambda: slow.stats()["steps"] > began + 20)
+    until(lambda: slow.log.count("client_left") > left)
+    noticed = slow.stats()["steps"]
+    assert until(lambda: idle(slow))["steps"] <= noticed + 2
+
+
+def test_health_follows_progress(slow):
+    with wire.post_and_hold(slow, wire.CHAT, wire.body(wire.CHAT, "hi", ENDLESS, ignore_eos=True)):
+        until(lambda: slow.stats()["running"])
+        busy = slow.http.get("/health").json()
+    assert (busy["status"], busy["running"], busy["failure"]) == ("ok", 1, None)
+    until(lambda: idle(slow))
+    assert slow.http.get("/health").json()["seconds_since_progress"] == 0
+
+
+def load_with_endless_requests(server, threads):
+    """A stream in each dialect, a plain request, and a stream read by the openai package."""
+
+    def post(path, stream):
+        request = wire.body(path, "hello", ENDLESS, stream=stream, ignore_eos=True)
+        return server.http.post(path, json=request)
+
+    def read_with_the_sdk():
+        request = wire.body(wire.CHAT, "hello", ENDLESS, stream=True)
+        list(
+            openai_client(server).chat.completions.create(
+                **request, extra_body={"ignore_eos": True}
+            )
+        )
+
+    streams = {path: threads.submit(post, path, True) for path in wire.PATHS}
+    plain, sdk = threads.submit(post, wire.CHAT, False), threads.submit(read_with_the_sdk)
+    until(lambda: server.stats()["running"] == len(streams) + 2)
+    return streams, plain, sdk
+
+
+def assert_all_were_told(requests, status, reason):
+    streams, plain, sdk = requests
+    for path, stream in streams.items():
+        assert reason in wire.error_of(path, wire.events_of(stream.result())[-1])
+    assert plain.result().status_code == status
+    with pytest.raises(openai.APIError, match=reason):
+        sdk.result()
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+def test_a_signal_under_load_ends_every_request_and_exits_zero(checkpoint, number):
+    with hasty(checkpoint) as server, ThreadPoolExecutor(8) as threads:
+        requests = load_with_endless_requests(server, threads)
+        flood = wire.body(wire.CHAT, "hi", ENDLESS, stream=True, n=32, top_logprobs=20)
+        with wire.post_and_hold(server, wire.CHAT, flood):  # a client that never reads
+            until(lambda: server.stats()["running"] > 8)
+            server.process.send_signal(number)
+            assert server.process.wait(60) == 0
+        assert_all_were_told(requests, 503, "shutting down")
+        assert "Traceback" not in server.log
+
+
+def test_a_dead_engine_ends_every_request_and_exits_non_zero(checkpoint):
+    script = """
+import dataclasses, signal
+from mlxrt.model import Model
+true_stats, changes = Model.stats, {}
+Model.stats = lambda model: dataclasses.replace(true_stats(model), **changes)
+signal.signal(signal.SIGUSR1, lambda *_: changes.update(seconds_since_progress=999))
+signal.signal(signal.SIGUSR2, lambda *_: changes.update(failure="rank 1 is gone"))
+"""
+    with hasty(checkpoint, script) as server, ThreadPoolExecutor(8) as threads:
+        requests = load_with_endless_requests(server, threads)
+        server.process.send_signal(signal.SIGUSR1)
+        until(lambda: server.http.get("/health").status_code == 503)
+        assert server.http.get("/health").json()["status"] == "stalled"
+        server.process.send_signal(signal.SIGUSR2)
+        assert server.process.wait(60) == 1
+        assert_all_were_told(requests, 500, "rank 1 is gone")
+        assert "rank 1 is gone" in server.log.splitlines()[-1]

@@ -1,0 +1,242 @@
+"""Bad requests get a clear 4xx in the dialect's shape, and disturb nobody."""
+
+import json
+import random
+import re
+import socket
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+import pytest
+
+from mlxrt.server import parsing
+from mlxrt.server.refusal import Refusal
+from tests.server import steering, wire
+from tests.server.wire import CHAT, COMPLETIONS, MESSAGES, OLLAMA_CHAT, OLLAMA_GENERATE, RESPONSES
+
+USER = {"role": "user", "content": "hello"}
+HUGE_SCHEMA = {"description": "x" * 2**20}
+
+
+def said(*parts):
+    return [{"role": "user", "content": list(parts)}]
+
+
+# The path, what to change in a good request, and what the message must say.
+BAD = [
+    (CHAT, {"stop": 5}, "stop: "),
+    (CHAT, {"stop": [None]}, "stop.0: "),
+    (CHAT, {"max_tokens": True}, "max_tokens: "),
+    (CHAT, {"max_tokens": -1}, "max_tokens: "),
+    (CHAT, {"messages": "x"}, "messages: "),
+    (CHAT, {"messages": None}, "messages: field required"),
+    (CHAT, {"messages": []}, "empty"),
+    (CHAT, {"messages": said({"type": "text"})}, "messages.0.content.0: .*`text`"),
+    (CHAT, {"messages": said({"type": "input_audio"})}, "messages.0.content.0.type: "),
+    (CHAT, {"messages": [{"role": "user", "content": "\ud800"}]}, "messages.0.content: .*UTF-8"),
+    (CHAT, {"temperature": float("nan")}, "temperature: "),
+    (CHAT, {"temperature": -1}, "temperature"),
+    (CHAT, {"logit_bias": {"99999": 1}}, "logit_bias"),
+    (CHAT, {"logit_bias": {"cat": 1}}, "logit_bias.cat: "),
+    (CHAT, {"regex": "("}, "regex"),
+    (CHAT, {"response_format": {"type": "json_schema"}}, "response_format: "),
+    (CHAT, {"tool_choice": "required"}, "tool_choice: "),
+    (COMPLETIONS, {"prompt": [10**6]}, "token id"),
+    (COMPLETIONS, {"prompt": ["fine", ""]}, "empty"),
+    (MESSAGES, {"stop_sequences": 5}, "stop_sequences: "),
+    (MESSAGES, {"max_tokens": True}, "max_tokens: "),
+    (MESSAGES, {"messages": "x"}, "messages: "),
+    (MESSAGES, {"messages": said({"type": "text"})}, "messages.0.content.0: .*`text`"),
+    (RESPONSES, {"input": 5}, "input: "),
+    (RESPONSES, {"input": said({"type": "input_text"})}, "input.0.content.0: .*`text`"),
+    (OLLAMA_CHAT, {"messages": "x"}, "messages: "),
+    (OLLAMA_CHAT, {"options": {"stop": [None]}}, "options.stop.0: "),
+    (OLLAMA_CHAT, {"keep_alive": "soon"}, "keep_alive: "),
+    # Settings that would change the output.
+    (CHAT, {"modalities": ["audio"]}, "modalities"),
+    (CHAT, {"functions": [steering.FEED]}, "functions"),
+    (CHAT, {"guided_json": steering.PET}, "guided_json"),
+    (COMPLETIONS, {"suffix": "end"}, "suffix"),
+    (COMPLETIONS, {"best_of": 3}, "best_of"),
+    (RESPONSES, {"previous_response_id": "resp_1"}, "previous_response_id"),
+    (RESPONSES, {"input": [{"type": "item_reference", "id": "m"}]}, "stores nothing"),
+    (MESSAGES, {"messages": said({"type": "document", "source": {"type": "url"}})}, "plain-text"),
+    (OLLAMA_GENERATE, {"template": "{{ .Prompt }}"}, "template"),
+    (OLLAMA_GENERATE, {"options": {"mirostat": 1}}, "options.mirostat"),
+    (OLLAMA_GENERATE, {"options": {"repeat_penalty": 2, "repeat_last_n": 8}}, "repeat_last_n"),
+    # Limits.
+    (CHAT, {"messages": [USER] * 10_001}, "messages: .*10000"),
+    (CHAT, {"tools": [{"function": {"name": "f"}}] * 513}, "tools: .*512"),
+    (CHAT, {"n": 33}, "n: .*32"),
+    (CHAT, {"stop": ["x"] * 65}, "stop: .*64"),
+    (CHAT, {"metadata": json.loads("[" * 128 + "]" * 128)}, "128 deep"),
+    (OLLAMA_CHAT, {"format": HUGE_SCHEMA}, "format: .*1.00 MiB"),
+    (MESSAGES, {"tools": [{"name": "f", "input_schema": HUGE_SCHEMA}]}, "input_schema: .*MiB"),
+    (COMPLETIONS, {"prompt": ["a"] * 33, "n": 32}, "prompt: .*1,024"),
+    (COMPLETIONS, {"prompt": [1] * 5000}, "5000 tokens > 409. maximum"),
+    ("/tokenize", {"prompt": "long " * 20_000}, "far beyond the context"),
+    (f"{MESSAGES}/count_tokens", {"system": "long " * 20_000}, "far beyond the context"),
+    (OLLAMA_GENERATE, {"prompt": "far too long " * 10**6}, r"\d+ tokens > 409. maximum"),
+]
+
+
+@contextmanager
+def two_healthy_streams(server):
+    """Streams back to back while the block runs. Each must be the reply that it gets alone."""
+    done = threading.Event()
+
+    def keep_streaming(path, expected):
+        while True:
+            assert wire.ask(server, path, path, 60, stream=True) == expected
+            if done.is_set():
+                return
+
+    alone = {path: wire.ask(server, path, path, 60) for path in (CHAT, MESSAGES)}
+    with ThreadPoolExecutor() as threads:
+        streams = [threads.submit(keep_streaming, *each) for each in alone.items()]
+        try:
+            yield
+        finally:
+            done.set()
+    for stream in streams:
+        stream.result()
+
+
+def test_bad_requests_are_refused_by_name_beside_healthy_streams(server):
+    with two_healthy_streams(server):
+        for index, (path, change, expected) in enumerate(BAD):
+            request = wire.body(path, stream=index % 2 == 0) | change
+            response = server.http.post(path, content=json.dumps(request))
+            assert response.status_code == 400, (expected, response.text[:300])
+            assert re.search(expected, wire.error_of(path, response.json()))
+
+
+@pytest.mark.parametrize("path", wire.PATHS)
+def test_bodies_that_are_not_requests(server, path):
+    good = json.dumps(wire.body(path, "MARK")).encode()
+    for content, expected in [
+        (b"", "body: is not valid JSON"),
+        (good[:-1], "body: is not valid JSON"),
+        (b"[]", "body: should be an object"),
+        (b"[" * 100_000, "128 deep"),
+        (good.replace(b"MARK", b"\xff\xfe"), "(content|prompt): is not valid UTF-8"),
+    ]:
+        response = server.http.post(path, content=content)
+        assert response.status_code == 400
+        assert re.search(expected, wire.error_of(path, response.json()))
+    for response, status in ((server.http.get(path), 405), (server.http.get(path + "/x"), 404)):
+        assert response.status_code == status and path in wire.error_of(path, response.json())
+
+
+def test_a_body_over_the_limit_is_refused_declared_or_not(server):
+    with socket.create_connection(("127.0.0.1", server.port)) as connection:
+        head = f"POST {CHAT} HTTP/1.1\r\nhost: localhost\r\nx-api-key: {server.api_key}\r\n"
+        connection.sendall(f"{head}content-length: {2**26 + 1}\r\n\r\n".encode())
+        assert connection.recv(4096).startswith(b"HTTP/1.1 413")  # with no byte of it sent
+    response = server.http.post(CHAT, content=(b" " * 2**20 for _ in range(65)))
+    assert response.status_code == 413 and "64.00 MiB" in wire.error_of(CHAT, response.json())
+
+
+def test_depth_is_measured_as_json_reads_it_wherever_pieces_end(monkeypatch):
+    monkeypatch.setattr(parsing, "_PIECE", 7)
+    rng = random.Random(0)
+    for _ in range(60):
+        depth, value = rng.choice([128, 129]), 0
+        for _ in range(depth - 1):
+            noise = "".join(rng.choices('\\"[]{},', k=rng.randrange(6)))
+            value = rng.choice([[noise, value], {noise: value}])
+        raw = bytearray(json.dumps({"metadata": value}).encode())
+        if depth == 128:
+            parsing.parse(raw, parsing.Body)
+        else:
+            with pytest.raises(Refusal, match="128 deep"):
+                parsing.parse(raw, parsing.Body)
+
+
+def test_a_body_of_too_many_values_is_refused():
+    with pytest.raises(Refusal, match="2,000,000 values"):
+        parsing.parse(bytearray(b'{"x":[' + b"0," * 2_000_000 + b"0]}"), parsing.Body)
+
+
+def schemas(server):
+    paths = server.http.get("/openapi.json").json()["paths"]
+    return {
+        path: methods["post"]["requestBody"]["content"]["application/json"]["schema"]
+        for path, methods in paths.items()
+        if "post" in methods
+    }
+
+
+@pytest.mark.parametrize("path", wire.PATHS)
+def test_nulls_queries_and_unknown_fields_are_accepted(server, path):
+    nulls = dict.fromkeys(schemas(server)[path]["properties"])
+    request = nulls | wire.body(path) | {"user": "ada", "trace": {"id": [1]}, "suffix": None}
+    assert len(nulls) > 8
+    assert wire.text_of(server.http.post(f"{path}?a=1", json=request)) == wire.ask(server, path)
+
+
+@pytest.mark.parametrize("path", [CHAT, MESSAGES, OLLAMA_CHAT])
+def test_max_tokens_is_clamped_to_the_context(server, path):
+    assert wire.ask(server, path, steering.words(4060, "clamp"), 32000)
+
+
+ODD = [None, True, -1, 0, 2**70, -(2**70), 1e308, 5e-324, "", "\0", "<|im_end|>", [], [[]], {}]
+WORDS = ["a", "text", "function", "image", "user", "tool", "auto", "json", "high", "5m", "1", "{"]
+
+
+def invent(schema, root, rng, depth=0):
+    """A value that follows the schema, except where chance says otherwise."""
+    if rng.random() < 0.04 or depth > 8:
+        return rng.choice(ODD)
+    if "$ref" in schema:
+        return invent(root["$defs"][schema["$ref"].rpartition("/")[2]], root, rng, depth)
+    if "anyOf" in schema:
+        return invent(rng.choice(schema["anyOf"]), root, rng, depth)
+    if choices := schema.get("enum") or ("const" in schema and [schema["const"]]):
+        return rng.choice(choices)
+    if "properties" in schema:
+        return {
+            name: invent(field, root, rng, depth + 1)
+            for name, field in schema["properties"].items()
+            if name in schema.get("required", ()) or rng.random() < 0.6
+        }
+    if schema.get("type") == "array":
+        return [invent(schema["items"], root, rng, depth + 1) for _ in range(rng.randrange(3))]
+    samples = {
+        "object": [steering.PET, {}, {"1": 2}, {"type": 5}, {"$ref": "#"}, {"messages": 1}],
+        "integer": [0, 1, 2, 3, -1, 600, 2**70],
+        "number": [0, 0.5, 1, 2, -1, 1e308, 5e-324],
+        "boolean": [True, False],
+        "string": WORDS,
+    }
+    return rng.choice(samples.get(schema.get("type"), ODD))
+
+
+def test_requests_generated_from_the_openapi_schema_give_no_5xx(server):
+    rng, statuses = random.Random(7), []
+    with two_healthy_streams(server):
+        for path, schema in schemas(server).items():
+            good = wire.body(path, tokens=2) | {"prompt": "hello", "tokens": [5]}
+            for _ in range(60):
+                names = rng.sample(sorted(schema["properties"]), rng.choice([1, 2]))
+                change = {name: invent(schema["properties"][name], schema, rng) for name in names}
+                response = server.http.post(path, json=_kept_short(good | change))
+                statuses.append(response.status_code)
+                assert response.status_code in (200, 400), (path, change, response.text)
+                if response.status_code == 400:
+                    assert wire.error_of(path, response.json())
+                elif response.headers["content-type"] != "application/json":
+                    last = wire.events_of(response)[-1]
+                    assert "error" not in last and last.get("type") != "response.failed", change
+    assert min(statuses.count(200), statuses.count(400)) > 100
+
+
+def _kept_short(request):
+    """A random model never ends a reply by itself."""
+    if request.get("options") is None or isinstance(request["options"], dict):
+        request["options"] = (request.get("options") or {}) | {"num_predict": 2}
+    for name in ("max_tokens", "max_completion_tokens", "max_output_tokens"):
+        if request.get(name) in (None, 600, 2**70):
+            request[name] = 2
+    return request
