@@ -69,9 +69,10 @@ class Constraint:
 class Matcher:
     """One reply's place in a grammar. Once it has failed, it allows nothing."""
 
-    def __init__(self, start: LLMatcher, end_tokens: frozenset[int]) -> None:
+    def __init__(self, start: LLMatcher, tokenizer: LLTokenizer) -> None:
+        self.tokenizer = tokenizer
         self._start = start
-        self._end_tokens = end_tokens
+        self._end_tokens = frozenset(tokenizer.eos_tokens)
         self.reset()
 
     def reset(self) -> None:
@@ -90,6 +91,10 @@ class Matcher:
     def forced(self) -> list[int]:
         """The tokens of the text that must come next."""
         return self._state.compute_ff_tokens()
+
+    def forced_bytes(self) -> bytes:
+        """The text that must come next, even where its last token is still open."""
+        return self._state.compute_ff_bytes()
 
     def allowed_prefix(self, tokens: Sequence[int]) -> int:
         """How many of `tokens` could be committed, one after another."""
@@ -136,7 +141,8 @@ class Grammars:
         """A fresh matcher for `frame`, in which `@answer` stands for `constraint`."""
         if constraint is None and frame is None:
             return None
-        return Matcher(self._compiled(constraint and constraint.lark, frame), self._end_tokens)
+        start = self._compiled(constraint and constraint.lark, frame)
+        return Matcher(start, self._load_tokenizer())
 
     def _compile(self, answer: str | None, frame: str | None) -> LLMatcher:
         parts = {"frame": frame and _with_checked_schemas(frame), "answer": answer}

@@ -237,6 +237,7 @@ def test_matchers_share_no_state(build, encode):
 def test_forced_text_and_look_ahead_change_nothing(build, encode, tokenizer):
     matcher = build(regex="12345[67]")
     assert tokenizer.decode(matcher.forced()) == "12345"
+    assert matcher.forced_bytes() == b"12345"
     assert allowed(matcher, encode("12345")) == {*encode("6"), *encode("7")}
     assert matcher.allowed_prefix([*encode("12"), *encode("9")]) == len(encode("12"))
     assert tokenizer.decode(matcher.forced()) == "12345"
