@@ -1,7 +1,6 @@
 """From messages to a prompt, for a model with a chat template."""
 
 from collections.abc import Mapping, Sequence
-from os.path import commonprefix
 from typing import Any
 
 from mlxrt.errors import InvalidArgument
@@ -104,7 +103,10 @@ class ChatEncoder:
     def _generation_prompt(self, options: dict[str, Any]) -> str:
         bare = self._template.probe([ASKED], **options)
         cued = self._template.probe([ASKED], add_generation_prompt=True, **options)
-        return cued[len(commonprefix([bare, cued])) :]
+        shared = next(
+            (i for i, (a, b) in enumerate(zip(bare, cued, strict=False)) if a != b), len(bare)
+        )
+        return cued[shared:]
 
     def _boundaries(self, tokens: list[int], cue: str) -> tuple[int, ...]:
         last = len(tokens) - len(self._vocabulary.encode(cue, escaped=True))

@@ -9,7 +9,6 @@ from mlxrt.text.schemas import Schema, alternatives, listed_values, to_json
 from mlxrt.text.vocabulary import Vocabulary
 
 _ANYTHING = "/(?s:.*)/"
-_SPACING = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 _OBJECT_KEYWORDS = {"type", "properties", "required", "additionalProperties"}
 _STRING_KEYWORDS = {"type", "minLength", "maxLength", "pattern"}
 # Keywords that narrow a value. Any other is an annotation.
@@ -37,6 +36,7 @@ class _Frame:
         self._layout = layout
         self._vocabulary = vocabulary
         self._rules: list[str] = []
+        self._gemma_rules: dict[object, str] = {}  # or recursive schemas multiply
 
     def lark(self) -> str:
         layout, thinking = self._layout, self._layout.thinking
@@ -51,25 +51,28 @@ class _Frame:
                 thought = f"({self._literal(thinking.open)} {thought})?"
         return "\n".join([f"start: {thought} {_either(bodies)}", *self._rules, ""])
 
-    def _rule(self, body: str, *, name: str = "rule", attributes: str = "") -> str:
+    def _rule(self, body: str, name: str = "rule") -> str:
         name = f"{name}_{len(self._rules)}"
-        self._rules.append(f"{name}{attributes}: {body}")
+        self._rules.append(f"{name}: {body}")
         return name
 
     def _literal(self, text: str) -> str:
         controls = self._vocabulary.controls
-        pieces = self._vocabulary.split(text)
+        # The lexer never backtracks, so a separator must not be the start of a longer lexeme.
+        pieces = [p for run in self._vocabulary.split(text) for p in re.split("^(\n)", run) if p]
         return " ".join(f"<[{controls[p]}]>" if p in controls else to_json(p) for p in pieces)
 
     def _text_then(self, end: str, shape: str = _ANYTHING, padding: str = "") -> str:
         """Text of some shape, then `end`. The parser goes by spelling, so the text excludes it."""
         pieces = self._vocabulary.split(end)
-        marker = end.strip() if pieces[0] in self._vocabulary.controls else pieces[0].strip()
-        text = self._rule(f"{shape} & ~({_ANYTHING} {to_json(marker)} {_ANYTHING})", name="TEXT")
-        # One lexeme with the plain text that follows, or a greedy lexer would run past its end.
+        # Plain text after it joins its lexeme, or a greedy lexer would run past the end.
         plain = "" if pieces[0] in self._vocabulary.controls else pieces.pop(0)
-        tail = to_json(padding + plain) if padding + plain else ""
-        return f"{self._rule(f'{text} {tail}', name='TEXT')} {self._literal(''.join(pieces))}"
+        text = self._rule(f"{shape} & ~({_ANYTHING} {to_json(end.strip())} {_ANYTHING})", "TEXT")
+        if padding:  # A model that leaves it out must still be able to close the value.
+            padding = to_json(padding)
+            text = f"({text} {padding} | {text} & ~({_ANYTHING} {padding}))"
+        lexeme = self._rule(f"{text} {to_json(plain)}", "TEXT")
+        return f"{lexeme} {self._literal(''.join(pieces))}"
 
     def _calls(self, calls: CallFormat) -> str:
         if not calls.openings:
@@ -102,7 +105,7 @@ class _Frame:
 
     def _json(self, schema: Schema, root: Schema) -> str:
         definitions = {key: root[key] for key in ("$defs", "definitions") if key in root}
-        return self._rule(f"%json {to_json(definitions | schema | {'x-guidance': _SPACING})}")
+        return self._rule(f"%json {to_json(definitions | schema)}")
 
     def _tags(self, tags: Tags, schema: Schema, root: Schema) -> str:
         _require_only(_OBJECT_KEYWORDS, schema)
@@ -110,7 +113,7 @@ class _Frame:
         for key, value, required in _members(schema):
             options = [self._tag(tags, key, branch, root) for branch in alternatives(value, root)]
             members.append(_either(options) + ("" if required else "?"))
-        return " ".join(members) or '""'
+        return " ".join(members) or r'"\n"?'
 
     def _tag(self, tags: Tags, key: str, schema: Schema, root: Schema) -> str:
         def opening(string: bool) -> str:
@@ -127,8 +130,10 @@ class _Frame:
         return f"{opening(True)} {self._text_then(tags.close, _shape(schema), tags.padding)}"
 
     def _gemma(self, schema: Any, root: Schema, depth: int) -> str:
-        branches = alternatives(schema, root)
-        return self._rule(" | ".join(self._gemma_value(one, root, depth) for one in branches))
+        if (key := (to_json(schema), id(root), depth)) not in self._gemma_rules:
+            values = [self._gemma_value(one, root, depth) for one in alternatives(schema, root)]
+            self._gemma_rules[key] = self._rule(" | ".join(values))
+        return self._gemma_rules[key]
 
     def _gemma_value(self, schema: Schema, root: Schema, depth: int) -> str:
         """Gemma's own spelling for plain schemas. The parser also reads JSON, for the others."""
@@ -148,9 +153,9 @@ class _Frame:
         return self._json(schema, root)
 
     def _gemma_members(self, schema: Schema, root: Schema, depth: int) -> str:
-        # Built from the last member back: what may follow `{`, and what may follow a member.
+        # Gemma sorts keys. From the last back: what may follow `{`, and what may follow a member.
         first = rest = '""'
-        for key, value, required in reversed(_members(schema)):
+        for key, value, required in sorted(_members(schema), key=lambda m: m[0].lower())[::-1]:
             spelt = key if re.fullmatch(r"[\w.$-]+", key) else to_json(key)
             member = f"{to_json(spelt + ':')} {self._gemma(value, root, depth + 1)} {rest}"
             first = self._rule(member if required else f"{member} | {first}")

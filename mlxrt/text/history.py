@@ -12,7 +12,7 @@ History = Sequence[Message]
 
 
 def link_results(messages: History) -> Iterator[Message]:
-    """Put each result after its call, with the call's id and name. One with no call is user text."""
+    """Order results as their calls, with those ids and names. One with no call is user text."""
     previous = Message("user")
     for is_result, run in groupby(messages, lambda message: message.role == "tool"):
         if is_result:
@@ -25,20 +25,22 @@ def link_results(messages: History) -> Iterator[Message]:
             yield (previous := message)
 
 
-def _link(caller: Message, results: list[Message]) -> Iterator[Message]:
-    ids = {call.id for call in caller.calls}
-    named: dict[str, Message] = {}
-    unnamed = []
-    for result in results:
-        if result.call_id not in ids or named.setdefault(result.call_id, result) is not result:
-            unnamed.append(result)
-    # Images reach the model in the caller's order, so results that hold some cannot move.
-    if any(len(result.texts) > 1 for result in results):
-        named, unnamed = {}, results
-    for call in caller.calls:
-        if answer := named.pop(call.id, None) or (unnamed.pop(0) if unnamed else None):
-            yield replace(answer, call_id=call.id, name=call.name)
-    yield from map(_result_as_text, unnamed)
+def _link(caller: Message, results: list[Message]) -> list[Message]:
+    calls = caller.calls
+    place_of = {call.id: place for place, call in enumerate(calls)}
+    places = [place_of.pop(result.call_id, None) for result in results]
+    spare = iter(sorted(set(range(len(calls))) - set(places)))
+    linked = []
+    for place, result in zip(places, results, strict=True):
+        place = next(spare, len(calls)) if place is None else place
+        if place == len(calls):
+            linked.append((place, _result_as_text(result)))
+        else:
+            linked.append((place, replace(result, call_id=calls[place].id, name=calls[place].name)))
+    # Images reach the model in the order they were given, so results that hold some cannot move.
+    if all(len(result.texts) == 1 for result in results):
+        linked.sort(key=lambda entry: entry[0])
+    return [result for _, result in linked]
 
 
 def describe_tools(messages: History, tools: Sequence[Tool], calls: CallFormat) -> list[Message]:
@@ -95,18 +97,20 @@ def place_system(messages: History, *, first: bool, later: bool) -> list[Message
     ]
     if count == 0:
         return rest
-    return [replace(_joined(messages[:count]), role="system" if first else "user"), *rest]
+    return [replace(_joined(messages[:count]), role="system" if first and rest else "user"), *rest]
 
 
 def alternating(messages: History) -> list[Message]:
-    """Start with a user's turn, and never give one side two turns running."""
+    """Start with a user's turn, drop empty replies, and never give one side two turns running."""
+    messages = [*(m for m in messages[:-1] if m != Message("assistant")), messages[-1]]
     turns: list[Message] = []
-    for role, run in groupby(messages, lambda message: message.role):
+    for role, group in groupby(messages, lambda message: message.role):
+        run = list(group)
         if role == "user" and turns and turns[-1].role == "tool":
             turns.append(Message("assistant", ("…",)))
-        turns += run if role == "tool" else [_joined(list(run))]
+        turns += run if role == "tool" else [_joined(run)]
     start = int(turns[0].role == "system")
-    if start == len(turns) or turns[start].role != "user":
+    if turns[start].role != "user":
         turns.insert(start, Message("user"))
     return turns
 

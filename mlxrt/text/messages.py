@@ -15,6 +15,7 @@ from mlxrt.text.vocabulary import check_unicode
 Escape = Callable[[str], str]
 Tool = dict[str, Any]  # the "function" object of an OpenAI tool
 
+_MAX_DEPTH = 100
 _ROLES = {
     "system": "system",
     "developer": "system",
@@ -159,6 +160,7 @@ def plain(value: object, where: str) -> Any:
     try:
         text = to_json(value)
         copy = json.loads(text)
+        _check_depth(copy, _MAX_DEPTH)
     except (TypeError, ValueError, RecursionError) as error:
         raise InvalidArgument(f"{where} must be JSON data: {error}") from None
     check_unicode(text, where)
@@ -171,6 +173,14 @@ def escaped(value: Any, escape: Escape) -> Any:
     if isinstance(value, list):
         return [escaped(item, escape) for item in value]
     return escape(value) if isinstance(value, str) else value
+
+
+def _check_depth(value: object, left: int) -> None:
+    if left < 0:
+        raise ValueError(f"it is nested over {_MAX_DEPTH} deep")
+    if isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            _check_depth(item, left - 1)
 
 
 def _arguments(arguments: object, where: str) -> dict[str, Any]:

@@ -124,8 +124,9 @@ class Parser:
             is_call = name in self._layout.tools or start[0] != "{"
             if is_call and (yield from self._call(calls, name)):
                 return (yield from self._after_call(calls))
-            if is_call and self._cut and not (yield from scanner.more()):
-                return None  # Half a call is not an answer.
+            if is_call and self._cut and scanner.ended:
+                scanner.take(len(scanner.text))  # Half a call is not an answer.
+                return None
         else:
             scanner.take(len(start))
         if (yield from self._block(calls, start)):
@@ -149,13 +150,7 @@ class Parser:
         if isinstance(calls.arguments, Tags):
             parameters = self._layout.tools.get(name, {})
             whole = yield from read_tags(scanner, write, calls.arguments, parameters)
-            if whole and not (yield from scanner.ahead(_pieces(calls.closing))):
-                # The closing is missing. Trust the call only if the model chose to end here.
-                yield from scanner.skip_spaces()
-                ended = not scanner.text and not self._cut and name in self._layout.tools
-                whole = ended or bool(fragments[1:] and (yield from scanner.ahead(calls.starts)))
-                if self._cut and scanner.ended:
-                    scanner.take(len(scanner.text))
+            whole = whole and (yield from self._tags_end(calls, name))
         else:
             whole = yield from read_object(scanner, write, gemma=calls.arguments == "gemma")
         text = "".join(fragments) + "}"
@@ -167,6 +162,15 @@ class Parser:
             write("}")
             listener.on_call(ToolCall(call_id, name, arguments, text))
         return whole
+
+    def _tags_end(self, calls: CallFormat, name: str) -> Reading[bool]:
+        """Tags have no last brace: they end at a closing, another call or the end of turn."""
+        scanner = self._scanner
+        if (yield from scanner.ahead([*_pieces(calls.closing), *calls.starts])):
+            return True
+        return (
+            scanner.ended and not (scanner.text.strip() or self._cut) and name in self._layout.tools
+        )
 
     def _block(self, calls: CallFormat, start: str) -> Reading[bool]:
         """Read on to the end marker and parse it all at once, if the format has a way to."""

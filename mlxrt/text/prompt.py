@@ -19,4 +19,4 @@ class Prompt:
 
     def frame(self, constrained: bool) -> str | None:
         """Lark for the whole reply, if it needs any. `@answer` is the user's grammar."""
-        return self.vocabulary and build_frame(self.layout, self.vocabulary, constrained)
+        return build_frame(self.layout, self.vocabulary, constrained) if self.vocabulary else None

@@ -15,7 +15,7 @@ _TYPE_NAMES = {
     dict: "object",
     type(None): "null",
 }
-_MAX_DEPTH = 8
+_MAX_BRANCHES = 256
 
 
 def to_json(value: object) -> str:
@@ -32,24 +32,31 @@ def from_json(text: str) -> Any:
     return value
 
 
-def alternatives(schema: object, root: Schema, depth: int = 0) -> list[Schema]:
+def alternatives(schema: object, root: Schema) -> list[Schema]:
     """A schema as branches of at most one type each, with local references followed."""
-    if not isinstance(schema, dict):
-        return [{}]
-    if depth > _MAX_DEPTH:
-        return [schema]
-    rest = dict(schema)
+    whole: Schema = schema if isinstance(schema, dict) else {}
+    leaves, waiting, budget = [], [whole], _MAX_BRANCHES
+    while waiting:
+        rest = dict(waiting.pop())
+        branches = _pop_branches(rest, root)
+        if branches is None:
+            leaves.append(rest)
+            continue
+        if (budget := budget - len(branches)) < 0:  # References can go round in a circle.
+            return [whole]
+        waiting += [rest | one if isinstance(one, dict) else rest for one in reversed(branches)]
+    return leaves
+
+
+def _pop_branches(schema: Schema, root: Schema) -> list[Any] | None:
     if (target := _target(schema.get("$ref"), root)) is not None:
-        del rest["$ref"]
-        branches = [target]
-    elif isinstance(schema.get("anyOf"), list):
-        branches = rest.pop("anyOf")
-    elif isinstance(schema.get("type"), list):
-        branches = [{"type": name} for name in rest.pop("type")]
-    else:
-        return [schema]
-    merged = [rest | branch if isinstance(branch, dict) else rest for branch in branches]
-    return [leaf for branch in merged for leaf in alternatives(branch, root, depth + 1)]
+        del schema["$ref"]
+        return [target]
+    if isinstance(schema.get("anyOf"), list):
+        return list(schema.pop("anyOf"))
+    if isinstance(schema.get("type"), list):
+        return [{"type": name} for name in schema.pop("type")]
+    return None
 
 
 def types_of(key: str, parameters: Schema) -> set[str]:

@@ -94,7 +94,7 @@ class Vocabulary:
 
     def _spell(self, token: int) -> bytes:
         known = 0 <= token < self.size
-        piece: str = known and self._tokenizer.convert_ids_to_tokens(token) or ""
+        piece: str = (known and self._tokenizer.convert_ids_to_tokens(token)) or ""
         if self._byte_level and all(character in _BYTE_OF_CHARACTER for character in piece):
             return bytes(_BYTE_OF_CHARACTER[character] for character in piece)
         if byte := _BYTE_FALLBACK.fullmatch(piece):

@@ -1,0 +1,29 @@
+"""Tools through the public interface, on a real model that was never trained to use them."""
+
+import jsonschema
+
+import mlxrt
+from tests.text.support import says, tool
+from tests.tiny import SMOL
+
+WEATHER = tool("weather", ["city"], city={"type": "string", "maxLength": 20})
+REPORT = tool("report", ["degrees"], degrees={"type": "integer", "minimum": -50, "maximum": 50})
+
+
+def test_a_two_step_tool_loop():
+    tools = {one["function"]["name"]: one for one in (WEATHER, REPORT)}
+    options = {"tools": list(tools.values()), "parallel_tool_calls": False, "temperature": 0}
+    messages = [says("user", "What is the weather in Paris?")]
+    with mlxrt.load(SMOL, progress=False) as model:
+        replies = []
+        for _ in range(2):
+            reply = model.generate(messages, tool_choice="required", max_tokens=80, **options)
+            assert (reply.finish_reason, reply.text) == ("tool_calls", "")
+            (call,) = reply.tool_calls
+            jsonschema.validate(call.arguments, tools[call.name]["function"]["parameters"])
+            messages += [reply.message, says("tool", "21 degrees", tool_call_id=call.id)]
+            replies.append(reply)
+    first, second = replies
+    assert first.tool_calls[0].name == "weather"
+    assert "Paris" in first.tool_calls[0].arguments["city"]
+    assert second.usage.cached_tokens >= first.usage.prompt_tokens
