@@ -71,6 +71,10 @@ class GenerationError(MlxrtError):
     """A request failed while it ran. No other request was harmed."""
 
 
+class EngineFailure(MlxrtError):
+    """The model can serve nothing more, as when one of its ranks has died."""
+
+
 class StorageError(MlxrtError):
     """A saved chat or session could not be written or read."""
 

@@ -1,0 +1,1 @@
+"""Sessions, the packed step, and the loop that schedules requests onto it."""

@@ -1,0 +1,107 @@
+"""The keywords that a request takes, and their checks."""
+
+import difflib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields
+from numbers import Integral
+from typing import Any
+
+from mlxrt.engine.scheduler import PRIORITIES
+from mlxrt.errors import InvalidArgument
+from mlxrt.sampling.settings import Sampling
+
+MAX_TOP_LOGPROBS = 20
+_SWITCHES = (
+    "ignore_eos",
+    "raw",
+    "parallel_tool_calls",
+    "continue_final_message",
+    "image_splitting",
+)
+
+
+@dataclass(frozen=True)
+class Options:
+    sampling: Sampling
+    max_tokens: int | None = None
+    stop: tuple[str, ...] = ()
+    ignore_eos: bool = False
+    priority: str = "default"
+    logprobs: int | None = None
+    prompt_logprobs: int | None = None
+    # The prompt
+    raw: bool = False
+    tools: Sequence[Mapping[str, Any]] | None = None
+    tool_choice: str | Mapping[str, Any] | None = None
+    parallel_tool_calls: bool = True
+    reasoning: bool | str | None = None
+    continue_final_message: bool = False
+    chat_template_kwargs: Mapping[str, Any] | None = None
+    images: Sequence[object] = ()
+    image_splitting: bool = True
+    # The grammar
+    schema: Any = None
+    regex: str | None = None
+    grammar: str | None = None
+    choices: Sequence[str] | None = None
+    # Speculation
+    speculation: str | None = None
+    min_exactness: Any = None
+    certificate: str | None = None
+
+    @classmethod
+    def of(cls, keywords: Mapping[str, Any]) -> "Options":
+        """Check a caller's keywords. `None` means not given."""
+        own, sampling = {each.name for each in fields(cls)}, [f.name for f in fields(Sampling)]
+        for name in keywords:
+            if name not in own and name not in sampling:
+                close = difflib.get_close_matches(name, [*own, *sampling], n=1)
+                hint = f"; did you mean {close[0]}?" if close else ""
+                raise InvalidArgument(f"unknown option {name!r}{hint}")
+        given = {name: value for name, value in keywords.items() if value is not None}
+        base = given.pop("sampling", Sampling())
+        if not isinstance(base, Sampling):
+            raise InvalidArgument("sampling must be an mlxrt.Sampling")
+        settings = {name: given.pop(name, getattr(base, name)) for name in sampling}
+        return cls(Sampling(**settings), **{key: _checked(key, given[key]) for key in given})
+
+
+def checked_count(name: str, value: object, low: int = 0, high: int | None = None) -> int:
+    if not isinstance(value, bool) and isinstance(value, Integral):
+        count = int(value)
+        if low <= count and (high is None or count <= high):
+            return count
+    bounds = f"of at least {low}" if high is None else f"from {low} to {high}"
+    raise InvalidArgument(f"{name} must be a whole number {bounds}, not {value!r:.40}")
+
+
+def checked_tokens(tokens: object, vocab_size: int) -> list[int]:
+    """Token ids as plain ints. One outside the vocabulary would crash MLX."""
+    if hasattr(tokens, "tolist"):
+        tokens = tokens.tolist()
+    if isinstance(tokens, str | bytes) or not isinstance(tokens, Sequence):
+        raise InvalidArgument(f"expected a list of token ids, not {type(tokens).__name__}")
+    if all(type(token) is int and 0 <= token < vocab_size for token in tokens):
+        return list(tokens)
+    return [checked_count("a token id", token, 0, vocab_size - 1) for token in tokens]
+
+
+def _checked(name: str, value: Any) -> Any:
+    if name in _SWITCHES and not isinstance(value, bool):
+        raise InvalidArgument(f"{name} must be True or False, not {value!r:.40}")
+    if name == "priority" and value not in PRIORITIES:
+        raise InvalidArgument(f"priority must be one of {', '.join(PRIORITIES)}, not {value!r:.40}")
+    if name == "max_tokens":
+        return checked_count(name, value)
+    if name in ("logprobs", "prompt_logprobs"):
+        if isinstance(value, bool):
+            return 0 if value else None
+        return checked_count(name, value, 0, MAX_TOP_LOGPROBS)
+    if name == "images":
+        return tuple(value) if isinstance(value, list | tuple) else (value,)
+    if name == "stop":
+        stops = (value,) if isinstance(value, str) else value
+        if not isinstance(stops, list | tuple) or not all(isinstance(s, str) and s for s in stops):
+            raise InvalidArgument("stop must be a non-empty string or a list of them")
+        return tuple(stops)
+    return value

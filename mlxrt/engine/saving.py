@@ -1,0 +1,135 @@
+"""Sessions and a chat's KV, to and from files. KV that does not match the model is recomputed."""
+
+import hashlib
+import json
+from collections.abc import Callable
+from pathlib import Path
+
+import mlx.core as mx
+import numpy as np
+
+from mlxrt.engine.client import Client
+from mlxrt.engine.loop import Engine
+from mlxrt.engine.options import checked_tokens
+from mlxrt.engine.sessions import HeldSession
+from mlxrt.engine.spans import Span, SpanInsert
+from mlxrt.engine.state import Logits, SessionState
+from mlxrt.errors import ContextOverflow, StorageError
+from mlxrt.kv.files import Contents, StoredFile
+from mlxrt.kv.prefix import Keys
+from mlxrt.sampling.grammar import Constraint
+
+
+def save_session(client: Client, open_state: Callable[[], HeldSession], path: Path) -> None:
+    def gather(engine: Engine) -> Contents:
+        state = open_state()
+        engine.sessions.refresh(state)
+        contents = Contents(
+            {"reply_start": state.reply_start, "grammar": state.grammar, "spans": []},
+            {"tokens": np.array(state.tokens, np.int32)},
+        )
+        for index, insert in enumerate(state.inserts):
+            assert isinstance(insert, SpanInsert)
+            arrays = insert.arrays()
+            contents.tensors |= {f"span.{index}.{name}": array for name, array in arrays.items()}
+            place = [insert.start, insert.end, insert.bidirectional, list(arrays)]
+            contents.record["spans"].append(place)
+        if state.logits and engine.store.exportable:
+            logits = state.logits.batch[state.logits.row]
+            contents.tensors["logits"] = np.array(logits.astype(mx.float32))
+            contents.add_cache(engine.store, state.cache, client.identity)
+        return contents
+
+    contents = client.call(gather)
+    contents.record["vocabulary"] = _vocabulary(client, contents.tensors["tokens"].tolist())
+    contents.write(path, "session")
+
+
+def load_session(client: Client, path: Path) -> HeldSession:
+    file = StoredFile(path, "session")
+    record, tokens = file.record, file.tensor("tokens").tolist()
+    if record["vocabulary"] != _vocabulary(client, tokens):
+        raise StorageError(f"{path} holds another tokenizer's tokens: open it with that model")
+    if len(checked_tokens(tokens, client.vocab_size)) > client.context_length:
+        raise ContextOverflow(len(tokens), client.context_length)
+    inserts = [_span(file, index, *place) for index, place in enumerate(record["spans"])]
+    grammar = record["grammar"]
+    matcher = client.grammars.matcher(Constraint(grammar), None) if grammar else None
+
+    def restore(engine: Engine) -> HeldSession:
+        for insert in inserts:
+            engine.packed.check_span(insert.span())
+        state = engine.sessions.open(tokens, inserts)
+        state.reply_start, state.grammar, state.matcher = record["reply_start"], grammar, matcher
+        if _restore_cache(engine, client, file, state):
+            try:
+                state.logits = Logits(mx.array(file.tensor("logits"))[None], 0)
+            except StorageError:
+                state.logits = None
+            engine.memory.park(state)
+        return state
+
+    return client.call(restore)
+
+
+def add_prefix(client: Client, contents: Contents, keys: Keys) -> None:
+    """Add as much KV for `keys` as the prefix cache still has."""
+
+    def gather(engine: Engine) -> None:
+        engine.pause()
+        common, source = engine.prefixes.closest(keys)
+        if source is None or not engine.store.exportable:
+            return
+        cache = source.cache
+        if cache.length > common + 1:  # more than an end token: another conversation's turns
+            if engine.memory.budget.free < cache.nbytes or not (length := cache.reusable(common)):
+                return
+            cache = engine.store.fork(cache, length)
+        contents.tensors["keys"] = source.keys()[: cache.length]
+        contents.add_cache(engine.store, cache, client.identity)
+        if cache is not source.cache:
+            engine.store.release(cache)
+
+    client.call(gather)
+
+
+def load_prefix(client: Client, file: StoredFile) -> Keys | None:
+    """Put the file's KV, if it is this model's and is whole, into the prefix cache."""
+    try:
+        keys = file.tensor("keys")
+    except StorageError:
+        return None
+
+    def restore(engine: Engine) -> None:
+        state = SessionState(keys.tolist(), engine.store.new())
+        _restore_cache(engine, client, file, state)
+        engine.prefixes.keep(state)
+
+    client.call(restore)
+    return keys
+
+
+def _restore_cache(engine: Engine, client: Client, file: StoredFile, state: SessionState) -> bool:
+    if not file.has_cache(client.identity):
+        return False
+    if engine.memory.reserve(state, 0, extra=file.nbytes) and (cache := file.cache(engine.store)):
+        engine.memory.replace_cache(state, cache)
+        return True
+    engine.memory.drop(state)
+    return False
+
+
+def _span(
+    file: StoredFile, index: int, start: int, end: int, bidirectional: bool, names: list[str]
+) -> SpanInsert:
+    arrays = {name: file.tensor(f"span.{index}.{name}") for name in names}
+    embeddings, positions = arrays.pop("embeddings"), arrays.pop("positions", None)
+    additions = {int(layer): array for layer, array in arrays.items()}
+    return SpanInsert(Span(start, end, embeddings, bidirectional, positions, additions))
+
+
+def _vocabulary(client: Client, tokens: list[int]) -> str:
+    """A hash of what these ids mean, so that another tokenizer never reads them as other text."""
+    tokenizer = client.codec.hf_tokenizer
+    pieces = [tokenizer.convert_ids_to_tokens(token) for token in sorted(set(tokens))]
+    return hashlib.sha256(json.dumps(pieces).encode()).hexdigest()[:32]

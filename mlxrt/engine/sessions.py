@@ -1,0 +1,236 @@
+"""Prefill, decode, fork and rewind for the sessions that callers hold. On the owning thread."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from mlxrt.engine.memory import MARGIN, Memory
+from mlxrt.engine.pacing import MAX_CHUNK
+from mlxrt.engine.state import SessionState
+from mlxrt.engine.step import Feed, Stepper
+from mlxrt.errors import OutOfMemory
+from mlxrt.kv.store import Store
+from mlxrt.sampling.grammar import Matcher
+from mlxrt.sampling.pool import SamplerPool
+from mlxrt.sampling.sampler import Sampler
+from mlxrt.sampling.settings import Sampling
+from mlxrt.vision.insert import Insert
+
+IDLE_STEPS = 8  # a session that sat out this many passes leaves the shared slabs
+
+
+@dataclass(eq=False)
+class HeldSession(SessionState):
+    """A caller's session. Its sampler and matcher follow from `tokens[reply_start:]`."""
+
+    reply_start: int = 0
+    sampler: Sampler | None = None
+    matcher: Matcher | None = None  # at the start of the grammar
+    grammar: str | None = None  # what the matcher was compiled from
+    closed: bool = False
+
+
+@dataclass(frozen=True)
+class _Row:
+    session: HeldSession
+    sampler: Sampler
+
+
+class Sessions:
+    def __init__(self, store: Store, memory: Memory, stepper: Stepper, pool: SamplerPool) -> None:
+        self._store = store
+        self._memory = memory
+        self._stepper = stepper
+        self._pool = pool
+        self._open: dict[HeldSession, None] = {}  # least recently used first
+        self._active: dict[HeldSession, int] = {}  # not parked, and the pass that each was last in
+        self._in_use: set[HeldSession] = set()
+
+    def __len__(self) -> int:
+        return len(self._open)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(session.claim for session in self._open if session not in self._in_use)
+
+    def evict(self) -> None:
+        self._stepper.settle()
+        session = next(each for each in self._open if each.claim and each not in self._in_use)
+        self._active.pop(session, None)
+        self._memory.drop(session)
+
+    def open(self, tokens: Sequence[int] = (), inserts: Sequence[Insert] = ()) -> HeldSession:
+        session = HeldSession(list(tokens), self._store.new(), list(inserts))
+        self._open[session] = None
+        return session
+
+    def prefill(self, chunks: Mapping[HeldSession, tuple[list[int], list[Insert]]]) -> None:
+        with self._using(list(chunks)):
+            for session, (tokens, inserts) in chunks.items():
+                session.tokens += tokens
+                session.inserts += inserts
+            self._catch_up(list(chunks))
+        for session in chunks:
+            self.restart_reply(session, len(session.tokens))
+            self._memory.snapshot(session)
+
+    def decode(self, settings: Mapping[HeldSession, Sampling]) -> list[int]:
+        sessions = list(settings)
+        with self._using(sessions):
+            self._catch_up(sessions)
+            self._reserve(sessions, ahead=1)
+            context = max(len(session.tokens) for session in sessions) + 1
+            rows = [_Row(each, self._sampler(each, settings[each])) for each in sessions]
+            with self._scratch(self._memory.step_bytes(len(rows), len(rows), context)):
+                drawn = self._stepper.step(rows).drawn
+            if error := next((each.error for each in drawn if each.error), None):
+                raise error
+            for row, each in zip(rows, drawn, strict=True):
+                row.session.tokens.append(each.token)
+                row.sampler.commit(each.token)
+        return [each.token for each in drawn]
+
+    def refresh(self, session: HeldSession) -> None:
+        """Have the session's KV and logits ready and evaluated."""
+        with self._using([session]):
+            self._catch_up([session])
+            self._stepper.settle()
+
+    def fork(self, parent: HeldSession) -> HeldSession:
+        self.refresh(parent)
+        child = self.open(parent.tokens, parent.inserts)
+        try:
+            with self._using([parent, child]):
+                self._reserve([child], extra=self._memory.snapshot_bytes(parent.cache))
+                cache = self._store.fork(parent.cache, parent.cache.length)
+                self._memory.replace_cache(child, cache)
+        except BaseException:
+            self.close(child)
+            raise
+        child.logits, child.reply_start = parent.logits, parent.reply_start
+        child.matcher, child.grammar = parent.matcher, parent.grammar
+        child.sampler = parent.sampler and parent.sampler.fork()
+        return child
+
+    def rewind(self, session: HeldSession, count: int) -> None:
+        with self._using([session]):
+            self._stepper.settle()
+            self._truncate(session, len(session.tokens) - count)
+            self._catch_up([session])
+        self.restart_reply(session, min(session.reply_start, len(session.tokens)))
+
+    def restart_reply(self, session: HeldSession, start: int) -> None:
+        session.reply_start = start
+        if session.sampler:
+            self._pool.give_back(session.sampler)
+            session.sampler = None
+
+    def close(self, session: HeldSession) -> None:
+        if not session.closed:
+            self._stepper.settle()
+            self.restart_reply(session, 0)
+            self._memory.drop(session)
+            self._store.release(session.cache)
+            session.closed = True
+            self._active.pop(session, None)
+            del self._open[session]
+
+    def close_all(self) -> None:
+        for session in list(self._open):
+            self.close(session)
+
+    def park_idle(self) -> None:
+        now = self._stepper.passes
+        for session in [each for each, last in self._active.items() if now - last >= IDLE_STEPS]:
+            self._stepper.settle()
+            self._memory.park(session)
+            del self._active[session]
+
+    def drop_active(self) -> None:
+        """After a fault: a parked session cannot have been touched, but any other may."""
+        self._memory.discard(list(self._active))
+
+    @contextmanager
+    def _using(self, sessions: list[HeldSession]) -> Iterator[None]:
+        """Keep these sessions from eviction, and put their tokens back if the work fails."""
+        before = [(each.tokens, len(each.tokens), list(each.inserts)) for each in sessions]
+        self._in_use.update(sessions)
+        for session in sessions:
+            self._open[session] = self._open.pop(session)
+            self._active[session] = self._stepper.passes
+        try:
+            yield
+        except BaseException:
+            for session, (tokens, length, inserts) in zip(sessions, before, strict=True):
+                session.tokens, session.inserts, session.sampler = tokens[:length], inserts, None
+                if session.backlog:
+                    session.logits = None
+            raise
+        finally:
+            self._in_use.clear()
+        self._active.update(dict.fromkeys(sessions, self._stepper.passes))
+        self.park_idle()
+
+    def _truncate(self, session: HeldSession, length: int) -> None:
+        session.tokens, session.logits = session.tokens[:length], None
+        session.inserts = [insert for insert in session.inserts if insert.start < length]
+
+    def _catch_up(self, sessions: list[HeldSession]) -> None:
+        """Feed what the caches lack: in one pass, unless it is too long for one."""
+        stale = [each for each in sessions if each.backlog or (each.tokens and not each.logits)]
+        for session in sessions:
+            if session.backlog < 0 or (session in stale and not session.backlog):
+                # Cached KV has no logits, so the last token is fed again.
+                length = session.reusable(session.cache, max(len(session.tokens) - 1, 0))
+                self._store.cut(session.cache, length)
+        self._reserve(stale)
+        while stale := [session for session in stale if session.backlog]:
+            context = max(len(session.tokens) for session in stale)
+            spans = max((i.scratch_bytes for each in stale for i in each.inserts), default=0)
+            feeds = self._fitting_feeds(stale, context, spans)
+            size = self._memory.step_bytes(sum(feed.count for feed in feeds), len(feeds), context)
+            with self._scratch(size + spans):
+                self._stepper.step([], feeds)
+                self._stepper.settle()
+
+    def _fitting_feeds(self, sessions: list[HeldSession], context: int, spans: int) -> list[Feed]:
+        room, limit = self._memory.budget.obtainable + self._memory.scratch - spans, MAX_CHUNK
+        while True:
+            feeds = [Feed(session, session.chunk(limit)) for session in sessions]
+            tokens = sum(feed.count for feed in feeds)
+            if limit == 1 or self._memory.step_bytes(tokens, len(feeds), context) <= room:
+                return sorted(feeds, key=lambda feed: feed.count > 1)
+            limit //= 2
+
+    def _reserve(self, sessions: list[HeldSession], ahead: int = 0, extra: int = 0) -> None:
+        reserve = self._memory.reserve
+        for session in sessions:
+            length = len(session.tokens) + ahead
+            if length > session.reserved and not (
+                reserve(session, length + MARGIN, extra) or reserve(session, length, extra)
+            ):
+                available = self._memory.budget.obtainable + session.claim
+                needed = self._memory.session_bytes(length) + extra
+                raise OutOfMemory(f"a session of {length} tokens", needed, available)
+
+    @contextmanager
+    def _scratch(self, nbytes: int) -> Iterator[None]:
+        before = self._memory.scratch
+        if not self._memory.set_scratch(max(nbytes, before)):
+            raise OutOfMemory("this step", nbytes, self._memory.budget.obtainable + before)
+        try:
+            yield
+        finally:
+            self._memory.set_scratch(before)
+
+    def _sampler(self, session: HeldSession, settings: Sampling) -> Sampler:
+        if session.sampler is None or session.sampler.settings != settings:
+            self.restart_reply(session, session.reply_start)
+            sampler = self._pool.take(settings)
+            sampler.begin(
+                session.tokens,
+                generated=len(session.tokens) - session.reply_start,
+                matcher=session.matcher and session.matcher.clone(),
+            )
+            session.sampler = sampler
+        return session.sampler

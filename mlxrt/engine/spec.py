@@ -1,0 +1,37 @@
+"""A request as the engine receives it: checked, tokenised and compiled."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from mlxrt.engine.options import Options
+from mlxrt.sampling.grammar import Constraint, Matcher
+from mlxrt.sampling.settings import Sampling
+from mlxrt.speculation.speculator import Drafting
+from mlxrt.text.prompt import Prompt
+from mlxrt.text.reader import ReplyReader
+from mlxrt.vision.insert import Insert
+
+
+@dataclass(frozen=True)
+class RequestSpec:
+    prompt: Prompt
+    inserts: Sequence[Insert]
+    options: Options
+    sampling: Sampling  # with the model's defaults filled in
+    max_tokens: int  # within the context
+    constraint: Constraint | None
+    matcher: Matcher | None
+    reader: ReplyReader
+    drafting: Drafting | None
+    choice: int = 0
+    paced: bool = True
+    created: float = field(default_factory=time.perf_counter)
+
+    @property
+    def longest_unsplittable(self) -> int:
+        return max((i.end - i.start for i in self.inserts if i.bidirectional), default=0)
+
+    @property
+    def insert_bytes(self) -> int:
+        return max((insert.scratch_bytes for insert in self.inserts), default=0)

@@ -1,0 +1,43 @@
+"""What the engine has done and holds, for dashboards and metrics."""
+
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class StepRecord:
+    """One forward pass."""
+
+    index: int
+    decode_rows: int
+    prefill_tokens: int
+    draft_tokens: int
+    seconds: float
+
+
+@dataclass
+class Totals:
+    """Counts since the model was loaded."""
+
+    steps: int = 0
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    completion_tokens: int = 0
+    proposed: int = 0
+    accepted: int = 0
+    preemptions: int = 0
+    faults: int = 0
+
+
+@dataclass(kw_only=True)
+class Stats(Totals):
+    running: int
+    waiting: int
+    sessions: int
+    memory_limit: int
+    weight_bytes: int
+    kv_bytes: int
+    prefix_bytes: int
+    active_bytes: int
+    seconds_since_progress: float
+    failure: str | None
+    recent: tuple[StepRecord, ...] = field(repr=False)

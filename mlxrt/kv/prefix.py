@@ -1,0 +1,86 @@
+"""A radix tree that finds the stored sequences sharing the longest prefix with a new one."""
+
+from collections.abc import Iterator
+from typing import Generic, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+Keys = NDArray[np.int64]
+T = TypeVar("T")
+
+
+def common_length(a: Keys, b: Keys) -> int:
+    length = min(len(a), len(b))
+    differs = a[:length] != b[:length]
+    return int(differs.argmax()) if differs.any() else length
+
+
+class _Node(Generic[T]):
+    def __init__(self, edge: Keys, parent: "_Node[T] | None") -> None:
+        self.children: dict[int, _Node[T]] = {}
+        self.items: dict[T, None] = {}
+        self.attach(edge, parent)
+
+    def attach(self, edge: Keys, parent: "_Node[T] | None") -> None:
+        self.edge = edge.copy()  # a view would pin the whole sequence
+        self.parent = parent
+        if parent:
+            parent.children[int(edge[0])] = self
+
+
+class PrefixIndex(Generic[T]):
+    def __init__(self) -> None:
+        self._root: _Node[T] = _Node(np.empty(0, np.int64), None)
+        self._nodes: dict[T, _Node[T]] = {}
+
+    def insert(self, keys: Keys, item: T) -> None:
+        """File `item` under `keys`, in place of any keys that it had."""
+        self.remove(item)
+        node, depth = self._root, 0
+        while depth < len(keys):
+            child = node.children.get(int(keys[depth])) or _Node(keys[depth:], node)
+            shared = common_length(child.edge, keys[depth:])
+            if shared < len(child.edge):
+                fork = _Node(child.edge[:shared], node)
+                child.attach(child.edge[shared:], fork)
+                child = fork
+            node, depth = child, depth + shared
+        node.items[item] = None
+        self._nodes[item] = node
+
+    def remove(self, item: T) -> None:
+        if (node := self._nodes.pop(item, None)) is None:
+            return
+        del node.items[item]
+        while node.parent and not node.items and len(node.children) < 2:
+            del node.parent.children[int(node.edge[0])]
+            for child in node.children.values():
+                child.attach(np.concatenate([node.edge, child.edge]), node.parent)
+            node = node.parent
+
+    def matches(self, keys: Keys) -> Iterator[tuple[int, T]]:
+        """Each item that shares a prefix with `keys`, with its length: longest first, lazily."""
+        path: list[tuple[int, _Node[T]]] = []
+        node, depth = self._root, 0
+        while depth < len(keys) and (child := node.children.get(int(keys[depth]))):
+            shared = common_length(child.edge, keys[depth:])
+            node, depth = child, depth + shared
+            path.append((depth, node))
+            if shared < len(child.edge):
+                break
+        visited = None
+        for depth, node in reversed(path):
+            for item in _items_under(node, visited):
+                yield depth, item
+            visited = node
+
+
+def _items_under(top: _Node[T], skipped: _Node[T] | None) -> Iterator[T]:
+    levels = [iter([top])]
+    while levels:
+        if (node := next(levels[-1], None)) is None:
+            levels.pop()
+        elif node is not skipped:
+            yield from node.items
+            levels.append(iter(node.children.values()))

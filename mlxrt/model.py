@@ -1,0 +1,151 @@
+"""`load`, and the `Model` that it gives."""
+
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Self
+
+from mlxrt.chat import Chat
+from mlxrt.engine import saving, session
+from mlxrt.engine.budget import MemoryBudget
+from mlxrt.engine.build import LoadOptions, ModelInfo, build
+from mlxrt.engine.client import Client, PromptLike
+from mlxrt.engine.options import Options, checked_count, checked_tokens
+from mlxrt.engine.reply import Reply
+from mlxrt.engine.session import DecodeInput, Session
+from mlxrt.engine.spans import Span
+from mlxrt.engine.stats import Stats
+from mlxrt.engine.stream import Stream
+from mlxrt.errors import InvalidArgument
+from mlxrt.sampling.settings import Sampling
+from mlxrt.speculation.strategy import Strategy
+
+
+def load(
+    model: str | Path,
+    *,
+    adapter: str | Path | None = None,
+    kv_bits: int | None = None,
+    dtype: str | None = None,
+    max_context: int | None = None,
+    memory_limit: int | MemoryBudget | None = None,
+    cache_dir: str | Path | None = None,
+    cache_dir_limit: int | None = None,
+    prefix_cache_limit: int | None = None,
+    prefill_chunk: int | None = None,
+    draft_model: str | Path | None = None,
+    speculation: str = "auto",
+    trust_remote_code: bool = False,
+    wire_memory: bool = True,
+    overlap: bool | None = None,
+    progress: bool = True,
+) -> "Model":
+    """Load a hub id or a folder. Limits are in bytes; docs/python.md describes each option."""
+    options = LoadOptions(**{name: value for name, value in locals().items() if name != "model"})
+    client, source, info = build(model, options)
+    return Model(client, source.name, info)
+
+
+class Model:
+    """A loaded model. Any thread may use it, and all of them share its forward passes."""
+
+    def __init__(self, client: Client, name: str, info: ModelInfo) -> None:
+        self.name = name
+        self.info = info
+        self._client = client
+
+    @property
+    def context_length(self) -> int:
+        return self._client.context_length
+
+    @property
+    def defaults(self) -> Sampling:
+        """The checkpoint's sampling settings."""
+        return self._client.defaults
+
+    def generate(self, prompt: PromptLike, **options: Any) -> Reply:
+        """Answer a user turn, a list of messages or a list of token ids."""
+        return self.stream(prompt, **options).result()
+
+    def stream(self, prompt: PromptLike, **options: Any) -> Stream:
+        """Start a reply, and give it in chunks as it comes."""
+        return self._client.submit(self._client.prepare(prompt, Options.of(options)))[0]
+
+    def stream_choices(self, prompt: PromptLike, n: int, **options: Any) -> list[Stream]:
+        """Start `n` replies to one prompt, which is prefilled once."""
+        specs = self._client.prepare(prompt, Options.of(options), checked_count("n", n, 1))
+        return self._client.submit(specs)
+
+    def generate_many(self, prompts: Iterable[PromptLike], **options: Any) -> list[Reply]:
+        """Answer all the prompts in shared passes. If any is refused, none is run."""
+        if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable):
+            raise InvalidArgument("generate_many takes a list of prompts")
+        checked = Options.of(options)
+        specs = [spec for prompt in prompts for spec in self._client.prepare(prompt, checked)]
+        with ExitStack() as streams:
+            started = self._client.submit([replace(spec, paced=False) for spec in specs])
+            return [stream.result() for stream in list(map(streams.enter_context, started))]
+
+    def chat(
+        self,
+        system: str | None = None,
+        messages: Sequence[Mapping[str, Any]] | None = None,
+        **options: Any,
+    ) -> Chat:
+        """Begin a conversation. `options` apply to each of its turns."""
+        return Chat(self._client, system, messages or (), options)
+
+    def load_chat(self, path: str | Path, **options: Any) -> Chat:
+        """Open a chat saved by any model."""
+        return Chat._load(self._client, Path(path).expanduser(), options)
+
+    def encode(self, text: str) -> list[int]:
+        """Tokens for raw text, with no chat template."""
+        return self._client.codec.encode(text)
+
+    def detokenize(self, tokens: Sequence[int]) -> str:
+        return self._client.codec.decode(checked_tokens(tokens, self.info.vocab_size))
+
+    def count_tokens(self, prompt: PromptLike, **options: Any) -> int:
+        """The length of the prompt that `generate` would run."""
+        return len(self._client.tokenize(prompt, Options.of(options), sys.maxsize)[0].tokens)
+
+    def session(self) -> Session:
+        return Session(self._client, self._client.call(lambda engine: engine.sessions.open()))
+
+    def load_session(self, path: str | Path) -> Session:
+        return Session(self._client, saving.load_session(self._client, Path(path).expanduser()))
+
+    def prefill(
+        self,
+        chunks: Mapping[Session, Sequence[int]],
+        spans: Mapping[Session, Sequence[Span]] | None = None,
+    ) -> None:
+        """Append tokens to each session, in one pass."""
+        session.prefill(self._client, chunks, spans or {})
+
+    def decode(self, rows: Iterable[DecodeInput]) -> list[int]:
+        """Sample a token for each row and feed them all, in one pass. All or nothing."""
+        return session.decode(self._client, rows)
+
+    def register_strategy(self, strategy: Strategy) -> None:
+        """Add a way to draft tokens."""
+        self._client.call(lambda engine: engine.register(strategy))
+
+    def stats(self) -> Stats:
+        return self._client.engine.stats()
+
+    def close(self) -> None:
+        """End the requests in flight with an error, and give all memory back."""
+        self._client.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<mlxrt.Model {self.name}>"

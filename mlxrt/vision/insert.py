@@ -1,0 +1,29 @@
+"""A run of tokens whose embeddings come from elsewhere, such as an image."""
+
+from typing import Protocol
+
+from mlxrt.forward.segment import Span
+
+
+class Insert(Protocol):
+    """What a session keeps so that it can make the span again whenever its KV is rebuilt."""
+
+    @property
+    def start(self) -> int: ...
+
+    @property
+    def end(self) -> int: ...
+
+    @property
+    def bidirectional(self) -> bool: ...
+
+    @property
+    def digest(self) -> bytes:
+        """A hash of the content, of at least eight bytes. It joins the prefix key."""
+
+    @property
+    def scratch_bytes(self) -> int:
+        """The most memory that `span` needs."""
+
+    def span(self) -> Span:
+        """The embeddings. Called on the engine's thread."""

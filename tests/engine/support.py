@@ -1,0 +1,73 @@
+"""Helpers for the engine's tests. The references are stock mlx-lm, with no cache where possible."""
+
+import functools
+import threading
+from contextlib import contextmanager
+
+import mlx.core as mx
+import numpy as np
+from mlx_lm.generate import generate_step
+from mlx_lm.utils import load_model
+
+import mlxrt
+from mlxrt.engine.owner import owner
+
+FULL, SLIDING, RECURRENT = KINDS = ["llama", "gemma3_text", "qwen3_5"]
+GREEDY = mlxrt.Sampling(temperature=0)
+
+
+@functools.cache
+def stock(folder):
+    return load_model(folder)[0]
+
+
+def stock_logits(folder, tokens):
+    return np.array(stock(folder)(mx.array([tokens]))[0, -1].astype(mx.float32))
+
+
+def stock_greedy(module, prompt, count):
+    return [token for token, _ in generate_step(mx.array(prompt), module, max_tokens=count)]
+
+
+def solo(folder, prompt, count):
+    return stock_greedy(stock(folder), prompt, count)
+
+
+def ids(seed, length):
+    return np.random.default_rng(seed).integers(3, 400, length).tolist()
+
+
+def greedy(count, **options):
+    return {"max_tokens": count, "temperature": 0, "ignore_eos": True, **options}
+
+
+def engine_of(model):
+    return model._client.engine
+
+
+def settled(model):
+    """The model's figures, once the engine has dealt with all that it was sent."""
+    model._client.call(lambda engine: engine.pause())
+    return model.stats()
+
+
+def steps_since(model, before):
+    return [step for step in settled(model).recent if step.index >= before.steps]
+
+
+@contextmanager
+def held_engine():
+    """Keep the engine's thread waiting, so that what is submitted inside arrives together."""
+    held, release = threading.Event(), threading.Event()
+    owner().post(lambda: (held.set(), release.wait(60)))
+    held.wait(60)
+    try:
+        yield
+    finally:
+        release.set()
+
+
+def around_passes(model, monkeypatch, wrapper):
+    """Call `wrapper(run, segments, tokens, taps)` in place of each forward pass."""
+    packed = engine_of(model).packed
+    monkeypatch.setattr(packed, "run", functools.partial(wrapper, packed.run))
