@@ -25,7 +25,7 @@ def attend(
     """Attention for queries [T, heads, 1, width], with one call for each group of rows."""
     if type(keys) is not Handle or values is not keys or not (mask is None or type(mask) is Mask):
         raise TypeError("the model builds its own keys, values or mask")
-    leaf, window = keys.leaf, mask and mask.window
+    leaf, window = keys.leaf, None if mask is None else mask.window
     outputs = []
     for group, parts in zip(keys.groups, keys.parts, strict=True):
         own = group.take(queries, 2)
@@ -47,10 +47,11 @@ def _quantised(
     sinks: mx.array | None,
 ) -> mx.array:
     rows, heads, length, _ = queries.shape
+    keys, key_scales, key_biases, values, scales, biases = parts
     how: dict[str, Any] = {"group_size": leaf.group_size, "bits": leaf.bits}
     # Heads that share keys become extra rows of one product.
-    folded = (rows, parts[0].shape[1], heads // parts[0].shape[1] * length, -1)
-    scores = mx.quantized_matmul(queries.reshape(folded), *parts[:3], transpose=True, **how)
+    folded = (rows, keys.shape[1], heads // keys.shape[1] * length, -1)
+    scores = mx.quantized_matmul(queries.reshape(folded), keys, key_scales, key_biases, **how)
     scores = scores.reshape(rows, heads, length, -1)
     if isinstance(mask, mx.array):
         scores = mx.where(mask, scores, mx.finfo(scores.dtype).min)
@@ -62,5 +63,7 @@ def _quantised(
     weights = mx.softmax(scores, axis=-1, precise=True)
     if sinks is not None:
         weights = weights[..., 1:]
-    output = mx.quantized_matmul(weights.reshape(folded), *parts[3:], transpose=False, **how)
+    output = mx.quantized_matmul(
+        weights.reshape(folded), values, scales, biases, transpose=False, **how
+    )
     return output.reshape(rows, heads, length, -1)

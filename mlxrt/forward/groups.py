@@ -23,6 +23,10 @@ class Rows:
     def __init__(self, first: int, count: int, caches: Sequence[Cache]) -> None:
         self.first, self.count, self.caches = first, count, caches
 
+    @cached_property
+    def offset(self) -> int | mx.array:
+        return _offset(self.caches)
+
     @property
     def state(self) -> list[Any]:
         stack = self.caches[0].stack
@@ -52,10 +56,6 @@ class Group(Rows):
         self.fetched: dict[int, tuple[mx.array, mx.array]] = {}
         self._masks: dict[tuple[int | None, int | None, bool], MaskValue] = {}
 
-    @property
-    def offset(self) -> int | mx.array:
-        raise NotImplementedError
-
     def write(self, index: int, leaf: Leaf, parts: Sequence[mx.array]) -> None:
         raise NotImplementedError
 
@@ -66,8 +66,7 @@ class Group(Rows):
         """The mask for what `read` returns. Layers of a kind share it."""
         key = (leaf.window, window, as_array)
         if key not in self._masks:
-            narrowest = min(filter(None, (window, leaf.window)), default=None)
-            self._masks[key] = self._mask(leaf, narrowest, as_array)
+            self._masks[key] = self._mask(leaf, window or leaf.window, as_array)
         return self._masks[key]
 
     def _mask(self, leaf: Leaf, window: int | None, as_array: bool) -> MaskValue:
@@ -75,7 +74,7 @@ class Group(Rows):
 
 
 class Batch(Group):
-    """One token each for caches in ascending slots. Slots in between are attended to and dropped."""
+    """One token each for caches in ascending slots. Slots between are attended to in vain."""
 
     def __init__(self, first: int, caches: Sequence[Cache]) -> None:
         super().__init__(first, len(caches), caches)
@@ -92,8 +91,7 @@ class Batch(Group):
 
     @cached_property
     def offset(self) -> int | mx.array:
-        positions = [self.caches[row].position(self._starts[row]) for row in self._owners]
-        return positions[0] if self.count == 1 else mx.array(positions)
+        return _offset([self.caches[row] for row in self._owners])
 
     def take(self, x: mx.array, axis: int) -> mx.array:
         x = self.cut(x, axis)
@@ -129,14 +127,15 @@ class Batch(Group):
         return self._indices[ring, heads]
 
     def _mask(self, leaf: Leaf, window: int | None, as_array: bool) -> MaskValue:
+        window = min(filter(None, (window, leaf.window)), default=None)
         if self._even and (window is None or self._end <= window):
             return None
         starts = np.array(self._starts, np.int32)[self._owners, None, None, None]
         cells = np.arange(leaf.cells(self._end), dtype=np.int32)
-        if window is None:
-            return mx.array(cells <= starts)
-        ages = (starts - cells) % (leaf.ring or self._end)
-        return mx.array(ages < np.minimum(window, starts + 1))
+        visible: Any = cells <= starts
+        if window is not None:
+            visible = (starts - cells) % (leaf.ring or self._end) < np.minimum(window, starts + 1)
+        return mx.array(visible)
 
 
 class Run(Group):
@@ -152,10 +151,6 @@ class Run(Group):
         self._end = self._start + segment.length
         self._joins = segment.length > (1 if in_order else SLACK)
         self._joined: dict[int, Sequence[mx.array]] = {}
-
-    @property
-    def offset(self) -> int:
-        return self.segment.cache.position(self._start)
 
     def cut(self, x: mx.array, axis: int) -> mx.array:
         return self.give(super().cut(x, axis), axis)
@@ -193,7 +188,11 @@ class Run(Group):
 
     def _mask(self, leaf: Leaf, window: int | None, as_array: bool) -> MaskValue:
         start, end, oldest = self._start, self._end, self._oldest(leaf)
-        blocks = [span for span in self.segment.spans if span.bidirectional]
+        blocks = [
+            s
+            for s in self.segment.spans
+            if s.bidirectional and (window or not s.causal_in_full_layers)
+        ]
         parents = self.segment.parents
         if not (blocks or parents or self._wraps(leaf)) and end - oldest <= (window or end):
             if self.length == 1:
@@ -202,7 +201,8 @@ class Run(Group):
                 return "causal"
         keys = mx.arange(oldest, end)
         if leaf.ring is not None and self._wraps(leaf):
-            keys = mx.array(end - 1 - (end - 1 - np.arange(leaf.ring, dtype=np.int32)) % leaf.ring)
+            held = end - 1 - (end - 1 - np.arange(leaf.ring, dtype=np.int32)) % leaf.ring
+            keys = mx.array(np.where(held < oldest, end, held))
         queries = np.arange(start, end, dtype=np.int32)
         if parents:
             ancestors = ancestry(parents)
@@ -215,6 +215,11 @@ class Run(Group):
                 newest[span.start - start : span.end - start] = span.end - 1
             visible = keys <= mx.array(newest[:, None])
         return visible if window is None else visible & (keys > mx.array(queries[:, None] - window))
+
+
+def _offset(caches: Sequence[Cache]) -> int | mx.array:
+    positions = [cache.position(cache.length) for cache in caches]
+    return positions[0] if len(positions) == 1 else mx.array(positions)
 
 
 def ancestry(parents: Sequence[int]) -> np.ndarray:

@@ -9,7 +9,7 @@ import numpy as np
 from mlxrt.forward import mixers
 from mlxrt.forward.attention import attend
 from mlxrt.forward.mixers import Method
-from mlxrt.forward.shadow import hook, hooked, replace_helper, shadow
+from mlxrt.forward.shadow import Switch, hook, replace_helper, shadow
 from mlxrt.forward.standins import Current
 from mlxrt.forward.step import Step
 from mlxrt.forward.survey import Survey
@@ -29,16 +29,25 @@ class Shadow:
     def __init__(self, survey: Survey, plan: Plan, current: Current) -> None:
         copies = _hooked_copies(survey, plan, current)
         self._module, self._current = copies[id(survey.module)], current
-        self._ropes = [copies[rope] for rope in survey.ropes]
+        self._ropes = [Switch(copies[rope], partial(_rope, current)) for rope in survey.ropes]
+        self._layers = {
+            index: Switch(copies[layer], partial(_layer, current, index))
+            for index, layer in enumerate(survey.layers)
+            if layer is not None and callable(copies[layer])
+        }
 
     def __call__(self, step: Step, tokens: mx.array, caches: list[Any]) -> Any:
+        layers = {*step.taps, *(index for _, span in step.spans for index in span.additions)}
+        switches = [self._layers[index] for index in layers if index in self._layers]
+        switches += self._ropes if step.axes else ()
         self._current.step = step
         try:
-            if not step.axes:
-                return self._module(tokens, cache=caches)
-            with hooked(self._ropes, partial(_rope, self._current)):
-                return self._module(tokens, cache=caches)
+            for switch in switches:
+                switch.turn(on=True)
+            return self._module(tokens, cache=caches)
         finally:
+            for switch in switches:
+                switch.turn(on=False)
             # A view of a slab that outlived the step would make the next write copy that slab.
             del self._current.step
             self._current.hoist = None
@@ -54,9 +63,6 @@ def _hooked_copies(survey: Survey, plan: Plan, current: Current) -> dict[int, An
             hook(copies[key], partial(mixers.split, current, recurrent))
             for linear in survey.projections(key):
                 hook(copies[linear], partial(mixers.project, current))
-    for index, layer in enumerate(survey.layers):
-        if layer is not None and callable(copies[layer]):
-            hook(copies[layer], partial(_layer, current, index))
     if survey.embedding is not None:
         hook(copies[survey.embedding], partial(_embed, current))
         if plan.slabs and hasattr(copies[survey.embedding], "as_linear"):
@@ -90,8 +96,6 @@ def _embed(current: Current, method: Method, *args: Any, **kwargs: Any) -> Any:
 
 def _layer(current: Current, index: int, method: Method, *args: Any, **kwargs: Any) -> Any:
     result, step = method(*args, **kwargs), current.step
-    if not step.spans and index not in step.taps:
-        return result
     hidden = result[0] if isinstance(result, tuple) else result
     for span, covered, inside in step.overlaps():
         if index in span.additions:

@@ -42,11 +42,11 @@ class _Call:
             return self._cut(value, group)
         if isinstance(value, StateStandIn):
             return group.state[value.index]
-        if isinstance(value, KVStandIn | Mask):
+        if isinstance(value, Mask) and isinstance(group, Group):
+            return group.mask(value.leaf, value.window, value.as_array)
+        if isinstance(value, KVStandIn):
             if not isinstance(group, Group):
                 raise TypeError("one module has both attention and recurrent state")
-            if isinstance(value, Mask):
-                return group.mask(value.leaf, value.window, value.as_array)
             return View(value, group)
         if is_list(value):
             return type(value)(*(self._localise(item, group) for item in value.caches))
@@ -55,7 +55,7 @@ class _Call:
         return value
 
     def _cut(self, value: mx.array, group: Rows) -> Any:
-        if value is self.offset and isinstance(group, Group):
+        if value is self.offset:
             return group.offset
         if value.ndim < 2 or value.shape[0] != self.size:
             return value

@@ -9,6 +9,7 @@ import mlx.core as mx
 from mlxrt.errors import InvalidArgument, LoadError
 from mlxrt.forward import probe
 from mlxrt.forward.hooks import Plan, Shadow
+from mlxrt.forward.scratch import Scratch
 from mlxrt.forward.segment import Output, Segment, Span
 from mlxrt.forward.standins import Current, KVStandIn, StateStandIn, View
 from mlxrt.forward.step import Step
@@ -56,6 +57,7 @@ class PackedModel:
         # Metal's fast attention takes 8 queries at most, and 32 counting the heads that share keys.
         self.max_verify_length = max(min(8, 32 * kv_heads // survey.heads), 1) if kv_heads else 8
         self._survey, self._plan = survey, plan
+        self._scratch = Scratch(survey, plan, layout)
         current = Current()
         self._shadow = Shadow(survey, plan, current)
         leaves, states = enumerate(layout.leaves), iter(range(len(layout.blank_state)))
@@ -89,25 +91,9 @@ class PackedModel:
         )
 
     def scratch_bytes(self, tokens: int, logit_rows: int, context: int) -> int:
-        """An upper bound on what a pass allocates beyond the store's own bytes."""
-        survey, layout = self._survey, self.store.layout
-        size = survey.dtype.size
-        activations = tokens * (8 * survey.widest + 32 * self.hidden_size) * size
-        logits = 3 * (logit_rows if self._plan.slabs else tokens) * self.vocab_size * size
-        widths = [part.width for leaf in layout.leaves for part in leaf.plain]
-        fused = mx.default_device() == mx.gpu and self.tier in ("routed", "hybrid")
-        # Fused attention builds only masks. Otherwise there are scores, masked scores and weights.
-        per_score = 4 if fused and max(widths, default=0) < 192 else 4 + 4 * survey.heads * size
-        scores = tokens * context * per_score if self.store.bytes_per_token else 0
-        # New keys and values wait for their rings; quantised ones are read back in full.
-        plain = [sum(h * w * t.size for h, w, t in leaf.plain) for leaf in layout.leaves]
-        waiting = tokens * sum(plain[index] for index in layout.rings)
-        read_back = 2 * context * max(plain, default=0)
-        scan = 4 * tokens * layout.state_bytes // max(len(layout.blank_state), 1)
-        if mx.default_device() == mx.gpu:
-            scan = min(scan, activations * 4)
-        extra = waiting + read_back + scan + self.store.working_bytes(context)
-        return activations + logits + scores + extra
+        """A bound on what a pass allocates beyond the store's own bytes. Any thread may ask."""
+        held_twice = self.store.working_bytes(context)
+        return self._scratch.bytes_for(tokens, logit_rows, context) + held_twice
 
     def check_span(self, span: Span) -> None:
         count, axes = span.end - span.start, max(span.axes, default=0) + 1

@@ -77,6 +77,8 @@ def _probe(survey: Survey, build: Callable[[Plan], _Runner]) -> tuple[Plan, str]
     *candidates, untouched = PLANS
     unsuited = "routed" if not all(survey.slabbed) else "hybrid"
     candidates = [plan for plan in candidates if plan.tier != unsuited]
+    if survey.picks_keys:  # padding could change what it picks
+        candidates = [plan for plan in candidates if plan != Plan("split", True)]
     faults: dict[str, str] = {}
     far = max(min(_FAR, (survey.context or _FAR) - 16), 0)
     if not survey.packable:

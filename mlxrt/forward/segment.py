@@ -24,6 +24,7 @@ class Span:
     positions: mx.array | None = None
     additions: Mapping[int, mx.array] = field(default_factory=dict)
     axes: tuple[int, ...] = ()
+    causal_in_full_layers: bool = False  # bidirectional in sliding layers only
 
 
 @dataclass(slots=True)

@@ -1,8 +1,7 @@
 """Copies of a module tree that share its weights, and hooks that touch only those copies."""
 
 import types
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 from mlx.nn.layers.base import Module
@@ -43,22 +42,22 @@ def hook(module: Any, wrapper: Callable[..., Any], method: str = "__call__") -> 
     _override(module, {method: forward})
 
 
-@contextmanager
-def hooked(modules: Sequence[Any], wrapper: Callable[..., Any]) -> Iterator[None]:
-    """`hook` for a while, so that a rare need costs other passes nothing."""
-    classes = [type(module) for module in modules]
-    for module in modules:
+class Switch:
+    """A hook that starts off, and costs nothing while it is."""
+
+    def __init__(self, module: Any, wrapper: Callable[..., Any]) -> None:
+        plain = type(module)
         hook(module, wrapper)
-    try:
-        yield
-    finally:
-        for module, original in zip(modules, classes, strict=True):
-            object.__setattr__(module, "__class__", original)
+        self._module, self._classes = module, (plain, type(module))
+        self.turn(on=False)
+
+    def turn(self, *, on: bool) -> None:
+        object.__setattr__(self._module, "__class__", self._classes[on])
 
 
 def replace_helper(module: Any, helper: Callable[..., Any]) -> None:
     """Give the methods that call the attention helper their own globals, in which it is ours."""
-    methods = {}
+    methods: dict[str, Any] = {}
     for owner in reversed(type(module).__mro__):
         methods.update(vars(owner))
     changed = {}

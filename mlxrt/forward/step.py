@@ -55,12 +55,11 @@ class Step:
         self.taps: dict[int, mx.array | None] = {}
         self.spans = [(run, span) for run in self.runs for span in run.segment.spans]
         self.axes = next((span.axes for _, span in self.spans if span.axes), ())
-        self.positions = np.empty((max(self.axes, default=0) + 1, self.size), np.int32)
-        self.positions[:, : len(decoding)] = [cache.position(cache.length) for cache in decoding]
-        for run in self.runs:
-            _locate(run.segment, self.positions[:, run.first : run.first + run.count])
-        lone = self.size == 1 or self.axis
-        self.offset = int(self.positions[0, 0]) if lone else mx.array(self.positions[0])
+        self.positions = [[cache.position(cache.length) for cache in decoding]]
+        if self.runs:
+            self.positions = self._positions(self.positions[0])
+        first_axis = self.positions[0]
+        self.offset = first_axis[0] if self.size == 1 or self.axis else mx.array(first_axis)
         self.kept: list[mx.array] = []  # what the model tied to its cache to have it evaluated
         self.handles: dict[int, Any] = {}
 
@@ -69,6 +68,13 @@ class Step:
         if self._rows != list(range(self.size)):
             tokens = tokens[mx.array(np.argsort(self._rows).astype(np.int32))]
         return mx.expand_dims(tokens, 1 - self.axis)
+
+    def _positions(self, decoding: list[int]) -> list[list[int]]:
+        positions = np.empty((max(self.axes, default=0) + 1, self.size), np.int32)
+        positions[:, : len(decoding)] = decoding
+        for run in self.runs:
+            _locate(run.segment, positions[:, run.first : run.first + run.count])
+        return [axis.tolist() for axis in positions]
 
     def choose(self, x: mx.array) -> mx.array:
         """The rows of `x` that need logits, in the caller's order."""

@@ -50,18 +50,20 @@ class Survey:
         self.template = make_prompt_cache(module)
         self.layers = [None if layer is None else id(layer) for layer in module.layers]
         self.context: int | None = self._setting(_CONTEXT)
-        self.ropes = {id(m["rope"]) for m in self._modules.values() if "rope" in m}
+        self.ropes = {id(m["rope"]) for m in self._modules.values() if callable(m.get("rope"))}
         self._used = leaves_of(caches := make_prompt_cache(module))
         calls, logits = self._trace(caches)
         self.vocab_size, self.dtype = logits.shape[-1], logits.dtype
 
         embedding = next((c for c in calls if self._is(c.module, "Embedding")), None)
         in_layers = [c for c in calls if c.parent and c.parent.module in self.layers]
-        self.embedding = embedding and embedding.module
+        self.embedding = embedding.module if embedding else None
         self.hidden_size = embedding.shape[-1] if embedding else self._setting(["hidden_size"])
         self.heads: int = self._setting(_HEADS) or max(self.hidden_size // 64, 1)
         self.widest = max(math.prod(c.shape) for c in calls if c.shape != logits.shape) // _TOKENS
         self.mixers = {c.module: any(map(_is_recurrent, c.caches)) for c in in_layers if c.caches}
+        # A second cache is an index that picks keys, and only at lengths that no probe reaches.
+        self.picks_keys = any(sum(not _is_recurrent(x) for x in c.caches) > 1 for c in in_layers)
         self.trunk = next(
             (c.parent.module for c in calls if c.module in self.layers and c.parent), None
         )
@@ -127,7 +129,8 @@ class Survey:
 
     def _last_mlp(self, calls: list[_Call], in_layers: list[_Call]) -> int | None:
         """The last layer's MLP, if what it makes of a row matters only to that row's logits."""
-        if not in_layers or any(getattr(m, "pipeline_size", 1) > 1 for m in self._modules.values()):
+        stages = [vars(module).get("pipeline_size", 1) for module in self._modules.values()]
+        if not in_layers or max(stages) > 1:
             return None
         for call in reversed(calls):
             if call.caches:
@@ -162,7 +165,7 @@ def _is_recurrent(cache: Any) -> bool:
 
 def _leaf(cache: Any, bits: int | None) -> Leaf | None:
     """The slab leaf that can stand for `cache`, if it is a plain or a sliding one."""
-    if type(cache).__name__ not in ("KVCache", "RotatingKVCache") or getattr(cache, "keep", 0):
+    if type(cache).__name__ not in ("KVCache", "RotatingKVCache") or vars(cache).get("keep"):
         return None
     if cache.keys is None:
         return Leaf(())

@@ -52,7 +52,6 @@ class Cache:
         self.slab: Slab | None = None
         self.slot = 0
         self.stack: Stack | None = None
-        self.parked = False
         self.alone_until = 0  # joins no shared slab before this length
 
     @property

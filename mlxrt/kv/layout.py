@@ -86,6 +86,7 @@ class Layout:
         self.state_bytes_per_token = state_bytes_per_token
         self.rings = {i: leaf.ring for i, leaf in enumerate(leaves) if leaf.ring is not None}
         self.smallest_ring = min(self.rings.values(), default=None)
+        self.widest_cell = max((leaf.cell_bytes for leaf in leaves), default=0)
         self._cell_bytes: dict[int | None, int] = {}
         for leaf in leaves:
             self._cell_bytes[leaf.ring] = self._cell_bytes.get(leaf.ring, 0) + leaf.cell_bytes

@@ -35,6 +35,8 @@ class Placement:
     def regroup(self, decoding: Sequence[Cache]) -> None:
         """Bring sessions of like length together, and shrink slabs that are mostly padding."""
         slabs = {cache.slab: None for cache in decoding}
+        if len(slabs) == 1 and (only := decoding[0].slab) and len(only.slots) == 1:
+            return
         crews = sorted(((s, s.members) for s in slabs if s), key=lambda crew: crew[1][0].need)
         clusters: list[tuple[list[Slab], list[Cache]]] = []
         for slab, members in crews:

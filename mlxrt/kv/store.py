@@ -23,6 +23,8 @@ MAX_SNAPSHOTS = 4
 class Store:
     """With `shares`, sessions that decode together share slabs and stack their state."""
 
+    exportable = True
+
     def __init__(self, layout: Layout, *, shares: bool) -> None:
         self.layout = layout
         self.shares = shares
@@ -35,6 +37,7 @@ class Store:
         )
         self._ids = itertools.count()
         self._caches: dict[int, Cache] = {}
+        self._running: dict[Cache, None] = {}  # run since they were last parked
         store = weakref.proxy(self)
         self._placement = Placement(layout, lambda: store.limit - store._bytes_outside_slabs())
 
@@ -47,12 +50,12 @@ class Store:
 
     def working_bytes(self, context: int) -> int:
         """What a pass may hold twice: one leaf while slabs are rebuilt, and the old state."""
-        running = [cache for cache in self._caches.values() if not cache.parked]
+        running = list(self._running)  # one atomic copy, since any thread may ask
         slabs = {cache.slab for cache in running}
         cells = sum(len(slab.slots) * slab.capacity for slab in slabs if slab)
-        cell_bytes = max((leaf.cell_bytes for leaf in self.layout.leaves), default=0)
         state = self.layout.state_bytes + context * self.layout.state_bytes_per_token
-        return 2 * max(cells, self.layout.capacity(context)) * cell_bytes + state * len(running)
+        leaf = max(cells, self.layout.capacity(context)) * self.layout.widest_cell
+        return 2 * leaf + state * len(running)
 
     def new(self) -> Cache:
         cache = Cache(next(self._ids), self.layout)
@@ -125,13 +128,13 @@ class Store:
             for replay in draft.replays:
                 replay(count)
         if count and (draft.before.leaves or path[-1] != count - 1):
-            rows = mx.array(path)
+            rows = mx.array(list(path))
             for index, parts in draft.rows.items():
                 cache.slab.write(index, cache.slot, start, [mx.take(p, rows, 2) for p in parts])
         cache.length = cache.need = start + count
 
     def park(self, cache: Cache) -> None:
-        cache.parked = True
+        self._running.pop(cache, None)
         if cache.stack is not None:
             Stack(state_of(cache), [cache])
             mx.eval(arrays_in(cache.stack.state))
@@ -153,8 +156,9 @@ class Store:
             self._empty(cache)
 
     def fit(self) -> None:
-        self._fit_stacks()
-        self._placement.fit()
+        if self.nbytes > self.limit:
+            self._fit_stacks()
+            self._placement.fit()
 
     def export(self, cache: Cache) -> tuple[dict[str, mx.array], dict[str, Any]]:
         whole = self._capture(cache, range(len(self.layout.leaves)))
@@ -178,10 +182,11 @@ class Store:
 
     def prepare(self, lengths: Mapping[Cache, int], decoding: Sequence[Cache]) -> list[Cache]:
         """Make room for a pass that adds `lengths`. Returns `decoding` in slab and slot order."""
+        if any(c.draft is not None or self._caches.get(c.id) is not c for c in lengths):
+            raise InvalidArgument("a cache was released, or has a draft to accept first")
         for cache, length in lengths.items():
-            if cache.draft is not None or cache.id not in self._caches:
-                raise InvalidArgument("this cache was released, or has a draft to accept first")
-            cache.need, cache.parked = cache.length + length, False
+            cache.need = cache.length + length
+            self._running[cache] = None
             if self.layout.blank_state and cache.stack is None:
                 Stack(detached(self.layout.blank_state), [cache])
         for cache in lengths:
@@ -189,8 +194,8 @@ class Store:
         if self.shares:
             self._placement.regroup([c for c in decoding if c.length >= c.alone_until])
         self.fit()
-        slabs: dict[object, int] = {}
-        ordered = sorted(decoding, key=lambda c: (slabs.setdefault(c.slab, len(slabs)), c.slot))
+        slabs, wanted = {cache.slab: None for cache in decoding}, set(decoding)
+        ordered = [c for slab in slabs if slab for c in slab.slots if c and c in wanted]
         if self.layout.blank_state:
             self._stack(lengths, ordered if self.shares else [])
         return ordered
@@ -254,5 +259,6 @@ class Store:
     def _empty(self, cache: Cache) -> None:
         self._placement.vacate(cache)
         leave_stack(cache)
+        self._running.pop(cache, None)
         cache.length = cache.need = cache.reach = cache.alone_until = 0
         cache.shifts, cache.snapshots, cache.draft = [], [], None

@@ -1,0 +1,50 @@
+"""How much memory a pass may need beyond the weights and the store."""
+
+import mlx.core as mx
+
+from mlxrt.forward.hooks import Plan
+from mlxrt.forward.survey import Survey
+from mlxrt.kv.layout import Layout
+
+# From this head size on, Metal may prefill without its fused attention.
+_UNFUSED_WIDTH = 192
+# MLX runs this far ahead of a recurrence, so this many of its steps can be alive together.
+_LIVE_STATES = 32
+
+
+class Scratch:
+    """Coefficients in bytes, worked out once: the bound is asked for often, from any thread."""
+
+    def __init__(self, survey: Survey, plan: Plan, layout: Layout) -> None:
+        size = survey.dtype.size
+        plain = [sum(h * w * t.size for h, w, t in leaf.plain) for leaf in layout.leaves]
+        widths = [part.width for leaf in layout.leaves for part in leaf.plain]
+        logits = 3 * survey.vocab_size * size
+        self._per_logit_row = logits if plan.slabs else 0
+        self._per_token = (
+            (8 * survey.widest + 32 * survey.hidden_size) * size
+            + sum(plain[index] for index in layout.rings)  # new keys wait to go into their rings
+            + (0 if plan.slabs else logits)
+        )
+        fused = (
+            mx.default_device() == mx.gpu
+            and plan.tier in ("routed", "hybrid")
+            and max(widths, default=0) < _UNFUSED_WIDTH
+        )
+        # Fused attention builds only masks; otherwise there are scores, masked scores and weights.
+        self._per_score = 4 if fused else 4 + 4 * survey.heads * size
+        if not (widths or layout.state_bytes_per_token):
+            self._per_score = 0
+        # Quantised and latent keys are expanded in full, a layer at a time.
+        expanded = 0 if plan.tier in ("routed", "hybrid") else survey.heads * 256 * size
+        quantised = any(leaf.bits for leaf in layout.leaves)
+        self._per_key = 2 * (expanded + quantised * max(plain, default=0))
+        self._layer_state = layout.state_bytes // max(len(layout.blank_state), 1)
+
+    def bytes_for(self, tokens: int, logit_rows: int, context: int) -> int:
+        return (
+            tokens * (self._per_token + context * self._per_score)
+            + logit_rows * self._per_logit_row
+            + context * self._per_key
+            + 4 * min(tokens, _LIVE_STATES) * self._layer_state
+        )
