@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal
 
@@ -64,7 +64,7 @@ class CallFormat:
     openings: tuple[str, ...]
     closing: str = ""
     arguments: Literal["json", "gemma"] | Tags = "json"
-    separator: str | None = ""  # None: one call a reply
+    separator: str | None = ""  # None: a grammar allows only one call
     section: tuple[str, str] = ("", "")
     end_tokens: tuple[str, ...] = ()
     # Reads the text between the start and `block_end` whole, where no opening fits.
@@ -132,7 +132,6 @@ def _dsml(prefix: str, section: str) -> CallFormat:
     )
 
 
-# Also the format taught to models whose template has no tools.
 HERMES = CallFormat(
     ("<tool_call>",),
     ('<tool_call>\n{"name": "NAME", "arguments": ',),
@@ -141,6 +140,9 @@ HERMES = CallFormat(
     read_block=_read_json,
     block_end="</tool_call>",
 )
+
+# Taught to models whose template has no tools. Offered a second forced call, they never stop.
+GENERIC = replace(HERMES, separator=None)
 
 CALL_FORMATS = {
     "hermes": HERMES,

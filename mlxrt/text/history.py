@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import groupby
 
-from mlxrt.text.formats import HERMES, CallFormat
+from mlxrt.text.formats import GENERIC, CallFormat
 from mlxrt.text.messages import Message, Tool
 from mlxrt.text.schemas import to_json
 
@@ -64,7 +64,7 @@ def calls_as_text(messages: History) -> Iterator[Message]:
             yield _joined([_result_as_text(result) for result in run])
             continue
         for message in run:
-            calls = "\n".join(HERMES.write(c.name, c.arguments_json) for c in message.calls)
+            calls = "\n".join(GENERIC.write(c.name, c.arguments_json) for c in message.calls)
             yield replace(_joined([message, Message("", (calls,))]), calls=()) if calls else message
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from mlxrt.errors import ImageError, InvalidArgument
 from mlxrt.text import history
-from mlxrt.text.formats import CALL_FORMATS, HERMES, CallFormat, Layout
+from mlxrt.text.formats import CALL_FORMATS, GENERIC, CallFormat, Layout
 from mlxrt.text.messages import Message, Tool
 from mlxrt.text.reader import ReplyReader
 from mlxrt.text.types import ToolCall
@@ -48,7 +48,7 @@ class Template:
     def call_format(self, *, forced: bool) -> CallFormat:
         """The model's own format, unless it has none or a grammar is needed and cannot be had."""
         native = self._native_calls
-        return native if native and (native.openings or not forced) else HERMES
+        return native if native and (native.openings or not forced) else GENERIC
 
     def render(
         self,

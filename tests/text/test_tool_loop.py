@@ -12,7 +12,7 @@ REPORT = tool("report", ["degrees"], degrees={"type": "integer", "minimum": -50,
 
 def test_a_two_step_tool_loop():
     tools = {one["function"]["name"]: one for one in (WEATHER, REPORT)}
-    options = {"tools": list(tools.values()), "parallel_tool_calls": False, "temperature": 0}
+    options = {"tools": list(tools.values()), "temperature": 0}
     messages = [says("user", "What is the weather in Paris?")]
     with mlxrt.load(SMOL, progress=False) as model:
         replies = []
