@@ -8,9 +8,11 @@ from statistics import median_low
 
 MARGIN = 0.1  # of a step: drafting reads tokens early, so less host work overlaps the pass
 STALE = 1024  # passes after which a timing is forgotten, and so gets measured again
-GROWTH = 1 / 3  # until measured, a pass is taken to cost its token count to this power
-TRUST = 4.0  # a forecast weighs as much as this many measured tokens
-HALF_LIFE = 8.0  # tokens after which measured acceptance counts half
+GROWTH = 1 / 3  # until measured, a pass is taken to cost its token count to this power,
+DOUBT = 1.15  # and this much more, so that only a promising draft is spent on measuring it
+TRUST = 0.75  # a forecast weighs as much as this many measured misses
+LEAST_RISK = 0.03  # no forecast is so sure that misses cannot correct it
+HALF_LIFE = 16.0  # tokens after which measured acceptance counts half
 
 
 class Timings:
@@ -34,24 +36,38 @@ class Timings:
 
 
 class Acceptance:
-    """One request's record with one strategy. It fades, and more slowly after each wasted draft."""
+    """One request's misses with one strategy, against the misses that were forecast.
+
+    The record fades, so a strategy that was given up is tried again; after each wasted draft it
+    fades more slowly.
+    """
 
     def __init__(self) -> None:
-        self.whole = False  # whether all of the last draft was accepted
-        self._hits = self._tries = 0.0
+        self.streak = 0  # the length of the last draft, if all of it was accepted
+        self._misses = self._expected = self._risk = 0.0
         self._position = 0
+        self._paid_at = -math.inf
         self._half_life = HALF_LIFE
 
-    def chance(self, forecast: float, position: int) -> float:
-        weight = self._weight(position)
-        return (self._hits * weight + forecast * TRUST) / (self._tries * weight + TRUST)
+    def correct(self, forecast: float, position: int) -> float:
+        """The chance of each token of a draft at `position`, which `record` may then follow."""
+        weight, self._risk = self._weight(position), max(1 - forecast, LEAST_RISK)
+        return 1 - self._risk * (self._misses * weight + TRUST) / (self._expected * weight + TRUST)
 
     def record(self, accepted: int, whole: bool, position: int) -> None:
         weight = self._weight(position)
-        self._hits = self._hits * weight + accepted
-        self._tries = self._tries * weight + accepted + (not whole)
-        self._half_life = HALF_LIFE if whole or accepted > 1 else min(2 * self._half_life, STALE)
-        self.whole, self._position = whole, position
+        self._misses = self._misses * weight + (not whole)
+        self._expected = self._expected * weight + self._risk * (accepted + (not whole))
+        retry = position - accepted - 1 > self._position
+        slower = min(self._half_life * (2 if retry else 1.1), STALE)
+        self._half_life = HALF_LIFE if whole or accepted > 1 else slower
+        self.streak, self._position = accepted * whole, position
+        if self.streak > 1:
+            self._paid_at = position
+
+    def on_a_roll(self, position: int, rows: int) -> bool:
+        """Whether a draft paid so lately that reading each token early, to catch the next, pays."""
+        return (position - self._paid_at) * rows * MARGIN < 0.5
 
     def _weight(self, position: int) -> float:
         return math.exp2((self._position - position) / self._half_life)
@@ -67,8 +83,7 @@ class Offer:
 
     def gain(self, length: int) -> float:
         """The tokens expected to be accepted."""
-        length, chance = min(length, self.longest), self.chance
-        return length if chance >= 1 else chance * (1 - chance**length) / (1 - chance)
+        return self.chance * (1 - self.chance**length) / (1 - self.chance)
 
 
 class Controller:
@@ -80,6 +95,9 @@ class Controller:
 
     def record_pass(self, tokens: int, seconds: float) -> None:
         self._now += 1
+        if self._passes.seconds and tokens not in self._passes.seconds:
+            # A new size may pay once to compile kernels, which must not rule it out.
+            seconds = min(seconds, 1.5 * self._estimate(tokens))
         self._passes.record(tokens, max(seconds, 1e-6), self._now)
         self._passes.expire(self._now)
         self._drafting.expire(self._now)
@@ -136,7 +154,9 @@ class Controller:
         known = self._passes.seconds
         below = max((size for size in known if size < tokens), default=0)
         above = min((size for size in known if size > tokens), default=0)
-        power, anchor = GROWTH, below or above
         if below and above:
             power = math.log(known[above] / known[below]) / math.log(above / below)
-        return known.get(anchor, 1.0) * math.pow(tokens / (anchor or 1), power)
+            return known[below] * math.pow(tokens / below, power)
+        anchor = below or above or 1
+        doubt = DOUBT if tokens > anchor else 1.0
+        return doubt * known.get(anchor, 1.0) * math.pow(tokens / anchor, GROWTH)

@@ -99,7 +99,7 @@ class DraftModel(Strategy):
         reading.claim = claim
 
     def _catch_up(self, rows: Sequence[DraftRow]) -> tuple[list[DraftRow], mx.array | None]:
-        """Feed unread tokens in one pass. Returns the rows that are up to date, and their logits."""
+        """Feed unread tokens in one pass. Returns the rows now up to date, and their logits."""
         segments, ready, budget = [], [], CHUNK
         tokens: list[int] = []
         for row in sorted(rows, key=lambda row: len(row.tokens) - self._readings[row].sure):

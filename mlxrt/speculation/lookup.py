@@ -9,7 +9,7 @@ from mlxrt.speculation.strategy import DraftRow, Strategy
 SIZES = (4, 2, 1)  # of the n-grams indexed
 SLICE = 4096  # tokens indexed in one step, so that a long prompt holds nobody up
 # By the length of the match, the chance that it goes on for each further token.
-CHANCES = (0.0, 0.2, 0.3, 0.4, 0.5, 0.55, 0.6, 0.65, 0.7, 0.75, 0.8, 0.85, 0.9)
+CHANCES = (0.0, 0.15, 0.35, 0.45, 0.5, 0.52, 0.54, 0.56, 0.6, 0.7, 0.8, 0.85, 0.9)
 
 
 class Index:

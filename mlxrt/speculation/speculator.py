@@ -81,7 +81,8 @@ class Speculator:
     def choose(self, rows: Sequence[R]) -> list[R]:
         """Of all the decoding rows, those worth drafting for in this step."""
         self._rows = len(rows)
-        return list(self._plan(rows))
+        plan = self._plan(rows)
+        return [row for row in rows if row in plan or self._on_a_roll(row)]
 
     def propose(self, rows: Sequence[R]) -> dict[R, Draft]:
         """Drafts for chosen rows. Their last tokens are known by now, so they are planned anew."""
@@ -141,6 +142,10 @@ class Speculator:
                     plan[row] = (lane, length)
         return plan
 
+    def _on_a_roll(self, row: Row) -> bool:
+        lanes = row.drafting.working if row.drafting and row.room > 1 else ()
+        return any(lane.acceptance.on_a_roll(len(row.tokens), self._rows) for lane in lanes)
+
     @property
     def _longest(self) -> int:
         return max(self._packed.max_verify_length - 1, 1)
@@ -150,9 +155,10 @@ class Speculator:
             forecast, available = lane.entry.strategy.forecast(lane.view(row))
             if not 0 <= forecast <= 1:
                 raise ValueError(f"the forecast {forecast!r} is not a chance from 0 to 1")
-            chance = lane.acceptance.chance(float(forecast), len(row.tokens))
+            chance = lane.acceptance.correct(float(forecast), len(row.tokens))
             # Only a row whose drafts are too short tries one that fast attention may not take.
-            longest = min(room, 2 * self._longest + 1 if lane.acceptance.whole else self._longest)
+            outgrown = lane.acceptance.streak >= self._longest
+            longest = min(room, 2 * self._longest + 1 if outgrown else self._longest)
             if available is not None:
                 longest = min(longest, int(available) - (not row.drawn))
             if forecast and chance >= HOPELESS and longest > 0:
