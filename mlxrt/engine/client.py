@@ -89,29 +89,30 @@ class Client:
         self, prompt: PromptLike, options: Options, limit: int
     ) -> tuple[Prompt, list[Insert]]:
         if options.images:
+            self._eyes()
             prompt = _with_images(prompt, options)
-        rendered = self.codec.prompt(
-            prompt.tolist() if hasattr(prompt, "tolist") else prompt,
-            limit=limit,
-            raw=options.raw,
-            tools=options.tools,
-            tool_choice=options.tool_choice,
-            parallel_tool_calls=options.parallel_tool_calls,
-            reasoning=options.reasoning,
-            continue_final_message=options.continue_final_message,
-            chat_template_kwargs=options.chat_template_kwargs,
-        )
+        try:
+            rendered = self.codec.prompt(
+                prompt.tolist() if hasattr(prompt, "tolist") else prompt,
+                limit=limit,
+                raw=options.raw,
+                tools=options.tools,
+                tool_choice=options.tool_choice,
+                parallel_tool_calls=options.parallel_tool_calls,
+                reasoning=options.reasoning,
+                continue_final_message=options.continue_final_message,
+                chat_template_kwargs=options.chat_template_kwargs,
+            )
+        except ImageError:
+            self._eyes()  # a model that cannot see has the better explanation
+            raise
         if not rendered.images:
             return rendered, []
-        if isinstance(self._vision, ImageError):
-            raise ImageError(*self._vision.args)
-        return self._vision.place(rendered, splitting=options.image_splitting)
+        return self._eyes().place(rendered, splitting=options.image_splitting)
 
     def prepare(self, prompt: PromptLike, options: Options, count: int = 1) -> list[RequestSpec]:
         """Check everything that can be checked, and make `count` requests for one prompt."""
         engine, sampling = self.engine, self.settings(options.sampling)
-        if options.images and isinstance(self._vision, ImageError):
-            raise ImageError(*self._vision.args)
         constraint = Constraint.of(
             schema=options.schema,
             regex=options.regex,
@@ -157,6 +158,11 @@ class Client:
             Stream(mailbox, len(spec.prompt.tokens), partial(self._cancel, mailbox))
             for spec, mailbox in zip(specs, mailboxes, strict=True)
         ]
+
+    def _eyes(self) -> "Vision":
+        if isinstance(self._vision, ImageError):
+            raise ImageError(*self._vision.args)
+        return self._vision
 
     def _submit(self, specs: Sequence[RequestSpec], mailboxes: Sequence[Mailbox]) -> None:
         for spec, mailbox in zip(specs, mailboxes, strict=True):

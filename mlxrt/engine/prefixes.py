@@ -71,10 +71,10 @@ class Prefixes:
         return next(self._held.matches(keys), (0, None))
 
     def coming(self, keys: Keys, limit: int, ready: int) -> Hit | None:
-        """A prefix, enough longer than the `ready` one, that a running request is prefilling."""
+        """A prefix longer than the `ready` one, and worth a wait, that a running request is prefilling."""
         for common, other in self._held.matches(keys):
             length = min(common, limit)
-            if length <= ready or (length < ready + WORTH_WAITING and length < limit):
+            if length <= ready or length < min(WORTH_WAITING, limit):
                 break
             if other.cache.length < length and other not in self._idle:
                 return Hit(length, other)

@@ -69,7 +69,7 @@ def test_tool_results_are_sent_as_messages(model):
             "parameters": {"type": "object", "properties": {}, "additionalProperties": False},
         },
     }
-    chat = model.chat(tools=[tool], temperature=0)
+    chat = model.chat(tools=[tool], parallel_tool_calls=False, temperature=0)
     [call] = chat.send("what time is it", tool_choice="time").tool_calls
     chat.send([{"role": "tool", "tool_call_id": call.id, "content": "night"}], max_tokens=2)
     assert [message["role"] for message in chat.messages] == [

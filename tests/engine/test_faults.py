@@ -50,7 +50,7 @@ def test_only_the_request_that_causes_a_fault_fails(
         in_prefill = model.stream([*ids(7, 70), POISON, 5], **greedy(5))
         in_decode = model.stream(ids(8, 9), **greedy(9, logit_bias={POISON: 100}))
     for culprit in (in_prefill, in_decode):
-        with pytest.raises(mlxrt.GenerationError, match="injected|LU factorization"):
+        with pytest.raises(mlxrt.GenerationError, match=r"injected|LU factorization"):
             culprit.result()
     assert [s.result().tokens for s in streams] == [solo(folder, p, 40) for p in PROMPTS]
     assert model.generate([5, 6], **greedy(3)).tokens == solo(folder, [5, 6], 3)

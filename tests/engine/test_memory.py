@@ -52,8 +52,8 @@ def test_ten_times_more_requests_than_fit_give_their_solo_tokens(tight, checkpoi
 def test_the_lowest_priority_is_preempted_and_resumes_with_the_same_tokens(
     tight, model, checkpoint
 ):
-    small = tight(checkpoint(), 2, 256)
-    options = {"max_tokens": 330, "seed": 2, "ignore_eos": True, "frequency_penalty": 0.1}
+    small = tight(checkpoint(), 2, 384)
+    options = {"max_tokens": 400, "seed": 2, "ignore_eos": True, "frequency_penalty": 0.1}
     with held_engine():
         batch = small.stream(ids(1, 20), priority="batch", **options)
         urgent = small.stream(ids(2, 20), priority="interactive", **options)
@@ -78,8 +78,8 @@ def test_admission_does_not_reserve_max_tokens(tight, checkpoint):
     with held_engine():
         streams = [model.stream(ids(seed, 9), **greedy(4000)) for seed in range(3)]
     for stream in streams:
-        next(stream)
-    assert settled(model).recent[1].decode_rows == 3
+        next(stream), next(stream)
+    assert max(step.decode_rows for step in settled(model).recent) == 3
 
 
 def test_a_prompt_that_can_never_fit_is_refused_with_the_numbers(tight, checkpoint):

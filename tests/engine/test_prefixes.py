@@ -26,7 +26,7 @@ def prefilled_tokens(model):
 def test_cold_requests_with_one_system_prompt_prefill_it_once(load, checkpoint, architecture):
     folder = checkpoint(architecture)
     model = load(folder, prefill_chunk=64)
-    prompts = [ids(0, 200) + [3 + seed] + ids(seed, 4 + 9 * seed) for seed in range(8)]
+    prompts = [[*ids(0, 200), 3 + seed, *ids(seed, 4 + 9 * seed)] for seed in range(8)]
     replies = model.generate_many(prompts, **greedy(5))
     assert [reply.tokens for reply in replies] == [solo(folder, prompt, 5) for prompt in prompts]
     assert sorted(reply.usage.cached_tokens for reply in replies) == [0] + [200] * 7
@@ -47,7 +47,7 @@ def test_a_shared_prefix_is_reused_by_the_third_request(load, checkpoint, archit
     folder = checkpoint(architecture)
     model = load(folder)
     for seed in range(3):
-        prompt = ids(9, 100) + [3 + seed] + ids(seed, 60)
+        prompt = [*ids(9, 100), 3 + seed, *ids(seed, 60)]
         reply = model.generate(prompt, **greedy(6))
         assert reply.tokens == solo(folder, prompt, 6)
     assert reply.usage.cached_tokens == 100
