@@ -1,7 +1,7 @@
 """`mlxrt serve`: models behind the OpenAI, Anthropic and Ollama APIs."""
 
 import math
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -97,7 +97,7 @@ def _pool(
     from mlxrt.server.pool import Pool
 
     limit = device.memory_limit() if loading.memory_limit is None else loading.memory_limit
-    keywords = loading.keywords() | {"memory_limit": MemoryBudget(limit)}
+    keywords: dict[str, Any] = loading.keywords() | {"memory_limit": MemoryBudget(limit)}
     sources = {
         name: source.locate(name, trust_remote_code=loading.trust_remote_code, budget=limit)
         for name in names or ([] if cached else [device.default_model()])

@@ -40,18 +40,14 @@ def idle(server):
 
 
 def is_heartbeat(event):
-    return (
-        event.get("type") in ("ping", "response.in_progress")
-        or (
-            event.get("done") is False
-            and not event.get("response")
-            and not event.get("message", {}).get("content")
-        )
-        or any(
-            choice.get("delta") == {"content": ""} or choice.get("text") == ""
-            for choice in event.get("choices", ())
-        )
-    )
+    match event:
+        case {"type": "ping" | "response.in_progress"}:
+            return True
+        case {"done": False, "response": ""} | {"done": False, "message": {"content": ""}}:
+            return True
+        case {"choices": [{"delta": {"content": ""}} | {"text": ""}]}:
+            return True
+    return False
 
 
 @pytest.mark.parametrize("path", wire.PATHS)
@@ -60,6 +56,25 @@ def test_a_long_prefill_is_filled_with_heartbeats(slow, path):
     response = slow.http.post(path, json=wire.body(path, prompt, 4, stream=True))
     assert sum(map(is_heartbeat, wire.events_of(response)[:6])) >= 3
     assert wire.text_of(response) == wire.ask(slow, path, prompt, 4)
+
+
+def test_a_stream_starts_while_its_model_is_still_loading(slow):
+    slow.http.post(wire.OLLAMA_GENERATE, json={"keep_alive": 0})
+    response = slow.http.post(wire.MESSAGES, json=wire.body(wire.MESSAGES, stream=True))
+    start, ping, *_ = wire.events_of(response)
+    assert (start["message"]["usage"]["input_tokens"], ping) == (0, {"type": "ping"})
+    assert wire.text_of(response) == wire.ask(slow, wire.MESSAGES)
+
+
+def test_slow_tokenising_holds_up_no_other_request(slow):
+    request = wire.body(wire.MESSAGES, steering.words(300_000, "slow"))
+    with ThreadPoolExecutor() as threads:
+        counting = threads.submit(slow.http.post, f"{wire.MESSAGES}/count_tokens", json=request)
+        served = 0
+        while not counting.done():
+            served += bool(wire.ask(slow, wire.CHAT, tokens=1, stream=True))
+    assert counting.result().json()["input_tokens"] > 300_000
+    assert served > 5
 
 
 def test_the_sdks_strict_readers_accept_heartbeats(slow):

@@ -125,8 +125,10 @@ def test_idle_models_make_way_for_a_long_prompt_but_not_for_a_hopeless_one(crowd
     hopeless = wire.body(CHAT, steering.words(60_000, 0), model="cedar")
     assert crowded.http.post(CHAT, json=hopeless).json()["error"]["code"] == "insufficient_memory"
     assert loaded(crowded) == {"ash", "cedar"}
-    assert wire.ask(crowded, CHAT, steering.words(4000, 0), 2, model="cedar")
-    assert loaded(crowded) == {"cedar"}
+    length = 500
+    while loaded(crowded) != {"cedar"}:  # each is served, and one of them only once ash has gone
+        length += length // 3
+        assert wire.ask(crowded, CHAT, steering.words(length, 0), 1, model="cedar")
 
 
 def test_an_idle_model_makes_way_for_growing_replies(crowded):

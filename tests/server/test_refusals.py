@@ -57,6 +57,8 @@ BAD = [
     (CHAT, {"modalities": ["audio"]}, "modalities"),
     (CHAT, {"functions": [steering.FEED]}, "functions"),
     (CHAT, {"guided_json": steering.PET}, "guided_json"),
+    (CHAT, {"add_generation_prompt": False}, "add_generation_prompt"),
+    (MESSAGES, {"stop": ["x"]}, "`stop`"),
     (COMPLETIONS, {"suffix": "end"}, "suffix"),
     (COMPLETIONS, {"best_of": 3}, "best_of"),
     (RESPONSES, {"previous_response_id": "resp_1"}, "previous_response_id"),

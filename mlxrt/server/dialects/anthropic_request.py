@@ -159,6 +159,7 @@ class MessagesRequest(common.Settings):
 
     unsupported: ClassVar[Mapping[str, tuple[object, ...]]] = {
         **common.Settings.unsupported,
+        **common.CHAT_ONLY,
         "container": (),
         "mcp_servers": ([],),
     }

@@ -108,6 +108,7 @@ class ChatRequest(ChoicesRequest):
     parallel_tool_calls: bool | None = None
     reasoning_effort: str | None = None
     continue_final_message: bool | None = None
+    add_generation_prompt: bool = True  # vLLM's clients turn it off to continue a message
 
     unsupported: ClassVar[Mapping[str, tuple[object, ...]]] = {
         **ChoicesRequest.unsupported,
@@ -117,11 +118,15 @@ class ChatRequest(ChoicesRequest):
         "function_call": ("none",),
         "functions": ([],),
         "modalities": (["text"],),
+        "reasoning": (),
         "verbosity": ("medium",),
         "web_search_options": (),
     }
 
     def job(self) -> Job:
+        if not self.add_generation_prompt and not self.continue_final_message:
+            message = "can be false only with continue_final_message"
+            raise Refusal(message, field="add_generation_prompt")
         options = self.settings() | self._tool_options()
         if self.max_completion_tokens is not None:
             options["max_tokens"] = self.max_completion_tokens

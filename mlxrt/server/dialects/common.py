@@ -11,6 +11,8 @@ from mlxrt.server.parsing import Body, Grammar, Schema
 from mlxrt.server.refusal import Json, Refusal
 
 ANY_OBJECT = {"type": "object"}
+# Chat Completions' settings, which the other dialects spell differently or lack.
+CHAT_ONLY: Mapping[str, tuple[object, ...]] = {"n": (1,), "stop": ([],), "response_format": ()}
 _NO_PARAMETERS = {"type": "object", "properties": {}}
 _LEAST_LOGPROB = -9999.0  # JSON has no infinity; this is OpenAI's stand-in
 _BASE64_PIECE = 2**20
@@ -70,6 +72,7 @@ class Settings(Body):
         **dict.fromkeys(("stop_token_ids", "bad_words", "allowed_token_ids"), ([],)),
         **dict.fromkeys(("use_beam_search", "include_stop_str_in_output"), (False,)),
         **dict.fromkeys(("repetition_context_size", "truncate_prompt_tokens", "moderation"), ()),
+        **dict.fromkeys(("enable_thinking", "prompt_logprobs", "draft_model"), ()),
     }
 
     def settings(self) -> Json:

@@ -32,6 +32,7 @@ class CompletionRequest(ChoicesRequest):
     unsupported: ClassVar[Mapping[str, tuple[object, ...]]] = {
         **ChoicesRequest.unsupported,
         "suffix": ("",),
+        "tools": ([],),
     }
 
     @property

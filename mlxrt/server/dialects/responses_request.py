@@ -184,16 +184,17 @@ class ResponsesRequest(common.Settings):
     parallel_tool_calls: bool = True
     include: Many[str] = Field(default_factory=list)
     top_logprobs: TopCount | None = None
-    metadata: Json = Field(default_factory=dict)
+    metadata: Schema = Field(default_factory=dict)
 
     unsupported: ClassVar[Mapping[str, tuple[object, ...]]] = {
         **common.Settings.unsupported,
+        **common.CHAT_ONLY,
+        "max_tokens": (),
         "background": (False,),
         "context_management": ([],),
         "conversation": (),
         "previous_response_id": ("",),
         "prompt": (),
-        "truncation": ("disabled",),
     }
 
     @property
