@@ -10,13 +10,15 @@ from mlx.utils import tree_map
 from mlxrt.errors import ImageError
 from mlxrt.forward.segment import Span
 from mlxrt.loading import device, files
+from mlxrt.loading.config import text_section
 from mlxrt.loading.source import Source
 from mlxrt.loading.weights import Module, Weights
 from mlxrt.vision.families import Family
-from mlxrt.vision.processor import Processed, import_mlx_vlm
+from mlxrt.vision.processor import Processed, mlx_vlm
 
 # Hidden states that are alive at once in a tower's layer, the wide ones of its MLP included.
 _ACTIVATIONS = 32
+_FUSED_HEAD_SIZES = (64, 80, 128)
 
 
 class Encoder:
@@ -53,6 +55,7 @@ class Encoder:
             positions=positions,
             additions=additions,
             axes=self._axes,
+            causal_in_full_layers=self._family.causal_in_full_layers,
         )
 
     def scratch_bytes(self, image: Processed) -> int:
@@ -66,11 +69,18 @@ class Encoder:
         else:
             area = config.get("patch_size", 14) ** 2
             patches, tile = pixels.size // (3 * area), pixels.shape[-2] * pixels.shape[-1] // area
-        # Qwen's towers pad their heads to fit Metal's fused attention, which holds no scores.
-        fused = self._on_metal and "image_grid_thw" in image.inputs
-        scores = 0 if fused else 3 * heads * patches * tile
-        output = 8 * len(image.tokens) * _embedding(self._language.module).weight.shape[1]
-        return int(2 * image.nbytes + 4 * (scores + _ACTIVATIONS * patches * width + output))
+        per_pair = 3 * heads  # Scores, masked scores and weights.
+        if self._on_metal and "image_grid_thw" in image.inputs:
+            per_pair = 0  # Qwen's towers pad their heads to fit the fused kernel, and use no mask.
+        elif self._on_metal and width // heads in _FUSED_HEAD_SIZES:
+            per_pair = 2
+        values = patches * (per_pair * tile + _ACTIVATIONS * width)
+        values += (
+            16 * len(image.tokens) * text_section(self._source.config).get("hidden_size", 8192)
+        )
+        # Gemma 4 looks up positions by multiplying with one-hot rows.
+        lookups = 24 * patches * config.get("position_embedding_size", 0)
+        return int(2 * image.nbytes + values * self._dtype.size + lookups)
 
     def _array(self, value: object) -> object:
         if not isinstance(value, np.ndarray):
@@ -89,7 +99,8 @@ class Encoder:
     @cached_property
     def _model(self) -> Module:
         try:
-            model = import_mlx_vlm("utils").load_model(self._source.path, lazy=True)
+            with mlx_vlm("utils") as utils:
+                model = utils.load_model(self._source.path, lazy=True)
             # Of mlx-vlm's language model only the embedding is called. The rest is never read.
             trunk = getattr(model.language_model, "model", model.language_model)
             trunk.embed_tokens = _embedding(self._language.module)

@@ -1,9 +1,9 @@
 """A model's sight: images take their places in a prompt, and become spans when their turn comes."""
 
-from collections.abc import Callable, Iterator
+import weakref
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from functools import partial
 
 from mlxrt.errors import ImageError
 from mlxrt.forward.segment import Span
@@ -21,6 +21,13 @@ _KEPT_SPAN_BYTES = 2 << 30
 
 
 @dataclass(frozen=True)
+class _Image:
+    digest: bytes
+    data: bytes = field(repr=False)
+    splitting: bool
+
+
+@dataclass(frozen=True)
 class _Layout:
     """All that a prompt needs of an image, so that one sent again is not decoded again."""
 
@@ -35,12 +42,16 @@ class _ImageInsert:
     start: int
     end: int
     bidirectional: bool
-    digest: bytes
     scratch_bytes: int
-    encode: Callable[[], Span] = field(repr=False, compare=False)
+    image: _Image
+    vision: "Vision"  # A weak proxy: a chat that outlives its model must not pin the weights.
+
+    @property
+    def digest(self) -> bytes:
+        return self.image.digest
 
     def span(self) -> Span:
-        return replace(self.encode(), start=self.start, end=self.end)
+        return replace(self.vision._encode(self.image), start=self.start, end=self.end)
 
 
 class Vision:
@@ -90,18 +101,24 @@ class Vision:
         self, tokens: list[int], data: bytes, splitting: bool, vocabulary: Vocabulary
     ) -> Insert:
         family = self._processor.family
-        digest = self._processor.digest(data, splitting)
-        process = partial(
-            self._pixels.get, digest, partial(self._processor.process, data, splitting)
-        )
-        layout = self._layouts.get(digest, lambda: self._lay_out(process()))
+        image = _Image(self._processor.digest(data, splitting), data, splitting)
+        layout = self._layouts.get(image.digest, lambda: self._lay_out(self._process(image)))
         _extend(tokens, layout.tokens, vocabulary)
         offset = len(tokens) - len(layout.tokens)
         start, end = offset + layout.start, offset + layout.end
         if family.filler is not None:
             tokens[start:end] = [family.filler] * (end - start)
-        encode = partial(self._spans.get, digest, lambda: self._encoder.encode(process()))
-        return _ImageInsert(start, end, family.bidirectional, digest, layout.scratch_bytes, encode)
+        return _ImageInsert(
+            start, end, family.bidirectional, layout.scratch_bytes, image, weakref.proxy(self)
+        )
+
+    def _process(self, image: _Image) -> Processed:
+        return self._pixels.get(
+            image.digest, lambda: self._processor.process(image.data, image.splitting)
+        )
+
+    def _encode(self, image: _Image) -> Span:
+        return self._spans.get(image.digest, lambda: self._encoder.encode(self._process(image)))
 
     def _lay_out(self, image: Processed) -> _Layout:
         return _Layout(image.tokens, image.start, image.end, self._encoder.scratch_bytes(image))

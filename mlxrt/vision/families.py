@@ -1,4 +1,4 @@
-"""The vision architectures that are known to give mlx-vlm's logits, and how they differ.
+"""The vision architectures that are checked against mlx-vlm, and how they differ.
 
 The language model is mlx-lm's, so what mlx-vlm's own does with an image, beyond reading its
 embeddings, has to be said here. Nothing else would show that a family needs more.
@@ -6,6 +6,7 @@ embeddings, has to be said here. Nothing else would show that a family needs mor
 
 from dataclasses import dataclass, replace
 
+from mlxrt.loading.config import text_section
 from mlxrt.loading.source import Source
 
 
@@ -14,6 +15,7 @@ class Family:
     processor: str  # A class in mlx-vlm, after the package whose processing module has it.
     marker: str = "image_token"  # The processor's name for what a template writes for an image.
     bidirectional: bool = False
+    causal_in_full_layers: bool = False
     prescaled: bool = False  # mlx-vlm applies the embedding scale early, and mlx-lm does again.
     filler: int | None = None  # The token that per-layer embeddings see in place of an image.
 
@@ -41,6 +43,6 @@ def family_of(source: Source) -> Family | None:
     family = FAMILIES.get(source.architecture.replace("-", "_"))
     if family is None or "model_file" in source.config:
         return None
-    if source.config.get("text_config", {}).get("use_bidirectional_attention") == "vision":
-        return replace(family, bidirectional=True)
+    if text_section(source.config).get("use_bidirectional_attention") == "vision":
+        return replace(family, bidirectional=True, causal_in_full_layers=True)
     return family

@@ -5,6 +5,9 @@ import importlib
 import json
 import os
 import threading
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from importlib.metadata import version
@@ -19,6 +22,7 @@ from mlxrt.loading.source import Source
 from mlxrt.vision.families import Family
 
 _SETTINGS = ("preprocessor_config.json", "processor_config.json")
+_LOADING = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -35,16 +39,22 @@ class Processed:
         return sum(getattr(value, "nbytes", 0) for value in self.inputs.values())
 
 
-def import_mlx_vlm(module: str) -> Any:
-    """Importing mlx-vlm sets variables that would silence transformers in child processes too."""
-    names = ("TRANSFORMERS_NO_ADVISORY_WARNINGS", "TRANSFORMERS_VERBOSITY")
-    before = {name: os.environ[name] for name in names if name in os.environ}
-    try:
-        return importlib.import_module(f"mlx_vlm.{module}")
-    finally:
-        for name in names:
-            os.environ.pop(name, None)
-        os.environ.update(before)
+@contextmanager
+def mlx_vlm(module: str) -> Iterator[Any]:
+    """A module of mlx-vlm, without the advice to programmers that its loaders print."""
+    from transformers.utils import logging
+
+    # Importing it sets these, which would silence transformers in child processes too.
+    unset = {"TRANSFORMERS_NO_ADVISORY_WARNINGS", "TRANSFORMERS_VERBOSITY"} - os.environ.keys()
+    with _LOADING, warnings.catch_warnings(action="ignore"):
+        verbosity = logging.get_verbosity()
+        logging.set_verbosity_error()
+        try:
+            yield importlib.import_module(f"mlx_vlm.{module}")
+        finally:
+            logging.set_verbosity(verbosity)
+            for name in unset:
+                os.environ.pop(name, None)
 
 
 class Processor:
@@ -87,7 +97,7 @@ class Processor:
             if self._splits:
                 processor.image_processor.do_image_splitting = splitting
             marker = getattr(processor, self.family.marker)
-            output = processor(images=[image], text=[marker], add_special_tokens=False)
+            output = processor(images=[image], text=[marker])
         # The processors wrap NumPy's results for MLX, whose arrays must not cross threads.
         return {
             name: np.array(value) if isinstance(value, mx.array) else value
@@ -120,10 +130,11 @@ class Processor:
         # Not through AutoProcessor: mlx-vlm's patch of it hides errors, and trusts by default.
         package, name = self.family.processor.split(".")
         try:
-            kind = getattr(import_mlx_vlm(f"models.{package}.processing_{package}"), name)
-            processor = kind.from_pretrained(
-                str(self._source.path), trust_remote_code=self._trust_remote_code
-            )
+            with mlx_vlm(f"models.{package}.processing_{package}") as module:
+                processor = getattr(module, name).from_pretrained(
+                    str(self._source.path), trust_remote_code=self._trust_remote_code
+                )
+            processor.tokenizer.backend_tokenizer.post_processor = None  # An image gets no BOS.
         except Exception as error:
             needs_trust = not self._trust_remote_code and "trust_remote_code" in str(error)
             cure = "pass trust_remote_code=True if you trust its code" if needs_trust else ""

@@ -1,0 +1,118 @@
+"""Every family gives mlx-vlm's tokens and logits, alone and beside other requests."""
+
+import mlx.core as mx
+import numpy as np
+import pytest
+from scipy.special import log_softmax
+
+import mlxrt
+from mlxrt.forward.packed import pack
+from mlxrt.forward.segment import Segment
+from mlxrt.loading.source import locate
+from mlxrt.loading.tokenizer import load_tokenizer
+from mlxrt.text.codec import Codec
+from mlxrt.vision import tower
+from mlxrt.vision.families import FAMILIES
+from tests.vision.seeing import Reference, asking, picture
+
+PROMPTS = [
+    [asking("look\n", picture(0), picture(1, (30, 60)), "what is this?")],
+    [asking(picture(2, (64, 24)), "\nand this one, is it the sky or the road?")],
+    [asking("no picture")],
+]
+
+
+def placed(folder, messages, dtype="float32", splitting=True):
+    source = locate(folder)
+    weights, vision = tower.load(source, dtype=dtype)
+    codec = Codec(load_tokenizer(source), source.config, source.generation_config)
+    prompts = [vision.place(codec.prompt(m, limit=4096), splitting=splitting) for m in messages]
+    return weights, vision, prompts
+
+
+def assert_same_logprobs(reply, reference, messages, tolerance=2e-4):
+    prompt, logits = reference.logits(messages, reply.tokens)
+    assert reply.usage.prompt_tokens == len(prompt)
+    expected = log_softmax(logits[len(prompt) - 1 : -1], axis=-1)
+    assert len(reply.logprobs) == len(expected) > 0
+    for step, row in zip(reply.logprobs, expected, strict=True):
+        found = [each.logprob for each in step.top]
+        np.testing.assert_allclose(found, row[[each.token for each in step.top]], atol=tolerance)
+
+
+@pytest.mark.parametrize("architecture", FAMILIES)
+def test_replies_in_shared_passes_have_mlx_vlms_logprobs(sighted, architecture):
+    folder = sighted(architecture)
+    with mlxrt.load(folder, prefill_chunk=24) as model:
+        assert model.info.vision
+        replies = model.generate_many(PROMPTS, max_tokens=6, temperature=0, logprobs=20)
+        assert any(step.decode_rows and step.prefill_tokens for step in model.stats().recent)
+    reference = Reference(folder)
+    for reply, messages in zip(replies, PROMPTS, strict=True):
+        assert_same_logprobs(reply, reference, messages)
+
+
+@pytest.mark.parametrize("architecture", ["gemma3", "qwen3_vl"])
+def test_one_pass_over_three_prompts_gives_all_of_mlx_vlms_logits(sighted, architecture):
+    weights, _vision, prompts = placed(sighted(architecture), PROMPTS)
+    packed = pack(weights.module, fingerprint=None)
+    packed.store.limit = 1 << 30
+    segments = [
+        Segment(packed.store.new(), len(p.tokens), len(p.tokens), spans=[i.span() for i in inserts])
+        for p, inserts in prompts
+    ]
+    tokens = [token for prompt, _ in prompts for token in prompt.tokens]
+    logits = packed.run(segments, mx.array(tokens)).logits
+
+    expected = list(map(Reference(sighted(architecture)).logits, PROMPTS))
+    assert packed.tier == "routed"
+    assert tokens == [token for prompt, _ in expected for token in prompt]
+    np.testing.assert_allclose(logits, np.concatenate([rows for _, rows in expected]), atol=2e-4)
+
+
+def test_large_gemma4_sees_ahead_in_its_sliding_layers_only(sighted, monkeypatch):
+    from mlx_vlm.models.gemma4.language import Gemma4TextModel
+
+    # Here mlx-vlm departs from transformers, which keeps the full layers causal.
+    def masks(self, h, cache, kinds=None):
+        pairs = zip(self.layers, original(self, h, cache, kinds), strict=True)
+        return ["causal" if layer.layer_type == "full_attention" else m for layer, m in pairs]
+
+    original = Gemma4TextModel._make_masks
+    monkeypatch.setattr(Gemma4TextModel, "_make_masks", masks)
+    folder = sighted("gemma4", use_bidirectional_attention="vision", num_kv_shared_layers=0)
+    with mlxrt.load(folder, prefill_chunk=24) as model:
+        reply = model.generate(PROMPTS[1], max_tokens=4, temperature=0, logprobs=20)
+    assert_same_logprobs(reply, Reference(folder), PROMPTS[1])
+
+
+@pytest.mark.parametrize("architecture", ["gemma3", "qwen3_vl"])
+def test_a_quantised_checkpoint_matches_too(sighted, architecture):
+    folder = sighted(architecture, bits=4)
+    with mlxrt.load(folder) as model:
+        assert model.info.quantization == "4-bit"
+        reply = model.generate(PROMPTS[0], max_tokens=4, temperature=0, logprobs=20)
+    assert_same_logprobs(reply, Reference(folder), PROMPTS[0])
+
+
+@pytest.mark.parametrize("architecture", ["idefics3", "gemma3"])
+def test_the_tower_runs_in_the_models_dtype(sighted, architecture):
+    spans = {}
+    for dtype in ("float32", "bfloat16"):
+        _, _vision, [(_, [insert])] = placed(sighted(architecture), PROMPTS[1:2], dtype)
+        spans[dtype] = insert.span().embeddings
+    assert spans["bfloat16"].dtype == mx.bfloat16
+    error = mx.linalg.norm(spans["bfloat16"] - spans["float32"]) / mx.linalg.norm(spans["float32"])
+    assert 0 < error.item() < 0.1
+
+
+@pytest.mark.parametrize("architecture", FAMILIES)
+def test_a_tower_stays_within_its_scratch_bytes(sighted, architecture):
+    images = [[asking(picture(seed, (200, 200)))] for seed in (0, 1)]
+    _, _vision, [(_, [first]), (_, [second])] = placed(sighted(architecture), images)
+    first.span()  # This one reads the weights.
+    mx.synchronize()
+    before = mx.get_active_memory()
+    mx.reset_peak_memory()
+    second.span()
+    assert 0 < mx.get_peak_memory() - before <= second.scratch_bytes
