@@ -31,7 +31,13 @@ class Line:
 
     def fields(self) -> Record:
         check_decoded(self.text, "the line")
-        return parse_object(self.text, "the line") if self.is_json else {"prompt": self.text}
+        fields = parse_object(self.text, "the line") if self.is_json else {"prompt": self.text}
+        # Exported tables write null for an empty cell, and then 4.0 for 4 in that column.
+        return {
+            name: int(value) if isinstance(value, float) and value.is_integer() else value
+            for name, value in fields.items()
+            if value is not None
+        }
 
 
 def read_lines(path: Path) -> list[Line]:
@@ -64,6 +70,8 @@ def _start(model: "Model", fields: Record, system: str | None, defaults: Record)
     if ("prompt" in fields) == ("messages" in fields):
         raise InvalidArgument('the line needs either "prompt" or "messages"')
     prompt = fields.pop("prompt" if "prompt" in fields else "messages")
+    if clashes := fields.keys() & {"n", "self"}:  # Python itself would refuse these keywords.
+        raise InvalidArgument(f"unknown option {clashes.pop()!r}")
     system = fields.pop("system", system)
     if any(name in fields for name in _CONSTRAINTS):
         defaults = defaults | dict.fromkeys(_CONSTRAINTS)

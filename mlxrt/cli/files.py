@@ -51,7 +51,10 @@ def read_text(path: Path) -> str:
 def parse_object(text: str, what: object) -> dict[str, Any]:
     try:
         value = json.loads(text)
-    except (ValueError, RecursionError) as error:
+    except json.JSONDecodeError as error:
+        place = f"line {error.lineno}, " * ("\n" in text) + f"column {error.colno}"
+        raise InvalidArgument(f"{what} is not valid JSON: {error.msg} ({place})") from error
+    except (ValueError, RecursionError) as error:  # A huge number, or deep nesting.
         raise InvalidArgument(f"{what} is not valid JSON: {error}") from error
     if not isinstance(value, dict):
         raise InvalidArgument(f"{what} must be a JSON object, in braces")

@@ -1,9 +1,11 @@
 """The flags that several commands share, each declared once."""
 
 import functools
+import gc
 import inspect
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, is_dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
@@ -24,6 +26,18 @@ def parse_size(text: str) -> int:
     if not match:
         raise typer.BadParameter(f"{text!r} is not a size; write it like 8GB or 512MB")
     return int(float(match[1]) * 1024 ** " kmgt".index((match[2] or " ").lower()))
+
+
+@contextmanager
+def _without_collecting() -> Iterator[None]:
+    """Imports make many objects that never die; scanning them is a tenth of the start-up."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        if not gc.get_freeze_count():
+            gc.freeze()
+        gc.enable()
 
 
 def _flag(help: str, *names: str) -> Any:
@@ -81,10 +95,11 @@ class LoadFlags:
         return asdict(self)
 
     def load(self, model: str | None) -> "Model":
-        import mlxrt
         from mlxrt.loading.device import default_model
 
-        return mlxrt.load(default_model() if model is None else model, **self.keywords())
+        with _without_collecting():
+            from mlxrt.model import load
+        return load(default_model() if model is None else model, **self.keywords())
 
 
 @dataclass(frozen=True)

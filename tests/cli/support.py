@@ -55,7 +55,8 @@ class Terminal(Screen):
 
     def exit_status(self):
         self.child.expect(pexpect.EOF, timeout=60)
-        self.child.close()
+        self.child.wait()
+        assert self.child.signalstatus is None, self.child.before
         return self.child.exitstatus
 
 
