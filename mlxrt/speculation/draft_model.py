@@ -1,5 +1,6 @@
 """The `draft-model` strategy: a small model guesses ahead, with the target's settings and noise."""
 
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, cast
@@ -47,10 +48,17 @@ class DraftModel(Strategy):
     capabilities = ("linear", "host-compatible")
     certificates = invariant(id, "linear")
 
-    def __init__(self, packed: PackedModel, weight_bytes: int, fingerprint: str) -> None:
+    def __init__(
+        self,
+        packed: PackedModel,
+        weight_bytes: int,
+        fingerprint: str,
+        context_length: int = sys.maxsize,
+    ) -> None:
         self.config = {"weights": fingerprint}
         self.reserved_bytes = weight_bytes
         self._packed = packed
+        self._context_length = context_length
         self._store = packed.store
         self._store.limit = 0
         self._readings: dict[DraftRow, _Reading] = {}
@@ -63,16 +71,17 @@ class DraftModel(Strategy):
         return self._kv_bytes(tokens) + self._scratch + self._scratch_per_token * tokens
 
     def propose(self, rows: Sequence[DraftRow]) -> list[list[int]]:
+        within = [row for row in rows if len(row.tokens) + row.limit <= self._context_length]
         try:
-            for row in rows:
+            for row in within:
                 self._resume(row)
-            ready, logits = self._catch_up(rows)
+            ready, logits = self._catch_up(within) if within else ([], None)
             if logits is not None:
                 self._guess(ready, logits)
         except BaseException:
             self._store.discard([reading.cache for reading in self._readings.values()])
             raise
-        return [self._readings[row].guessed for row in rows]
+        return [self._readings[row].guessed if row in within else [] for row in rows]
 
     def release(self, row: DraftRow) -> None:
         if reading := self._readings.pop(row, None):

@@ -55,6 +55,12 @@ def test_rows_share_passes_and_a_long_prompt_is_read_in_chunks(monkeypatch):
     assert max(drafts[1]) < 300
 
 
+def test_nothing_is_drafted_beyond_the_draft_models_context():
+    drafter = DraftModel(pack(tiny.build_model(), fingerprint=None), 0, "", context_length=10)
+    assert [len(each) for each in drafter.propose([row_of([5] * 7), row_of([5] * 6)])] == [0, 4]
+    assert drafter.propose([row_of([5] * 7)]) == [[]]
+
+
 def test_a_different_tokenizer_is_refused_at_load(checkpoint):
     with pytest.raises(mlxrt.LoadError, match="tokenizer differs"):
         mlxrt.load(checkpoint(), draft_model=tiny.SMOL)

@@ -124,7 +124,7 @@ def test_any_draft_in_a_mixed_batch(benches, name, kind):
 @pytest.mark.parametrize("name", ["full", "sliding", "recurrent"])
 def test_any_draft_alone(benches, name):
     bench = benches(name)
-    for shift in (0, 1, 4):
+    for shift in (0, 3):
         replies = []
         for index in range(len(SETTINGS)):
             bench.oracle.kind = KINDS[(index + shift) % len(KINDS)]

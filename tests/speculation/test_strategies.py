@@ -89,6 +89,38 @@ def test_taps_are_the_layers_outputs_for_the_last_kept_token(model):
         np.testing.assert_allclose(state, expected[position], atol=1e-3)
 
 
+def test_preempted_choices_resume_as_new_rows_with_the_same_replies(checkpoint):
+    options, released = {"temperature": 1, "seed": 0, "max_tokens": 90}, []
+    hungry = strategy(
+        propose=lambda row: row.tokens[-1:],
+        bytes_for=lambda self, tokens: tokens * 2**20,
+        release=lambda self, row: released.append(row),
+    )
+    with mlxrt.load(checkpoint(), memory_limit=200 * 2**20, overlap=True) as model:
+        model.register_strategy(hungry)
+        plain, drafted = (
+            [
+                s.result().tokens
+                for s in model.stream_choices(PROMPT, 2, speculation=name, **options)
+            ]
+            for name in ("off", "mine")
+        )
+        preemptions = model.stats().preemptions
+    assert drafted == plain and plain[0] != plain[1]
+    assert preemptions > 0 and len(set(released)) == 2 + preemptions
+
+
+def test_a_forced_tool_call_is_mostly_drafted(model):
+    fields = {"city": {"enum": ["Oslo"]}, "country": {"enum": ["Norway"]}}
+    parameters = {"type": "object", "properties": fields, "required": list(fields)}
+    tools = [{"type": "function", "function": {"name": "visit", "parameters": parameters}}]
+    options = {"tools": tools, "tool_choice": "visit", "parallel_tool_calls": False}
+    options |= {"temperature": 0, "logit_bias": {model.encode(" ")[0]: 100.0}}
+    plain, reply = (model.generate("Go", speculation=s, **options) for s in ("off", "grammar"))
+    assert reply.tokens == plain.tokens and reply.tool_calls[0].arguments["city"] == "Oslo"
+    assert reply.speculation.accepted > 0.8 * len(reply.tokens)
+
+
 def test_reserved_bytes_are_charged_to_the_budget(checkpoint):
     budget = mlxrt.MemoryBudget(200 * 2**20)
     with mlxrt.load(checkpoint(), memory_limit=budget) as model:
