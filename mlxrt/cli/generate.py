@@ -55,7 +55,7 @@ def _read_prompt(words: list[str]) -> str:
 def generate(
     *,
     words: Annotated[
-        list[str] | None, Argument(metavar="[PROMPT]", help="With none, or for a -, reads stdin.")
+        list[str] | None, Argument(metavar="PROMPT", help="With none, or for a -, reads stdin.")
     ] = None,
     model: ModelName = None,
     prompt: Annotated[str | None, Option("--prompt", "-p", help="The same as PROMPT.")] = None,
