@@ -71,7 +71,7 @@ class Encoder:
             patches, tile = pixels.size // (3 * area), pixels.shape[-2] * pixels.shape[-1] // area
         per_pair = 3 * heads  # Scores, masked scores and weights.
         if self._on_metal and "image_grid_thw" in image.inputs:
-            per_pair = 0  # Qwen's towers pad their heads to fit the fused kernel, and use no mask.
+            per_pair = 0  # Qwen's towers all reach the fused kernel, and use no mask.
         elif self._on_metal and width // heads in _FUSED_HEAD_SIZES:
             per_pair = 2
         values = patches * (per_pair * tile + _ACTIVATIONS * width)
