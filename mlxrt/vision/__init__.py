@@ -1,0 +1,1 @@
+"""Images to spans of embeddings."""
