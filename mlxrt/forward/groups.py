@@ -74,10 +74,14 @@ class Group(Rows):
 
 
 class Batch(Group):
-    """One token each for caches in ascending slots. Slots between are attended to in vain."""
+    """One token each for caches in ascending slots. Slots between are attended to in vain.
 
-    def __init__(self, first: int, caches: Sequence[Cache]) -> None:
+    With `routed`, only our own attention sees the keys.
+    """
+
+    def __init__(self, first: int, caches: Sequence[Cache], routed: bool) -> None:
         super().__init__(first, len(caches), caches)
+        self._routed = routed
         self._starts = [cache.length for cache in caches]
         self._end = max(self._starts) + 1
         self._spread = self._pick = None
@@ -114,7 +118,13 @@ class Batch(Group):
                 )
 
     def read(self, index: int, leaf: Leaf) -> Sequence[mx.array]:
-        return [array[self.slots, :, : self._end] for array in self.slab.arrays[index]]
+        cut = (self.slots, slice(None), slice(self._extent(leaf)))
+        return [array[cut] for array in self.slab.arrays[index]]
+
+    def _extent(self, leaf: Leaf) -> int:
+        # A quantised product copies an operand that is not contiguous, so it gets the slack too.
+        whole = leaf.bits is not None and self._routed
+        return self.slab.layout.capacity(self._end) if whole else self._end
 
     def _cells(self, ring: int | None, heads: int) -> tuple[mx.array, ...]:
         """Scatter indices, broadcast here once so that no layer's graph has to."""
@@ -128,28 +138,29 @@ class Batch(Group):
 
     def _mask(self, leaf: Leaf, window: int | None, as_array: bool) -> MaskValue:
         window = min(filter(None, (window, leaf.window)), default=None)
-        if self._even and (window is None or self._end <= window):
+        extent = self._extent(leaf)
+        if self._even and extent == self._end <= (window or extent):
             return None
         starts = np.array(self._starts, np.int32)[self._owners, None, None, None]
-        cells = np.arange(leaf.cells(self._end), dtype=np.int32)
+        cells = np.arange(leaf.cells(extent), dtype=np.int32)
         visible: Any = cells <= starts
         if window is not None:
-            visible = (starts - cells) % (leaf.ring or self._end) < np.minimum(window, starts + 1)
+            visible = (starts - cells) % (leaf.ring or extent) < np.minimum(window, starts + 1)
         return mx.array(visible)
 
 
 class Run(Group):
     """The tokens of one segment, as a [1, n] sequence.
 
-    With `in_order`, a ring's keys are read oldest first, as a model that sees them may assume.
+    Unless `routed`, a ring's keys are read oldest first, as a model that sees them may assume.
     """
 
-    def __init__(self, first: int, segment: Segment, in_order: bool) -> None:
+    def __init__(self, first: int, segment: Segment, routed: bool) -> None:
         super().__init__(first, segment.length, [segment.cache])
         self.segment, self.length = segment, segment.length
         self._start = segment.cache.length
         self._end = self._start + segment.length
-        self._joins = segment.length > (1 if in_order else SLACK)
+        self._joins = segment.length > (SLACK if routed else 1)
         self._joined: dict[int, Sequence[mx.array]] = {}
 
     def cut(self, x: mx.array, axis: int) -> mx.array:

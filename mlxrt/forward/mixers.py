@@ -35,7 +35,7 @@ class _Call:
         return self.method(self.mixer, *args, **kwargs)
 
     def replay(self, cache: Cache, first: int, count: int) -> None:
-        self.run(Run(first, Segment(cache, count), in_order=True))
+        self.run(Run(first, Segment(cache, count), routed=False))
 
     def _localise(self, value: Any, group: Rows) -> Any:
         if isinstance(value, mx.array):

@@ -10,6 +10,8 @@ from mlxrt.kv.layout import Layout
 _UNFUSED_WIDTH = 192
 # MLX runs this far ahead of a recurrence, so this many of its steps can be alive together.
 _LIVE_STATES = 32
+# Mamba-2 relates each token to every other in a block of this many, in about 16 float32 arrays.
+_SCAN_BLOCK = 256
 
 
 class Scratch:
@@ -39,11 +41,13 @@ class Scratch:
         expanded = 0 if plan.tier in ("routed", "hybrid") else survey.heads * 256 * size
         quantised = any(leaf.bits for leaf in layout.leaves)
         self._per_key = 2 * (expanded + quantised * max(plain, default=0))
+        self._per_scan_pair = 16 * 4 * survey.scan_heads
         self._layer_state = layout.state_bytes // max(len(layout.blank_state), 1)
 
     def bytes_for(self, tokens: int, logit_rows: int, context: int) -> int:
         return (
             tokens * (self._per_token + context * self._per_score)
+            + tokens * min(tokens, _SCAN_BLOCK) * self._per_scan_pair
             + logit_rows * self._per_logit_row
             + context * self._per_key
             + 4 * min(tokens, _LIVE_STATES) * self._layer_state

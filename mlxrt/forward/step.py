@@ -28,14 +28,14 @@ class Step:
         self.groups: list[Group] = []
         first = 0
         for caches in _neighbours(decoding, _WIDEST_GAP if routed else None):
-            self.groups.append(Batch(first, caches))
+            self.groups.append(Batch(first, caches, routed))
             first += len(caches)
         firsts = {cache: row for row, cache in enumerate(decoding)}
         self.runs: list[Run] = []
         for segment in segments:
             if segment.cache not in firsts:
                 firsts[segment.cache] = first
-                self.runs.append(Run(first, segment, in_order=not routed))
+                self.runs.append(Run(first, segment, routed))
                 first += segment.length
         self.groups += self.runs
         self.size = first

@@ -64,6 +64,8 @@ class Survey:
         self.mixers = {c.module: any(map(_is_recurrent, c.caches)) for c in in_layers if c.caches}
         # A second cache is an index that picks keys, and only at lengths that no probe reaches.
         self.picks_keys = any(sum(not _is_recurrent(x) for x in c.caches) > 1 for c in in_layers)
+        scans = [m["D"] for m in self._modules.values() if "D" in m and "dt_bias" in m]
+        self.scan_heads: int = max((heads.size for heads in scans), default=0)
         self.trunk = next(
             (c.parent.module for c in calls if c.module in self.layers and c.parent), None
         )

@@ -134,7 +134,6 @@ class Placement:
     def _move(self, plan: Sequence[tuple[list[Cache], int]]) -> None:
         """Build a slab for each (members, slots), a leaf at a time, freeing what is left empty."""
         copies = any(cache.slab for members, _ in plan for cache in members)
-        batch = min(_COPY_BYTES, self._room() - self.nbytes)
         targets = []
         for members, slots in plan:
             slab = Slab(self._layout, slots, self._layout.capacity(max(c.need for c in members)))
@@ -148,6 +147,7 @@ class Placement:
             for slot, cache in enumerate(members):
                 self._seat(cache, slab, slot)
         # Evaluation comes last, so that the books are right even if it fails.
+        batch = min(_COPY_BYTES, self._room() - self.nbytes)
         pending: list[mx.array] = []
         for index in range(len(self._layout.leaves) if copies else 0):
             pending += [array for slab, _ in targets for array in slab.arrays[index]]

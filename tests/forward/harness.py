@@ -1,5 +1,9 @@
 """Drives a packed model beside stock mlx-lm, and measures how far apart their logits are."""
 
+import io
+import re
+from collections import Counter
+
 import mlx.core as mx
 import numpy as np
 from mlx_lm.models.cache import make_prompt_cache
@@ -28,6 +32,14 @@ def to_numpy(array):
 def distance(a, b):
     with np.errstate(invalid="ignore"):
         return float(np.abs(np.where(a == b, 0, a - b)).max())
+
+
+def ops(*arrays):
+    """Evaluate `arrays`, and count the ops that it took by name."""
+    graph = io.StringIO()
+    mx.export_to_dot(graph, *arrays)
+    mx.eval(arrays)
+    return Counter(re.findall(r'label ="(\w+)"', graph.getvalue()))
 
 
 def feed(packed, feeds, **options):
