@@ -8,6 +8,7 @@ from typing import Annotated
 
 import typer
 
+from mlxrt.cli.bench import bench
 from mlxrt.cli.chat import chat
 from mlxrt.cli.generate import generate
 from mlxrt.cli.machine import doctor, models
@@ -44,6 +45,7 @@ def _root(
 app.command()(chat)
 app.command()(generate)
 app.command()(serve)
+app.command()(bench)
 app.command()(models)
 app.command()(doctor)
 

@@ -1,0 +1,1 @@
+"""Workloads, and the two sides that run them, for `mlxrt bench`."""

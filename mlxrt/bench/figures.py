@@ -1,0 +1,79 @@
+"""The figures that can be read from a run. Both sides' runs go through the same functions."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from statistics import fmean, median_low
+
+from mlxrt.bench.jobs import Run, Step
+
+
+@dataclass(frozen=True)
+class Figure:
+    """With `baseline`, the run is compared with another reading of itself, under that name."""
+
+    name: str
+    unit: str
+    read: Callable[[Run], float]
+    baseline: tuple[str, Callable[[Run], float]] | None = None
+
+    def ratio(self, ours: float, theirs: float) -> float:
+        """Above 1 is better for mlxrt."""
+        return ours / theirs if self.unit == "tok/s" else theirs / ours
+
+
+def _rate(times: list[float], start: float, end: float) -> float:
+    # The last token is left out: only mlx-lm runs one more pass before handing it over.
+    inside = [time for time in times if start <= time < end]
+    if len(set(inside)) < 2:  # a toy model can outrun its reader
+        inside = times
+    return (len(inside) - inside.count(inside[0])) / (inside[-1] - inside[0])
+
+
+def _decode_rate(run: Run) -> float:
+    """Tokens a second while every row is decoding."""
+    rows = [trace.times for trace in run.traces.values()]
+    start, end = max(times[0] for times in rows), min(times[-1] for times in rows)
+    return sum(_rate(times, start, end) for times in rows)
+
+
+def _rate_alone(run: Run) -> float:
+    survivor, *others = (trace.times for trace in run.traces.values())
+    return _rate(survivor, max(times[-1] for times in others), survivor[-1])
+
+
+def _total_time(run: Run) -> float:
+    return max(trace.times[-1] for trace in run.traces.values()) - run.traces[0].sent
+
+
+def _first_token(run: Run) -> float:
+    last = run.traces[len(run.jobs) - 1]
+    return last.times[0] - last.sent
+
+
+def _longest_pause(run: Run) -> float:
+    times = run.traces[0].times
+    return max(times[index] - times[index - 1] for index in range(1, len(times)))
+
+
+def _full_steps(run: Run) -> list[Step]:
+    """Steps with every row decoding. Those at either end also begin or finish requests."""
+    return [step for step in run.steps if step.tokens == len(run.jobs)][2:-2]
+
+
+def _milliseconds(steps: list[Step]) -> float:
+    return 1000 * fmean(step.seconds for step in steps)
+
+
+DECODE = Figure("decode", "tok/s", _decode_rate)
+ALONE = Figure("decode, once alone", "tok/s", _rate_alone)
+TOTAL = Figure("total time", "s", _total_time)
+FIRST_TOKEN = Figure("first token", "s", _first_token)
+PAUSE = Figure("longest pause", "s", _longest_pause)
+OPS = Figure("graph ops a step", "ops", lambda run: median_low(s.ops for s in _full_steps(run)))
+PYTHON = Figure("Python time a step", "ms", lambda run: _milliseconds(_full_steps(run)))
+GROWTH = Figure(
+    "Python time at token 4,000",
+    "ms",
+    lambda run: _milliseconds(run.steps[3900:4000]),
+    baseline=("token 400", lambda run: _milliseconds(run.steps[300:400])),
+)

@@ -1,0 +1,75 @@
+"""The requests that a side is given, and the record of how it answered them."""
+
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Job:
+    """A request for exactly `count` tokens, greedy unless `options` say otherwise."""
+
+    prompt: list[Any]  # token ids; messages where a server may get it
+    count: int
+    options: dict[str, Any] = field(default_factory=dict)
+    after: tuple[int, int] | None = None  # sent once that job has produced that many tokens
+    continues: bool = False  # that job's prompt and reply come before this prompt
+    system: int = 0  # the length of the system prompt
+
+
+@dataclass
+class Trace:
+    """`times` has each token's arrival. A side that sees only text leaves `tokens` empty."""
+
+    prompt: list[Any]
+    sent: float = field(default_factory=time.perf_counter)
+    tokens: list[int] = field(default_factory=list)
+    times: list[float] = field(default_factory=list)
+    cached: int = 0
+    proposed: int = 0
+    accepted: int = 0
+
+    def receive(self, tokens: Sequence[int]) -> None:
+        self.times += [time.perf_counter()] * len(tokens)
+        self.tokens += tokens
+
+
+@dataclass
+class Step:
+    """What the driving thread did between two rounds of tokens."""
+
+    tokens: int
+    ops: int
+    seconds: float
+
+
+class Run:
+    """One side's pass over the jobs."""
+
+    def __init__(self, jobs: Sequence[Job]) -> None:
+        self.jobs = jobs
+        self.traces: dict[int, Trace] = {}
+        self.steps: list[Step] = []
+        self._unsent = list(range(len(jobs)))
+
+    def due(self) -> Iterator[tuple[Job, Trace]]:
+        """The jobs to send now. Arrivals follow tokens, not the clock, so any machine suits."""
+        for index in list(self._unsent):
+            job = self.jobs[index]
+            prompt = job.prompt
+            if job.after:
+                earlier = self.traces.get(job.after[0])
+                if earlier is None or len(earlier.tokens) < job.after[1]:
+                    continue
+                if job.continues:
+                    prompt = earlier.prompt + earlier.tokens + prompt
+            self._unsent.remove(index)
+            self.traces[index] = Trace(prompt)
+            yield job, self.traces[index]
+
+    def produced(self) -> int:
+        return sum(len(trace.times) for trace in self.traces.values())
+
+
+Side = Callable[[Run], None]

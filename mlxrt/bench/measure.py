@@ -1,0 +1,111 @@
+"""Runs a workload's sides in turn, and reduces the paired samples to ratios."""
+
+import os
+import platform
+from collections.abc import Callable, Iterator, Sequence
+from importlib.metadata import version
+from statistics import median
+from typing import Any
+
+import psutil
+
+from mlxrt.bench.figures import Figure
+from mlxrt.bench.jobs import Job, Run, Side
+from mlxrt.bench.rig import Rig
+from mlxrt.bench.workloads import Workload
+from mlxrt.errors import GenerationError
+from mlxrt.loading import blas, device
+
+FORMAT = 1
+Progress = Callable[[str], None]
+
+
+def report(rig: Rig, workloads: Sequence[Workload], runs: int, say: Progress) -> dict[str, Any]:
+    """What `--json` prints."""
+    setting, results, failures = _setting(rig), [], {}
+    for number, workload in enumerate(workloads, 1):
+        say(f"[{number}/{len(workloads)}] {workload.name}: {workload.about}")
+        try:
+            results += compare(rig, workload, runs, say)
+        except Exception as error:  # mlx-lm may raise anything; the other figures are still good
+            failures[workload.name] = str(error) or repr(error)
+            say(f"  failed: {failures[workload.name]}")
+    return {"format": FORMAT, **setting, "runs": runs, "results": results, "failures": failures}
+
+
+def compare(rig: Rig, workload: Workload, runs: int, say: Progress) -> list[dict[str, Any]]:
+    """A warm-up round, then `runs` rounds in alternating order. Each has prompts of its own."""
+    rig.tidy()
+    with rig:
+        sides = workload.sides(rig)
+        done: dict[str, list[Run]] = {label: [] for label in sides}
+        for index in range(runs + 1):
+            say(f"  run {index} of {runs}" if index else "  warm-up")
+            jobs = workload.jobs(rig.prompts)
+            for label in reversed(sides) if index % 2 else sides:
+                rig.tidy()
+                run = perform(label, sides[label], jobs)
+                if index:
+                    done[label].append(run)
+    return list(rows(workload, done))
+
+
+def perform(label: str, side: Side, jobs: Sequence[Job]) -> Run:
+    side(run := Run(jobs))
+    if (produced := run.produced()) != (wanted := sum(job.count for job in jobs)):
+        raise GenerationError(f"{label} produced {produced} tokens, not {wanted}")
+    return run
+
+
+def rows(workload: Workload, done: dict[str, list[Run]]) -> Iterator[dict[str, Any]]:
+    (subject, runs), *others = done.items()
+    traces = [trace for run in runs for trace in run.traces.values()]
+    drafts = {key: sum(getattr(t, key) for t in traces) for key in ("proposed", "accepted")}
+    for figure in workload.figures:
+        baselines = {label: list(map(figure.read, theirs)) for label, theirs in others}
+        if figure.baseline:
+            baselines[figure.baseline[0]] = list(map(figure.baseline[1], runs))
+        for label, samples in baselines.items():
+            yield {
+                "workload": workload.name,
+                "figure": figure.name,
+                "unit": figure.unit,
+                "subject": subject,
+                "baseline": label,
+                **summarise(figure, list(map(figure.read, runs)), samples),
+                **drafts,
+            }
+
+
+def summarise(figure: Figure, ours: list[float], theirs: list[float]) -> dict[str, Any]:
+    """Each round gives a ratio, so that a drift in the machine's speed cancels."""
+    ratios = [figure.ratio(*pair) for pair in zip(ours, theirs, strict=True)]
+    return {
+        "ratio": median(ratios),
+        "spread": [min(ratios), max(ratios)],
+        "subject_samples": ours,
+        "baseline_samples": theirs,
+    }
+
+
+def _setting(rig: Rig) -> dict[str, Any]:
+    tuning = ("OPENBLAS_", "OMP_", "VECLIB_", "MLX_")
+    return {
+        "machine": {
+            "device": device.name(),
+            "backend": "CPU" if device.is_cpu() else "Metal" if device.is_metal() else "GPU",
+            "system": platform.platform(),
+            "cores": os.cpu_count(),
+            "memory": psutil.virtual_memory().total,
+            "environment": {
+                key: text for key, text in os.environ.items() if key.startswith(tuning)
+            },
+        },
+        "versions": {"python": platform.python_version()}
+        | {name: version(name) for name in ("mlxrt", "mlx", "mlx-lm")},
+        "model": rig.source.name,
+        "draft_model": rig.draft and rig.draft.name,
+        "dtype": rig.dtype,
+        "quantization": rig.source.quantization,
+        "blas": blas.describe(),
+    }

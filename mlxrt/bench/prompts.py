@@ -1,0 +1,142 @@
+"""The jobs of each workload, made afresh for every round so that no cache knows them."""
+
+import random
+from itertools import count
+from typing import Any
+
+from mlxrt.bench.jobs import Job
+
+_TOPICS = (
+    *("lighthouses", "tea", "the bicycle", "glass", "maps", "beekeeping", "bridges", "paper"),
+    *("clocks", "the violin", "canals", "salt", "libraries"),
+)
+_NAMES = ("Ada Moss", "Ravi Nair", "Mei Tanaka", "Omar Haddad", "Lena Vogel", "Tom Price")
+_CITIES = ("Leeds", "Mumbai", "Osaka", "Cairo", "Bremen", "Denver")
+_TRADES = ("baker", "nurse", "pilot", "teacher", "farmer", "dentist")
+_NOUNS = ("order", "invoice", "payment", "refund", "ticket", "booking", "parcel")
+_FUNCTION = """\
+def summarise_{noun}s({noun}s, minimum):
+    total = 0
+    largest = None
+    skipped = []
+    for {noun} in {noun}s:
+        if {noun}.amount < minimum:
+            skipped.append({noun}.number)
+            continue
+        total += {noun}.amount
+        if largest is None or {noun}.amount > largest.amount:
+            largest = {noun}
+    return total, largest, skipped
+```"""
+_FIELDS = {"name": "string", "age": "integer", "city": "string", "occupation": "string"}
+_PERSON = {
+    "type": "object",
+    "properties": {name: {"type": kind} for name, kind in _FIELDS.items()},
+    "required": list(_FIELDS),
+}
+# Too long to finish within any job's count, so that every side produces the same number of tokens.
+PEOPLE = {"type": "array", "items": _PERSON, "minItems": len(_NAMES)}
+
+
+class Prompts:
+    def __init__(self, tokenizer: Any) -> None:
+        self._tokenizer = tokenizer
+        self._random = random.Random(0)
+        self._serial = count()
+        self._words = self._encode(" ".join([*_TOPICS, *_NAMES, *_CITIES, *_TRADES, *_NOUNS]))
+
+    def ids(self, length: int) -> list[int]:
+        """Jumbled words, after a first token that no recent prompt began with."""
+        first = next(self._serial) % self._tokenizer.vocab_size
+        return [first, *self._random.choices(self._words, k=length - 1)]
+
+    def even(self, rows: int, count: int, length: int = 8) -> list[Job]:
+        return [Job(self.ids(length), count) for _ in range(rows)]
+
+    def sampled(self) -> list[Job]:
+        return [Job(self.ids(8), 40, _sampling(row)) for row in range(8)]
+
+    def survivor(self) -> list[Job]:
+        return self.even(1, 64) + self.even(31, 8)
+
+    def ragged(self) -> list[Job]:
+        return [Job(self.ids(length), 16) for length in (16, 32, 48, 64, 128, 256, 384, 768)]
+
+    def shared_prefix(self) -> list[Job]:
+        system = self.ids(400)
+        return [Job(system + self.ids(16), 16, system=len(system)) for _ in range(8)]
+
+    def busy(self) -> list[Job]:
+        """A stream, which four long prompts interrupt, with a short one right behind them."""
+        arrivals = [Job(self.ids(length), 4, after=(0, 4)) for length in (450, 450, 450, 450, 24)]
+        return self.even(1, 64) + arrivals
+
+    def agents(self) -> list[Job]:
+        """Each conversation starts part of the way through the first reply of the one before."""
+        system, jobs = self.ids(256), list[Job]()
+        for index in range(16):
+            turn, reply = self.ids((24, 64, 40)[index % 3]), (16, 24, 12, 20, 16)[index % 5]
+            if index % 4:
+                after = index - 1, jobs[-1].count
+                jobs.append(Job(turn, reply, after=after, continues=True, system=len(system)))
+            else:
+                start = (index - 4, 8) if index else None
+                jobs.append(Job(system + turn, reply, after=start, system=len(system)))
+        return jobs
+
+    def prose(self, rows: int, count: int) -> list[Job]:
+        return [Job(self._chat(self._essay()), count) for _ in range(rows)]
+
+    def edit(self) -> list[Job]:
+        """The reply's fence is opened for it, and it gets as many tokens as close the fence."""
+        function = _FUNCTION.format(noun=_NOUNS[next(self._serial) % len(_NOUNS)])
+        request = f"```python\n{function}\n\nRename `total` to `subtotal` in this function."
+        edited = function.replace("total", "subtotal")
+        prompt = self._chat(request) + self._encode("```python\n")
+        return [Job(prompt, len(self._encode(edited)))]
+
+    def extraction(self) -> list[Job]:
+        columns = (self._random.sample(each, len(each)) for each in (_NAMES, _TRADES, _CITIES))
+        text = " ".join(
+            f"{name}, {self._random.randint(20, 70)}, works as a {trade} in {city}."
+            for name, trade, city in zip(*columns, strict=True)
+        )
+        request = f"{text}\n\nList these people as JSON, with name, age, city and occupation."
+        return [Job(self._chat(request), 64, {"schema": PEOPLE})]
+
+    def records(self) -> list[Job]:
+        requests = (f"List six people who like {self._topic()}, as JSON." for _ in range(8))
+        return [Job(self._chat(request), 40, {"schema": PEOPLE}) for request in requests]
+
+    def chats(self, rows: int = 8, count: int = 32, *, seeded: bool = False) -> list[Job]:
+        """Messages for servers. Not all can ignore the end token, so it is biased away."""
+        bias = {"logit_bias": dict.fromkeys(self._tokenizer.eos_token_ids, -100)}
+        return [
+            Job(self._messages(self._essay()), count, bias | (_sampling(row) if seeded else {}))
+            for row in range(rows)
+        ]
+
+    def _topic(self) -> str:
+        return _TOPICS[next(self._serial) % len(_TOPICS)]
+
+    def _essay(self) -> str:
+        return f"Write a long essay on the history of {self._topic()}."
+
+    def _messages(self, text: str) -> list[dict[str, str]]:
+        # Unseeded, since a user's server may remember an earlier benchmark.
+        system = f"{random.randint(1000, 9999)} is this chat's number."
+        return [{"role": "system", "content": system}, {"role": "user", "content": text}]
+
+    def _chat(self, text: str) -> list[int]:
+        if not self._tokenizer.has_chat_template:
+            return self._encode(f"{text}\n\n")
+        messages = [{"role": "user", "content": text}]
+        options = {"add_generation_prompt": True, "enable_thinking": False}
+        return list(self._tokenizer.apply_chat_template(messages, **options))
+
+    def _encode(self, text: str) -> list[int]:
+        return list(self._tokenizer.encode(text, add_special_tokens=False))
+
+
+def _sampling(row: int) -> dict[str, Any]:
+    return {"temperature": 0.6 + 0.05 * row, "top_p": 0.8 + 0.02 * row, "seed": row + 1}

@@ -1,0 +1,156 @@
+"""Every workload: its jobs, who runs them, and which figures are read."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+from mlxrt.bench.figures import (
+    ALONE,
+    DECODE,
+    FIRST_TOKEN,
+    GROWTH,
+    OPS,
+    PAUSE,
+    PYTHON,
+    TOTAL,
+    Figure,
+)
+from mlxrt.bench.jobs import Job, Run, Side
+from mlxrt.bench.prompts import Prompts
+from mlxrt.bench.rig import Rig
+from mlxrt.errors import InvalidArgument
+from mlxrt.loading import device
+
+Sides = dict[str, Side]  # by label; the first is compared with each of the others
+_PEER_CHUNK = 2048  # mlx-lm's default
+
+
+@dataclass(frozen=True)
+class Workload:
+    name: str
+    about: str
+    jobs: Callable[[Prompts], list[Job]]
+    sides: Callable[[Rig], Sides]
+    figures: tuple[Figure, ...] = (DECODE,)
+
+
+def _stream(rig: Rig, speculation: str = "off", prefill_chunk: int | None = None) -> Sides:
+    ours = rig.ours(speculation, prefill_chunk=prefill_chunk)
+    return {"mlxrt": ours.streams, "mlx-lm": rig.peer().stream}
+
+
+def _batch(rig: Rig, cached: bool = False) -> Sides:
+    return {"mlxrt": rig.ours().streams, "mlx-lm": partial(rig.peer().batch, cached=cached)}
+
+
+def _with_small_chunk(ours: Side, theirs: Callable[..., None]) -> Sides:
+    small = partial(theirs, prefill_step_size=64)
+    return {"mlxrt": ours, "mlx-lm": theirs, "mlx-lm, chunk 64": small}
+
+
+def _offline(rig: Rig) -> Sides:
+    return _with_small_chunk(rig.ours().batch, rig.peer().batch)
+
+
+def _cached(rig: Rig) -> Sides:
+    return _with_small_chunk(rig.ours().streams, partial(rig.peer().batch, cached=True))
+
+
+def _steps(rig: Rig) -> Sides:
+    return {"mlxrt": rig.ours(prefill_chunk=_PEER_CHUNK).steps, "mlx-lm": rig.peer().steps}
+
+
+def _schema(rig: Rig) -> Sides:
+    free = rig.ours()
+
+    def unconstrained(run: Run) -> None:
+        run.jobs = [replace(job, options={}) for job in run.jobs]
+        free.streams(run)
+
+    return {"schema": rig.ours().streams, "unconstrained": unconstrained}
+
+
+def _speculation(rig: Rig) -> Sides:
+    return {"speculation auto": rig.ours("auto").streams, "speculation off": rig.ours().streams}
+
+
+def _draft_model(rig: Rig) -> Sides:
+    assert rig.draft
+    ours, peer = rig.ours("draft-model", draft_model=rig.draft.path), rig.peer()
+    drafting = partial(peer.stream, draft=rig.module(rig.draft))
+    return {"mlxrt": ours.streams, "mlx-lm": peer.stream, "mlx-lm, same draft model": drafting}
+
+
+def _overlap(rig: Rig) -> Sides:
+    """This device's default goes first."""
+    order = (False, True) if device.is_cpu() else (True, False)
+    return {f"overlap {'on' if on else 'off'}": rig.ours(overlap=on).streams for on in order}
+
+
+def _http(rig: Rig) -> Sides:
+    return {"mlxrt serve": rig.our_server(), "in process": rig.ours().streams}
+
+
+def _servers(rig: Rig) -> Sides:
+    return {"mlxrt serve": rig.our_server(), **rig.their_server()}
+
+
+def _even(rows: int, count: int, length: int = 8) -> Callable[[Prompts], list[Job]]:
+    return lambda prompts: prompts.even(rows, count, length)
+
+
+# fmt: off
+WORKLOADS = {each.name: each for each in [
+    Workload("stream", "one stream of prose", lambda p: p.prose(1, 64), _stream),
+    Workload("rows-8", "8 even rows, greedy", _even(8, 40), _batch),
+    Workload("rows-32", "32 even rows, greedy", _even(32, 24), _batch),
+    Workload("survivor", "a stream that outlives 31 others", Prompts.survivor, _batch, (ALONE,)),
+    Workload("sampled", "8 rows, each with its own sampling settings", Prompts.sampled, _batch),
+    Workload("ragged", "8 prompts of 16 to 768 tokens", Prompts.ragged, _offline, (TOTAL,)),
+    Workload("prefill", "one prompt of 1,024 tokens, in one chunk", _even(1, 1, 1024),
+             partial(_stream, prefill_chunk=_PEER_CHUNK), (FIRST_TOKEN,)),
+    Workload("step-1", "the cost of a step at 1 row", _even(1, 32), _steps, (OPS, PYTHON)),
+    Workload("step-8", "the cost of a step at 8 rows", _even(8, 20), _steps, (OPS, PYTHON)),
+    Workload("step-32", "the cost of a step at 32 rows", _even(32, 16), _steps, (OPS, PYTHON)),
+    Workload("shared-prefix", "8 cold requests that share 400 tokens", Prompts.shared_prefix,
+             _cached, (TOTAL,)),
+    Workload("busy", "a short chat behind four 450-token prompts, and a stream meanwhile",
+             Prompts.busy, _cached, (FIRST_TOKEN, PAUSE)),
+    Workload("agents", "4 staggered conversations of 4 turns, one system prompt", Prompts.agents,
+             partial(_batch, cached=True), (TOTAL,)),
+    Workload("schema", "8 rows under a JSON Schema", Prompts.records, _schema),
+    Workload("speculate-edit", "a small edit to a function", Prompts.edit,
+             partial(_stream, speculation="auto")),
+    Workload("speculate-extract", "extraction under a JSON Schema", Prompts.extraction,
+             partial(_stream, speculation="auto")),
+    Workload("speculate-prose", "one stream of prose", lambda p: p.prose(1, 96), _speculation),
+    Workload("speculate-8", "8 rows of prose", lambda p: p.prose(8, 40), _speculation),
+    Workload("draft-model", "one stream of prose (needs --draft-model)", lambda p: p.prose(1, 64),
+             _draft_model),
+    Workload("overlap-1", "overlapped steps at 1 row", _even(1, 48), _overlap),
+    Workload("overlap-8", "overlapped steps at 8 rows", _even(8, 24, 32), _overlap),
+    Workload("http", "8 streams over HTTP and in process", Prompts.chats, _http, (TOTAL,)),
+    Workload("server", "8 greedy requests to each server", Prompts.chats, _servers, (TOTAL,)),
+    Workload("server-seeded", "8 seeded requests to each server",
+             lambda p: p.chats(seeded=True), _servers, (TOTAL,)),
+    Workload("start", "from process start to first token", lambda p: p.chats(1, 1), Rig.commands,
+             (FIRST_TOKEN,)),
+    Workload("growth", "a token's cost after 400 and 4,000 (long: only if named)", _even(1, 4008),
+             lambda rig: {"mlxrt": rig.ours().steps}, (GROWTH,)),
+]}
+# fmt: on
+
+
+def select(names: Sequence[str], *, draft_model: bool, peer: bool) -> list[Workload]:
+    """The named workloads, or with no names, those that the flags call for."""
+    against_server = [name for name, each in WORKLOADS.items() if each.sides is _servers]
+    if unknown := [name for name in names if name not in WORKLOADS]:
+        raise InvalidArgument(f"no workload is called {unknown[0]!r}: see `mlxrt bench --list`")
+    if not names:
+        left_out = {"growth"} if draft_model else {"growth", "draft-model"}
+        names = against_server if peer else [name for name in WORKLOADS if name not in left_out]
+    if peer and not set(names) <= set(against_server):
+        raise InvalidArgument(f"--peer goes only with {' and '.join(against_server)}")
+    if draft_model != ("draft-model" in names):
+        raise InvalidArgument("--draft-model and the draft-model workload need each other")
+    return [WORKLOADS[name] for name in dict.fromkeys(names)]
