@@ -1,6 +1,6 @@
 """A model that runs the segments of many sessions in one pass."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -21,15 +21,29 @@ from mlxrt.kv.store import Cache, Store
 _APART_AFTER_DRAFT = 32
 
 
-def pack(module: Any, *, fingerprint: str | None, kv_bits: int | None = None) -> "PackedModel":
-    """Find the fastest tier that gives `module`'s own logits. The module is left as it is."""
+def pack(
+    module: Any,
+    *,
+    fingerprint: str | None,
+    kv_bits: int | None = None,
+    build: "Callable[..., PackedModel] | None" = None,
+    agree: Callable[[bool], bool] = bool,
+) -> "PackedModel":
+    """Find the fastest tier that gives `module`'s own logits. The module is left as it is.
+
+    Ranks `build` a subclass, and take a tier only if all of them `agree` that it passed.
+    """
+    build = build or PackedModel
     if kv_bits not in (None, 4, 8):
         raise InvalidArgument(f"kv_bits must be 4 or 8, not {kv_bits!r}")
     try:
         survey = Survey(module)
+        plan, reason = probe.choose(survey, partial(build, survey), fingerprint, agree)
     except Exception as error:
-        raise LoadError(f"the model does not run on this device: {error}") from error
-    plan, reason = probe.choose(survey, partial(PackedModel, survey), fingerprint)
+        # The probe survives the failure of any tier, so it is the stock model that failed.
+        cause = str(error).partition("\n")[0]
+        cure = '; load it with dtype="float32" (--dtype float32)' if "float32" in cause else ""
+        raise LoadError(f"the model does not run on this device: {cause}{cure}") from error
     if kv_bits is not None:
         widths = {
             part.width for leaf in survey.layout(plan.slabs, None).leaves for part in leaf.plain
@@ -39,10 +53,12 @@ def pack(module: Any, *, fingerprint: str | None, kv_bits: int | None = None) ->
             if widths:
                 cause = f"its head sizes, {sorted(widths)}, are not all positive multiples of 32"
             raise LoadError(f"this model cannot have kv_bits, since {cause}; load it without")
-    return PackedModel(survey, plan, reason, kv_bits)
+    return build(survey, plan, reason, kv_bits)
 
 
 class PackedModel:
+    """A shadow of one model, with the store that holds its sessions' caches."""
+
     def __init__(
         self, survey: Survey, plan: Plan, reason: str = "", kv_bits: int | None = None
     ) -> None:
@@ -96,7 +112,8 @@ class PackedModel:
         return self._scratch.bytes_for(tokens, logit_rows, context) + held_twice
 
     def check_span(self, span: Span) -> None:
-        count, axes = span.end - span.start, max(span.axes, default=0) + 1
+        """Raise InvalidArgument unless this model can take `span`."""
+        count = span.end - span.start
         if span.start < 0 or count < 1:
             raise InvalidArgument(f"a span from {span.start} to {span.end} covers no tokens")
         if self._survey.embedding is None:
@@ -113,16 +130,22 @@ class PackedModel:
             raise InvalidArgument(
                 "this model reads tokens in order: a span cannot be bidirectional"
             )
-        if span.positions is None:
-            return
-        if span.axes and (not self._survey.ropes or min(span.axes) < 0):
-            raise InvalidArgument("this model cannot take a span with positions on these axes")
+        if span.positions is not None:
+            self._check_positions(span.positions, span.axes, count)
+        elif span.axes:
+            raise InvalidArgument("a span with axes needs positions")
+
+    def _check_positions(self, positions: mx.array, axes: Sequence[int], count: int) -> None:
+        widths = [leaf.plain[0].width for leaf in self.store.layout.leaves if leaf.plain]
         if self.tier not in ("routed", "hybrid"):
             raise InvalidArgument(f"in the {self.tier} tier, a span cannot have its own positions")
-        if tuple(span.positions.shape) != (axes, count):
-            raise InvalidArgument(
-                f"a span's positions are {span.positions.shape}, not {(axes, count)}"
-            )
+        fits = self._survey.ropes and 2 * len(axes) <= min(widths, default=0)
+        if axes and (not fits or min(axes) < 0):
+            raise InvalidArgument("a span's axes do not match this model's rotary frequencies")
+        shape = (max(axes, default=0) + 1, count)
+        if tuple(positions.shape) != shape or not mx.issubdtype(positions.dtype, mx.integer):
+            found = f"{positions.dtype} of shape {positions.shape}"
+            raise InvalidArgument(f"a span's positions are {found}, not integers of shape {shape}")
 
     def _prepare(
         self, segments: Sequence[Segment], tokens: mx.array, taps: Sequence[int]

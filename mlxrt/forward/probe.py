@@ -47,17 +47,20 @@ class _Runner(Protocol):
 
 
 def choose(
-    survey: Survey, build: Callable[[Plan], _Runner], fingerprint: str | None
+    survey: Survey,
+    build: Callable[[Plan], _Runner],
+    fingerprint: str | None,
+    agree: Callable[[bool], bool] = bool,
 ) -> tuple[Plan, str]:
     """The plan and the reason for it."""
     if fingerprint is None:
-        return _probe(survey, build)
+        return _probe(survey, build, agree)
     path = verdict_path(fingerprint)
     with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
         saved = json.loads(path.read_text())
         if saved["version"] == VERSION and (plan := Plan(**saved["plan"])) in PLANS:
             return plan, str(saved["reason"])
-    plan, reason = _probe(survey, build)
+    plan, reason = _probe(survey, build, agree)
     text = json.dumps({"version": VERSION, "plan": plan._asdict(), "reason": reason})
 
     def write(target: Path) -> None:
@@ -73,7 +76,9 @@ def verdict_path(fingerprint: str) -> Path:
     return paths.cache_dir() / "probes" / f"{hashlib.sha256(repr(key).encode()).hexdigest()}.json"
 
 
-def _probe(survey: Survey, build: Callable[[Plan], _Runner]) -> tuple[Plan, str]:
+def _probe(
+    survey: Survey, build: Callable[[Plan], _Runner], agree: Callable[[bool], bool]
+) -> tuple[Plan, str]:
     *candidates, untouched = PLANS
     unsuited = "routed" if not all(survey.slabbed) else "hybrid"
     candidates = [plan for plan in candidates if plan.tier != unsuited]
@@ -97,7 +102,7 @@ def _probe(survey: Survey, build: Callable[[Plan], _Runner]) -> tuple[Plan, str]
         except Exception as failure:
             faults[plan.tier] = _describe(failure)
             continue
-        if error <= bound:
+        if agree(error <= bound):
             break
         faults[plan.tier] = f"logits are off by {error:.2g}, and a wrong context by {control:.2g}"
     else:

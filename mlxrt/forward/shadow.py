@@ -12,24 +12,24 @@ HELPER = "scaled_dot_product_attention"
 def shadow(root: Module) -> dict[int, Any]:
     """A copy of every module under `root`, by the id of its original."""
     copies: dict[int, Any] = {}
-
-    def visit(node: Any) -> Any:
-        if isinstance(node, Module):
-            if id(node) not in copies:
-                twin = copies[id(node)] = dict.__new__(type(node))
-                dict.update(twin, {key: visit(value) for key, value in dict.items(node)})
-                # As plain attributes, children are found without Module.__getattr__, which is slow.
-                children = {k: v for k, v in dict.items(twin) if isinstance(v, Module)}
-                vars(twin).update(vars(node), **children)
-            return copies[id(node)]
-        if type(node) in (list, tuple):
-            return type(node)(visit(item) for item in node)
-        if type(node) is dict:
-            return {key: visit(value) for key, value in node.items()}
-        return node
-
-    visit(root)
+    _copy(root, copies)
     return copies
+
+
+def _copy(node: Any, copies: dict[int, Any]) -> Any:
+    if isinstance(node, Module):
+        if id(node) not in copies:
+            twin = copies[id(node)] = dict.__new__(type(node))
+            dict.update(twin, {key: _copy(value, copies) for key, value in dict.items(node)})
+            # As plain attributes, children are found without Module.__getattr__, which is slow.
+            children = {k: v for k, v in dict.items(twin) if isinstance(v, Module)}
+            vars(twin).update(vars(node), **children)
+        return copies[id(node)]
+    if type(node) in (list, tuple):
+        return type(node)(_copy(item, copies) for item in node)
+    if type(node) is dict:
+        return {key: _copy(value, copies) for key, value in node.items()}
+    return node
 
 
 def hook(module: Any, wrapper: Callable[..., Any], method: str = "__call__") -> None:

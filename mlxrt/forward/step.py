@@ -108,6 +108,7 @@ def _neighbours(caches: Sequence[Cache], widest_gap: int | None) -> list[list[Ca
         if (
             last is not None
             and last.slab is cache.slab
+            and last.slot < cache.slot
             and (widest_gap is None or cache.slot - last.slot <= widest_gap + 1)
         ):
             groups[-1].append(cache)

@@ -42,7 +42,7 @@ def nest(template: Iterable[Any], leaves: Iterator[Any]) -> list[Any]:
 
 
 class Survey:
-    """Modules are named by the ids of the originals; caches and helpers by name, not identity."""
+    """Modules are identified by the ids of the originals, which key any shadow's copies."""
 
     def __init__(self, module: Any) -> None:
         self.module = module

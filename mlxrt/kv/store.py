@@ -24,6 +24,7 @@ class Store:
     """With `shares`, sessions that decode together share slabs and stack their state."""
 
     exportable = True
+    keeps_order = False  # of the decoding rows, even where their slots are in another
 
     def __init__(self, layout: Layout, *, shares: bool) -> None:
         self.layout = layout
@@ -196,6 +197,7 @@ class Store:
         self.fit()
         slabs, wanted = {cache.slab: None for cache in decoding}, set(decoding)
         ordered = [c for slab in slabs if slab for c in slab.slots if c and c in wanted]
+        ordered = list(decoding) if self.keeps_order else ordered
         if self.layout.blank_state:
             self._stack(lengths, ordered if self.shares else [])
         return ordered

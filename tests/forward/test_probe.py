@@ -6,6 +6,7 @@ import mlx.core as mx
 import mlx.nn as nn
 import pytest
 
+from mlxrt.errors import LoadError
 from mlxrt.forward import probe
 from mlxrt.forward.packed import pack
 from tests import tiny
@@ -59,6 +60,12 @@ def test_a_fault_that_shows_only_at_large_positions_is_caught(dtype):
     packed = pack(model, fingerprint=None)
     assert packed.tier == "split"
     assert "logits are off" in packed.reason
+
+
+@pytest.mark.skipif(mx.default_device() != mx.cpu, reason="only the CPU lacks 16-bit experts")
+def test_a_model_that_cannot_run_here_is_refused_with_the_cure():
+    with pytest.raises(LoadError, match='dtype="float32"'):
+        pack(tiny.build_model("qwen3_moe", dtype="bfloat16"), fingerprint=None)
 
 
 def test_the_probe_is_small_and_runs_once_a_checkpoint():

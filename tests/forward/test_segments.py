@@ -155,6 +155,8 @@ def test_positions_on_several_axes_shift_the_text_after_them():
         ({}, {"additions": {2: (2, 64)}}, "layer 2 of 2"),
         ({}, {"additions": {0: (2, 8)}}, "additions for layer 0"),
         ({}, {"positions": (3, 2)}, "positions are"),
+        ({}, {"positions": (1, 2)}, "not integers"),
+        ({}, {"positions": (1, 2), "axes": [0] * 17}, "rotary frequencies"),
         ({}, {"start": 5, "end": 7, "bidirectional": True}, "within one segment"),
         ({}, {"start": 0, "end": 2}, "must overlap"),
     ],

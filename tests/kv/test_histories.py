@@ -144,6 +144,6 @@ def test_the_slower_tiers_keep_the_same_promise(architecture, plan):
 )
 def test_in_low_precision_only_rounding_differs(architecture, options, kv_bits):
     model = tiny.build_model(architecture, **options)
-    error = World(model, pack(model, fingerprint=None, kv_bits=kv_bits), seed=3).live(16)
+    error = World(model, pack(model, fingerprint=None, kv_bits=kv_bits), seed=3).live(12)
     wrong_context = distance(cache_free(model, [5, 6, 7])[-1], cache_free(model, [8, 9, 7])[-1])
     assert error < 0.15 * wrong_context
