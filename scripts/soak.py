@@ -26,7 +26,8 @@ from tests.server.process import serve, until
 
 PROMPTS = 100
 PREFIX_CACHE_BYTES = 2**20
-RESIDENT_SLACK = 64 * 2**20
+ACTIVE_SLACK = 2**17
+RESIDENT_SLACK = 32 * 2**20
 
 
 def make_cases(rng):
@@ -89,17 +90,22 @@ def idle_level(server):
     stats = server.stats()
     level = {name: stats[name] for name in ("sessions", "kv_bytes", "prefix_bytes", "active_bytes")}
     process = psutil.Process(server.process.pid)
-    return level | {"resident_bytes": process.memory_info().rss, "open_files": process.num_fds()}
+    return level | {
+        "resident_bytes": process.memory_info().rss,
+        "free_pool_bytes": int(server.metrics()["mlxrt_free_pool_bytes"]),
+        "open_files": process.num_fds(),
+    }
 
 
 def problems(outcomes, before, after, stats, log):
+    grown = {name: after[name] - before[name] for name in after}
     checks = {
         "replies were lost or wrong": set(outcomes) <= {"right", "left"},
-        "sessions stayed open": after["sessions"] == before["sessions"],
-        "live KV was not given back": after["kv_bytes"] == before["kv_bytes"],
-        "MLX's memory grew": after["active_bytes"] - before["active_bytes"] <= PREFIX_CACHE_BYTES,
-        "resident memory grew": after["resident_bytes"] - before["resident_bytes"] < RESIDENT_SLACK,
-        "sockets stayed open": after["open_files"] <= before["open_files"],
+        "sessions stayed open": grown["sessions"] == 0,
+        "live KV was not given back": grown["kv_bytes"] == 0,
+        "MLX's memory grew": grown["active_bytes"] <= max(grown["prefix_bytes"], 0) + ACTIVE_SLACK,
+        "resident memory grew": grown["resident_bytes"] - grown["free_pool_bytes"] < RESIDENT_SLACK,
+        "sockets stayed open": grown["open_files"] <= 0,
         "a forward pass failed": stats["faults"] == 0,
         "the log holds a traceback": "Traceback" not in log,
     }

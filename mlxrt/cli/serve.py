@@ -7,6 +7,7 @@ import typer
 
 from mlxrt.cli.options import LoadFlags, SamplingFlags, with_flag_groups
 from mlxrt.errors import InvalidArgument
+from mlxrt.ranks.launch import is_launched
 
 if TYPE_CHECKING:
     from mlxrt.server.pool import Pool
@@ -26,7 +27,12 @@ def serve(
     *,
     models: Annotated[
         list[str] | None,
-        typer.Option("--model", "-m", help="A Hugging Face id or a folder. Repeat it for several."),
+        typer.Option(
+            "--model",
+            "-m",
+            help="A Hugging Face id or a folder. Repeat it for several.",
+            metavar="<model>",
+        ),
     ] = None,
     cached_models: Annotated[
         bool, typer.Option("--cached-models", help="Also offer every model in the hub's cache.")
@@ -52,11 +58,16 @@ def serve(
     ] = False,
     allow_origin: Annotated[
         list[str] | None,
-        typer.Option(help="A web origin that may call, like https://app.example. Repeatable."),
+        typer.Option(
+            help="A web origin that may call, like https://app.example. Repeatable.",
+            metavar="<origin>",
+        ),
     ] = None,
     allow_host: Annotated[
         list[str] | None,
-        typer.Option(help="Another Host that a loopback server answers to. Repeatable."),
+        typer.Option(
+            help="Another Host that a loopback server answers to. Repeatable.", metavar="<host>"
+        ),
     ] = None,
     sampling: SamplingFlags,
     loading: LoadFlags,
@@ -67,6 +78,8 @@ def serve(
     from mlxrt.server.run import bind, run
 
     defaults = sampling.keywords()
+    if is_launched():
+        _join_ranks(models or [], cached_models or idle_unload is not None, loading)
     with bind(host, port) as listener:
         loopback = is_loopback(listener.getsockname()[0])
         _check_key(api_key, waived=no_api_key, loopback=loopback)
@@ -74,6 +87,19 @@ def serve(
         access = Access(api_key, loopback, origins, frozenset(map(str.lower, allow_host or ())))
         pool = _pool(models or [], cached_models, default_model, idle_unload, loading)
         run(Service(pool, defaults), access, listener, preload=bool(models) or not cached_models)
+
+
+def _join_ranks(names: list[str], swaps: bool, loading: LoadFlags) -> None:
+    """Returns on rank 0 only: the others need no port."""
+    from mlxrt.ranks.link import join
+
+    if len(set(names)) > 1 or swaps:
+        raise InvalidArgument(
+            "ranks serve one model and keep it loaded: give one --model, and neither "
+            "--cached-models nor --idle-unload"
+        )
+    if join().rank:
+        loading.load(names[0] if names else None)
 
 
 def _check_key(key: str | None, *, waived: bool, loopback: bool) -> None:
@@ -98,8 +124,9 @@ def _pool(
 
     limit = device.memory_limit() if loading.memory_limit is None else loading.memory_limit
     keywords: dict[str, Any] = loading.keywords() | {"memory_limit": MemoryBudget(limit)}
+    fits = None if is_launched() else limit  # a rank holds only its share
     sources = {
-        name: source.locate(name, trust_remote_code=loading.trust_remote_code, budget=limit)
+        name: source.locate(name, trust_remote_code=loading.trust_remote_code, budget=fits)
         for name in names or ([] if cached else [device.default_model()])
     }
     for found in source.on_disk() if cached else ():
@@ -113,4 +140,5 @@ def _pool(
         lambda found: mlxrt.load(found.path, **keywords),  # by path, so a request fetches nothing
         default=default,
         idle_unload=math.inf if idle is None else idle,
+        pinned=is_launched(),
     )

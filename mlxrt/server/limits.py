@@ -3,7 +3,7 @@
 BODY_BYTES = 64 * 2**20
 JSON_DEPTH = 128
 # The JSON parser holds the interpreter lock, and its time goes by values, not bytes.
-JSON_VALUES = 2_000_000
+JSON_VALUES = 1_000_000
 MESSAGES = 10_000
 TOOLS = 512
 SCHEMA_BYTES = 2**20

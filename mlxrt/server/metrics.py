@@ -65,6 +65,7 @@ class Metrics(Collector):
         yield GaugeMetricFamily("mlxrt_waiting_requests", "Requests in a queue", self._waiting())
         yield GaugeMetricFamily("mlxrt_loaded_models", "Models in memory", len(models))
         yield GaugeMetricFamily("mlxrt_active_bytes", "MLX's active memory", mx.get_active_memory())
+        yield GaugeMetricFamily("mlxrt_free_pool_bytes", "MLX's free pool", mx.get_cache_memory())
         for kind, table in ((CounterMetricFamily, _COUNTERS), (GaugeMetricFamily, _GAUGES)):
             for name, (field, text) in table.items():
                 family = kind(f"mlxrt_{name}", text, labels=["model"])

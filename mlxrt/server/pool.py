@@ -59,6 +59,7 @@ class Pool:
         *,
         default: str | None = None,
         idle_unload: float = math.inf,
+        pinned: bool = False,
     ) -> None:
         self.entries = [Entry(source) for source in sources]
         self.default = self.entries[0] if len(self.entries) == 1 else None
@@ -66,6 +67,7 @@ class Pool:
             self.default = self.find(default, exactly=True)
         self._load_source = load
         self._idle_unload = idle_unload
+        self._pinned = pinned  # its ranks exit when the model closes
         self._turn = asyncio.Lock()
         self._tasks: set[asyncio.Task[None]] = set()
 
@@ -99,8 +101,9 @@ class Pool:
             assert model is not None
             return await in_thread(lambda: start(model))
 
+        keep_alive = self._granted(keep_alive)
         await self._acquire(entry)
-        entry.keep_alive = self._idle_unload if keep_alive is None else keep_alive
+        entry.keep_alive = keep_alive
         try:
             try:
                 started = await attempt()
@@ -127,7 +130,7 @@ class Pool:
 
     async def unload(self, entry: Entry) -> None:
         """Unloads now if the model is idle, or else when its last request ends."""
-        entry.keep_alive = 0
+        entry.keep_alive = self._granted(0)
         await self._expire(entry)
 
     def relieve(self) -> None:
@@ -148,6 +151,11 @@ class Pool:
         async with self._turn:
             for entry in self.entries:
                 await self._close(entry)
+
+    def _granted(self, keep_alive: float | None) -> float:
+        if self._pinned and keep_alive == 0:
+            raise Refusal("a model that is split over ranks cannot unload: leave out keep_alive")
+        return self._idle_unload if keep_alive is None or self._pinned else keep_alive
 
     async def _acquire(self, entry: Entry) -> None:
         if entry.model is not None and not entry.leaving:

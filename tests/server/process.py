@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import httpx
+from prometheus_client.parser import text_string_to_metric_families
 
 
 def until(condition, seconds=120):
@@ -41,6 +42,14 @@ class Server:
 
     def stats(self, index=0):
         return self.models()[index]["stats"]
+
+    def metrics(self):
+        """Each sample's value by name, summed over its labels."""
+        totals = {}
+        for family in text_string_to_metric_families(self.http.get("/metrics").text):
+            for sample in family.samples:
+                totals[sample.name] = totals.get(sample.name, 0) + sample.value
+        return totals
 
     def _announced_url(self):
         assert self.process.poll() is None, self.log

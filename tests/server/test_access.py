@@ -4,7 +4,6 @@ import os
 import socket
 
 import pytest
-from prometheus_client.parser import text_string_to_metric_families
 from starlette.datastructures import Headers
 
 from mlxrt.cli import main
@@ -12,15 +11,6 @@ from mlxrt.server.guard import Access
 from mlxrt.server.refusal import refusal_for
 from tests.server import steering, wire
 from tests.server.process import until
-
-
-def metrics(server):
-    """Each sample's value by name, summed over its labels."""
-    totals = {}
-    for family in text_string_to_metric_families(server.http.get("/metrics").text):
-        for sample in family.samples:
-            totals[sample.name] = totals.get(sample.name, 0) + sample.value
-    return totals
 
 
 def test_every_route_but_the_page_and_health_needs_the_key(server):
@@ -122,13 +112,13 @@ def test_the_log_has_a_line_for_each_request_and_none_of_its_text(server):
 
 
 def test_metrics_count_what_happened(server):
-    before = metrics(server)
+    before = server.metrics()
     prompt = steering.words(50, "metrics")
     usages = [
         server.http.post(wire.CHAT, json=wire.body(wire.CHAT, prompt, 9)).json()["usage"]
         for _ in "ab"
     ]
-    after = metrics(server)
+    after = server.metrics()
     grown = {name.removeprefix("mlxrt_"): after[name] - before.get(name, 0) for name in after}
     assert grown["completion_tokens_total"] == 18
     assert grown["prompt_tokens_total"] == sum(usage["prompt_tokens"] for usage in usages)

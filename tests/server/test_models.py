@@ -12,7 +12,6 @@ from tests import tiny
 from tests.server import steering, wire
 from tests.server.clients import ollama_client
 from tests.server.process import serve, until
-from tests.server.test_access import metrics
 from tests.server.wire import CHAT
 
 # Wide feed-forward layers make the weights large beside the caches.
@@ -142,7 +141,7 @@ def test_a_client_that_stops_reading_holds_up_nobody(crowded):
     load_only(crowded)
     # Megabytes of events, which is more than the sockets' buffers take.
     flood = wire.body(
-        CHAT, "hi", 150, model="cedar", stream=True, n=32, top_logprobs=20, temperature=1
+        CHAT, "hi", 150, model="cedar", stream=True, n=32, top_logprobs=20, ignore_eos=True
     )
     with wire.post_and_hold(crowded, CHAT, flood) as stalled:
         until(lambda: loaded(crowded))
@@ -177,7 +176,7 @@ def test_cached_models_load_on_demand_and_idle_ones_give_their_memory_back(check
         with endless(server, "someone/tiny"):
             steps = server.stats()["steps"]
             until(lambda: server.stats()["steps"] > steps + 50)
-            busy = metrics(server)["mlxrt_active_bytes"]
+            busy = server.metrics()["mlxrt_active_bytes"]
         until(lambda: "Unloaded" in server.log)
-        assert metrics(server)["mlxrt_active_bytes"] < busy / 100
+        assert server.metrics()["mlxrt_active_bytes"] < busy / 100
         assert wire.ask(server, CHAT)

@@ -157,8 +157,8 @@ def test_depth_is_measured_as_json_reads_it_wherever_pieces_end(monkeypatch):
 
 
 def test_a_body_of_too_many_values_is_refused():
-    with pytest.raises(Refusal, match="2,000,000 values"):
-        parsing.parse(bytearray(b'{"x":[' + b"0," * 2_000_000 + b"0]}"), parsing.Body)
+    with pytest.raises(Refusal, match="1,000,000 values"):
+        parsing.parse(bytearray(b'{"x":[' + b"0," * 1_000_000 + b"0]}"), parsing.Body)
 
 
 def schemas(server):
@@ -216,29 +216,30 @@ def invent(schema, root, rng, depth=0):
 
 
 def test_requests_generated_from_the_openapi_schema_give_no_5xx(server):
-    rng, statuses = random.Random(7), []
+    rng = random.Random(7)
     with two_healthy_streams(server):
         for path, schema in schemas(server).items():
             good = wire.body(path, tokens=2) | {"prompt": "hello", "tokens": [5]}
-            for _ in range(60):
+            statuses = set()
+            for _ in range(50):
                 names = rng.sample(sorted(schema["properties"]), rng.choice([1, 2]))
                 change = {name: invent(schema["properties"][name], schema, rng) for name in names}
-                response = server.http.post(path, json=_kept_short(good | change))
-                statuses.append(response.status_code)
+                response = server.http.post(path, json=_kept_short(good | change, schema))
+                statuses.add(response.status_code)
                 assert response.status_code in (200, 400), (path, change, response.text)
                 if response.status_code == 400:
                     assert wire.error_of(path, response.json())
                 elif response.headers["content-type"] != "application/json":
                     last = wire.events_of(response)[-1]
                     assert "error" not in last and last.get("type") != "response.failed", change
-    assert min(statuses.count(200), statuses.count(400)) > 100
+            assert statuses == {200, 400}, path
 
 
-def _kept_short(request):
+def _kept_short(request, schema):
     """A random model never ends a reply by itself."""
     if request.get("options") is None or isinstance(request["options"], dict):
         request["options"] = (request.get("options") or {}) | {"num_predict": 2}
     for name in ("max_tokens", "max_completion_tokens", "max_output_tokens"):
         if request.get(name) in (None, 600, 2**70):
             request[name] = 2
-    return request
+    return {name: value for name, value in request.items() if name in schema["properties"]}
