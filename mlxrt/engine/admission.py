@@ -44,8 +44,7 @@ class Admission:
     def refusal(self, spec: RequestSpec) -> OutOfMemory | None:
         """Why the prompt would not fit even alone, if so. Safe on any thread."""
         length, budget = len(spec.prompt.tokens), self._memory.budget
-        needed = self._memory.session_bytes(length + 1) + _draft_bytes(spec, length + 1)
-        needed += self._step_bytes([spec], length + 1, MIN_CHUNK)
+        needed = self._least_bytes(spec, length)
         available = budget.limit - budget.weights - self._speculator.reserved_bytes
         if needed <= available:
             return None
@@ -80,10 +79,10 @@ class Admission:
         """Claim scratch for the largest step that fits. Returns its chunk; 0 if only plain rows."""
         running = self.scheduler.running
         specs = [request.spec for request in running]
-        context = max(request.session.reserved for request in running)
+        lengths = [request.session.reserved for request in running]
         chunk = max(wanted, MIN_CHUNK)
         while not self._memory.set_scratch(
-            self._step_bytes(specs, context, chunk, draft_tokens) + extra
+            self._step_bytes(specs, lengths, chunk, draft_tokens) + extra
         ):
             if chunk == MIN_CHUNK:
                 return 0
@@ -167,20 +166,25 @@ class Admission:
         margins = [max(min(MARGIN, request.tokens_left), 1)]
         for margin in margins if others else [*margins, 1]:
             tokens = len(request.tokens) + margin
-            context = max([tokens, *(each.session.reserved for each in others)])
-            scratch = self._step_bytes(specs, context, MIN_CHUNK)
+            lengths = [tokens, *(each.session.reserved for each in others)]
+            scratch = self._step_bytes(specs, lengths, MIN_CHUNK)
             beside = extra + _draft_bytes(request.spec, tokens)
             if self._memory.reserve(request.session, tokens, beside, scratch):
                 return True
         return False
 
+    def _least_bytes(self, spec: RequestSpec, length: int) -> int:
+        """What it takes to get one more token after `length`, with nothing else running."""
+        held = self._memory.session_bytes(length + 1) + _draft_bytes(spec, length + 1)
+        return held + self._step_bytes([spec], [length + 1], MIN_CHUNK)
+
     def _step_bytes(
-        self, specs: Sequence[RequestSpec], context: int, chunk: int, draft_tokens: int = 0
+        self, specs: Sequence[RequestSpec], lengths: list[int], chunk: int, draft_tokens: int = 0
     ) -> int:
         rows = len(specs) + draft_tokens
         chunk += max(spec.longest_unsplittable for spec in specs)
         scored = any(spec.options.prompt_logprobs is not None for spec in specs)
-        step = self._memory.step_bytes(rows + chunk, rows, context, chunk * scored)
+        step = self._memory.step_bytes(rows + chunk, rows, lengths, chunk * scored)
         return step + max(spec.insert_bytes for spec in specs)
 
     def _end_if_hopeless(self, request: Request) -> None:
@@ -191,9 +195,7 @@ class Admission:
             request.finish("length")
         else:
             length = len(request.tokens)
-            needed = self._memory.session_bytes(length) + self._step_bytes(
-                [request.spec], length, MIN_CHUNK
-            )
+            needed = self._least_bytes(request.spec, length)
             available = self._memory.budget.obtainable
             request.fail(OutOfMemory(f"a prompt of {length} tokens", needed, available))
         self.leave(request)

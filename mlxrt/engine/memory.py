@@ -35,13 +35,14 @@ class Memory:
         """For KV and one row of pending logits."""
         return self._store.bytes_for(tokens) + 4 * self._packed.vocab_size
 
-    def step_bytes(self, tokens: int, sampled: int, context: int, scored: int = 0) -> int:
+    def step_bytes(self, tokens: int, sampled: int, lengths: Sequence[int], scored: int = 0) -> int:
         """For a pass over `tokens`, of which some are `sampled` from and some only `scored`."""
         vocab = self._packed.vocab_size
-        sampling = draw.scratch_bytes(sampled, vocab) + draw.scratch_bytes(
-            scored, vocab, scoring=True
+        return (
+            self._packed.scratch_bytes(tokens, sampled + scored, lengths)
+            + draw.scratch_bytes(sampled, vocab)
+            + draw.scratch_bytes(scored, vocab, scoring=True)
         )
-        return self._packed.scratch_bytes(tokens, sampled + scored, context) + sampling
 
     def snapshot_bytes(self, cache: Cache) -> int:
         return max(cache.nbytes - self._store.bytes_for(cache.length), 0)

@@ -1,16 +1,20 @@
 """The one thread that touches MLX, whose streams and lazy arrays belong to a thread."""
 
 import atexit
+import contextlib
 import logging
 import queue
 import threading
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import Future, InvalidStateError
 from functools import cache
-from typing import Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
+
+import mlx.core as mx
 
 from mlxrt.errors import ModelClosed
 
+IDLE_SECONDS = 5
 T = TypeVar("T")
 log = logging.getLogger("mlxrt")
 
@@ -35,8 +39,8 @@ class Owner:
         self._calls: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
         self._last: Worker | None = None
         self._running = True
-        self._thread = threading.Thread(target=self._serve, name="mlxrt", daemon=True)
-        self._thread.start()
+        self._answer: Future[Any] | None = None  # of the call that is running
+        self._start()
         atexit.register(self._shut_down)
 
     @property
@@ -54,10 +58,13 @@ class Owner:
         future: Future[T] = Future()
 
         def run() -> None:
+            self._answer = future
             try:
                 future.set_result(function())
             except BaseException as error:
-                future.set_exception(error)
+                _fail(future, error)
+            finally:
+                self._answer = None
 
         self.post(run)
         return future.result()
@@ -76,13 +83,32 @@ class Owner:
         if self._running:
             self.call(function)
 
+    def replace_thread(self, error: Exception) -> None:
+        """Give up on a thread that may wait for ever, and fail its call. Any thread may ask."""
+        if answer := self._answer:
+            _fail(answer, error)
+        self._start()
+
+    def _start(self) -> None:
+        self._thread = threading.Thread(target=self._serve, name="mlxrt", daemon=True)
+        self._thread.start()
+
     def _serve(self) -> None:
-        while True:
-            idle = not any(worker.busy for worker in self.workers)
+        while self.is_current:
+            if not any(worker.busy for worker in self.workers):
+                _survive(self._wait_for_call())
             # Only the calls already here: a stream of new ones must not hold up the step.
-            for _ in range(max(self._calls.qsize(), idle)):
+            for _ in range(self._calls.qsize()):
                 _survive(self._calls.get())
             self._advance()
+
+    def _wait_for_call(self) -> Callable[[], object]:
+        try:
+            return self._calls.get(timeout=IDLE_SECONDS)
+        except queue.Empty:
+            mx.clear_cache()  # MLX's pool of free buffers can hold gigabytes
+            return self._calls.get()
+        threading.Event().wait()  # it must never end: see _shut_down
 
     def _advance(self) -> None:
         for worker in list(self.workers):
@@ -107,6 +133,11 @@ class Owner:
 
         self.post(stop)
         stopped.wait()
+
+
+def _fail(future: Future[Any], error: BaseException) -> None:
+    with contextlib.suppress(InvalidStateError):  # it has its answer already
+        future.set_exception(error)
 
 
 def _survive(function: Callable[[], object]) -> None:

@@ -79,9 +79,8 @@ class Sessions:
         with self._using(sessions):
             self._catch_up(sessions)
             self._reserve(sessions, ahead=1)
-            context = max(len(session.tokens) for session in sessions) + 1
             rows = [_Row(each, self._sampler(each, settings[each])) for each in sessions]
-            with self._scratch(self._memory.step_bytes(len(rows), len(rows), context)):
+            with self._scratch(self._memory.step_bytes(len(rows), len(rows), self._lengths())):
                 drawn = self._stepper.step(rows).drawn
             if error := next((each.error for each in drawn if each.error), None):
                 raise error
@@ -185,22 +184,27 @@ class Sessions:
                 self._store.cut(session.cache, length)
         self._reserve(stale)
         while stale := [session for session in stale if session.backlog]:
-            context = max(len(session.tokens) for session in stale)
             spans = max((i.scratch_bytes for each in stale for i in each.inserts), default=0)
-            feeds = self._fitting_feeds(stale, context, spans)
-            size = self._memory.step_bytes(sum(feed.count for feed in feeds), len(feeds), context)
-            with self._scratch(size + spans):
+            feeds = self._fitting_feeds(stale, spans)
+            with self._scratch(self._step_bytes(feeds) + spans):
                 self._stepper.step([], feeds)
                 self._stepper.settle()
 
-    def _fitting_feeds(self, sessions: list[HeldSession], context: int, spans: int) -> list[Feed]:
+    def _fitting_feeds(self, sessions: list[HeldSession], spans: int) -> list[Feed]:
         room, limit = self._memory.budget.obtainable + self._memory.scratch - spans, MAX_CHUNK
         while True:
             feeds = [Feed(session, session.chunk(limit)) for session in sessions]
-            tokens = sum(feed.count for feed in feeds)
-            if limit == 1 or self._memory.step_bytes(tokens, len(feeds), context) <= room:
+            if limit == 1 or self._step_bytes(feeds) <= room:
                 return sorted(feeds, key=lambda feed: feed.count > 1)
             limit //= 2
+
+    def _step_bytes(self, feeds: list[Feed]) -> int:
+        tokens = sum(feed.count for feed in feeds)
+        return self._memory.step_bytes(tokens, len(feeds), self._lengths())
+
+    def _lengths(self) -> list[int]:
+        """Of all the sessions that may share a slab with those in use."""
+        return [session.reserved for session in self._active]
 
     def _reserve(self, sessions: list[HeldSession], ahead: int = 0, extra: int = 0) -> None:
         reserve = self._memory.reserve

@@ -106,10 +106,10 @@ class PackedModel:
             [array for output in outputs for array in output.state],
         )
 
-    def scratch_bytes(self, tokens: int, logit_rows: int, context: int) -> int:
-        """A bound on what a pass allocates beyond the store's own bytes. Any thread may ask."""
-        held_twice = self.store.working_bytes(context)
-        return self._scratch.bytes_for(tokens, logit_rows, context) + held_twice
+    def scratch_bytes(self, tokens: int, logit_rows: int, lengths: Sequence[int]) -> int:
+        """A bound on what a pass over sessions of these `lengths` takes beyond the store."""
+        held_twice = self.store.working_bytes(lengths)
+        return self._scratch.bytes_for(tokens, logit_rows, max(lengths)) + held_twice
 
     def check_span(self, span: Span) -> None:
         """Raise InvalidArgument unless this model can take `span`."""

@@ -38,7 +38,6 @@ class Store:
         )
         self._ids = itertools.count()
         self._caches: dict[int, Cache] = {}
-        self._running: dict[Cache, None] = {}  # run since they were last parked
         store = weakref.proxy(self)
         self._placement = Placement(layout, lambda: store.limit - store._bytes_outside_slabs())
 
@@ -49,14 +48,11 @@ class Store:
     def bytes_for(self, tokens: int) -> int:
         return self.layout.bytes_for(tokens)
 
-    def working_bytes(self, context: int) -> int:
+    def working_bytes(self, lengths: Sequence[int]) -> int:
         """What a pass may hold twice: one leaf while slabs are rebuilt, and the old state."""
-        running = list(self._running)  # one atomic copy, since any thread may ask
-        slabs = {cache.slab for cache in running}
-        cells = sum(len(slab.slots) * slab.capacity for slab in slabs if slab)
-        state = self.layout.state_bytes + context * self.layout.state_bytes_per_token
-        leaf = max(cells, self.layout.capacity(context)) * self.layout.widest_cell
-        return 2 * leaf + state * len(running)
+        layout = self.layout
+        state = layout.state_bytes * len(lengths) + layout.state_bytes_per_token * sum(lengths)
+        return 2 * sum(map(layout.capacity, lengths)) * layout.widest_cell + state
 
     def new(self) -> Cache:
         cache = Cache(next(self._ids), self.layout)
@@ -135,7 +131,6 @@ class Store:
         cache.length = cache.need = start + count
 
     def park(self, cache: Cache) -> None:
-        self._running.pop(cache, None)
         if cache.stack is not None:
             Stack(state_of(cache), [cache])
             mx.eval(arrays_in(cache.stack.state))
@@ -187,7 +182,6 @@ class Store:
             raise InvalidArgument("a cache was released, or has a draft to accept first")
         for cache, length in lengths.items():
             cache.need = cache.length + length
-            self._running[cache] = None
             if self.layout.blank_state and cache.stack is None:
                 Stack(detached(self.layout.blank_state), [cache])
         for cache in lengths:
@@ -261,6 +255,5 @@ class Store:
     def _empty(self, cache: Cache) -> None:
         self._placement.vacate(cache)
         leave_stack(cache)
-        self._running.pop(cache, None)
         cache.length = cache.need = cache.reach = cache.alone_until = 0
         cache.shifts, cache.snapshots, cache.draft = [], [], None

@@ -63,7 +63,7 @@ class DraftModel(Strategy):
         self._store.limit = 0
         self._readings: dict[DraftRow, _Reading] = {}
         # Scratch is linear in the context. It is sized now, since `bytes_for` runs on any thread.
-        empty, long = (packed.scratch_bytes(CHUNK, 1, context) for context in (0, 4096))
+        empty, long = (packed.scratch_bytes(CHUNK, 1, [context]) for context in (0, 4096))
         self._scratch = empty + draw.scratch_bytes(1, packed.vocab_size)
         self._scratch_per_token = -(-(long - empty) // 4096)
 

@@ -26,7 +26,7 @@ def tight(load):
         with load(folder) as roomy:
             memory = engine_of(roomy).memory
             limit = memory.weights + count * memory.session_bytes(length)
-            limit += memory.step_bytes(16 + count, count, length)
+            limit += memory.step_bytes(16 + count, count, [length] * count)
         return load(folder, memory_limit=limit, **options)
 
     return load_tight
@@ -131,7 +131,7 @@ def test_weights_that_do_not_fit_are_refused_before_loading(load, model, checkpo
 
 def test_models_on_one_budget_take_turns(load, model, checkpoint):
     memory = engine_of(model).memory
-    limit = 2 * memory.weights + memory.session_bytes(640) + memory.step_bytes(17, 1, 640)
+    limit = 2 * memory.weights + memory.session_bytes(640) + memory.step_bytes(17, 1, [640])
     budget, folders = mlxrt.MemoryBudget(limit), [checkpoint(), checkpoint(seed=1)]
     models = [load(folder, memory_limit=budget) for folder in folders]
     streams = [[each.stream(ids(n, 450), **greedy(9)) for n in range(3)] for each in models]

@@ -146,7 +146,7 @@ def test_peak_memory_stays_within_the_limit_and_the_scratch(architecture, slack)
     for lengths in ([255, 126, 125, 120, 60], *[[1] * 5] * 4, [1, 1, 70, 1, 1], [1] * 5):
         ends = [cache.length + length for cache, length in zip(caches, lengths, strict=True)]
         store.limit = int(slack * sum(map(store.bytes_for, ends)))
-        scratch = packed.scratch_bytes(sum(lengths), 5, max(ends))
+        scratch = packed.scratch_bytes(sum(lengths), 5, ends)
         mx.reset_peak_memory()
         feed(packed, {cache: [5] * length for cache, length in zip(caches, lengths, strict=True)})
         assert active() - base <= store.nbytes + ROUNDING
