@@ -101,6 +101,7 @@ class Owner:
             for _ in range(self._calls.qsize()):
                 _survive(self._calls.get())
             self._advance()
+        threading.Event().wait()  # it must never end: see _shut_down
 
     def _wait_for_call(self) -> Callable[[], object]:
         try:
@@ -108,7 +109,6 @@ class Owner:
         except queue.Empty:
             mx.clear_cache()  # MLX's pool of free buffers can hold gigabytes
             return self._calls.get()
-        threading.Event().wait()  # it must never end: see _shut_down
 
     def _advance(self) -> None:
         for worker in list(self.workers):
