@@ -13,20 +13,18 @@ _TOPICS = (
 _NAMES = ("Ada Moss", "Ravi Nair", "Mei Tanaka", "Omar Haddad", "Lena Vogel", "Tom Price")
 _CITIES = ("Leeds", "Mumbai", "Osaka", "Cairo", "Bremen", "Denver")
 _TRADES = ("baker", "nurse", "pilot", "teacher", "farmer", "dentist")
-_NOUNS = ("order", "invoice", "payment", "refund", "ticket", "booking", "parcel")
 _FUNCTION = """\
-def summarise_{noun}s({noun}s, minimum):
+def summarise_orders(orders, minimum):
     total = 0
-    largest = None
-    skipped = []
-    for {noun} in {noun}s:
-        if {noun}.amount < minimum:
-            skipped.append({noun}.number)
-            continue
-        total += {noun}.amount
-        if largest is None or {noun}.amount > largest.amount:
-            largest = {noun}
-    return total, largest, skipped
+    count = 0
+    customers = set()
+    for order in orders:
+        if order.amount >= minimum:
+            total += order.amount
+            count += 1
+            customers.add(order.customer)
+    average = total / count if count else 0
+    return total, average, sorted(customers)
 ```"""
 _FIELDS = {"name": "string", "age": "integer", "city": "string", "occupation": "string"}
 _PERSON = {
@@ -43,7 +41,7 @@ class Prompts:
         self._tokenizer = tokenizer
         self._random = random.Random(0)
         self._serial = count()
-        self._words = self._encode(" ".join([*_TOPICS, *_NAMES, *_CITIES, *_TRADES, *_NOUNS]))
+        self._words = self._encode(" ".join([*_TOPICS, *_NAMES, *_CITIES, *_TRADES]))
 
     def ids(self, length: int) -> list[int]:
         """Jumbled words, after a first token that no recent prompt began with."""
@@ -88,12 +86,12 @@ class Prompts:
         return [Job(self._chat(self._essay()), count) for _ in range(rows)]
 
     def edit(self) -> list[Job]:
-        """The reply's fence is opened for it, and it gets as many tokens as close the fence."""
-        function = _FUNCTION.format(noun=_NOUNS[next(self._serial) % len(_NOUNS)])
-        request = f"```python\n{function}\n\nRename `total` to `subtotal` in this function."
-        edited = function.replace("total", "subtotal")
-        prompt = self._chat(request) + self._encode("```python\n")
-        return [Job(prompt, len(self._encode(edited)))]
+        """The reply is begun as far as its first change, and gets the tokens to close its fence."""
+        task = "Rename `minimum` to `limit` in this function. Change nothing else."
+        request = f"{next(self._serial)}. {task}\n\n```python\n{_FUNCTION}"
+        start, change, rest = _FUNCTION.replace("minimum", "limit").partition("limit):")
+        prompt = self._chat(request) + self._encode(f"```python\n{start}{change}")
+        return [Job(prompt, len(self._encode(rest)))]
 
     def extraction(self) -> list[Job]:
         columns = (self._random.sample(each, len(each)) for each in (_NAMES, _TRADES, _CITIES))
@@ -109,10 +107,10 @@ class Prompts:
         return [Job(self._chat(request), 40, {"schema": PEOPLE}) for request in requests]
 
     def chats(self, rows: int = 8, count: int = 32, *, seeded: bool = False) -> list[Job]:
-        """Messages for servers. Not all can ignore the end token, so it is biased away."""
+        """Messages for servers. Not all can ignore the end token, so a bias keeps it undrawn."""
         bias = {"logit_bias": dict.fromkeys(self._tokenizer.eos_token_ids, -100)}
         return [
-            Job(self._messages(self._essay()), count, bias | (_sampling(row) if seeded else {}))
+            Job(self._messages(self._essay()), count, (bias | _sampling(row)) if seeded else {})
             for row in range(rows)
         ]
 

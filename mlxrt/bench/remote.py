@@ -46,8 +46,8 @@ class Server:
     def _read(self, job: Job, trace: Trace) -> None:
         body = {"model": self.model, "messages": trace.prompt, "max_tokens": job.count}
         body |= {"temperature": 0, "stream": True, "stream_options": {"include_usage": True}}
-        # Servers differ in what they sample with by default, so every stage is named.
-        body |= {"top_p": 1, "top_k": 0, "min_p": 0, "repetition_penalty": 1, **job.options}
+        # Servers differ in what they sample with by default, so the common stages are named.
+        body |= {"top_p": 1, "top_k": 0, "min_p": 0, **job.options}
         with self._request("/chat/completions", body) as response:
             lines = [line[5:] for line in response if line.startswith(b"data:")]
             ended = time.perf_counter()

@@ -52,7 +52,8 @@ class Rig:
         return load_weights(source, dtype=self.dtype).module
 
     def our_server(self) -> Side:
-        command = [*self._our_command("serve"), "--speculation", "off"]
+        # As a flag, since mlx_lm.server would spend time on a request's penalty of 1.
+        command = [*self._our_command("serve"), "--speculation", "off", "--repetition-penalty", "1"]
         return self._open.enter_context(remote.serving(command, str(self.source.path))).streams
 
     def their_server(self) -> dict[str, Side]:

@@ -103,7 +103,7 @@ def _even(rows: int, count: int, length: int = 8) -> Callable[[Prompts], list[Jo
 WORKLOADS = {each.name: each for each in [
     Workload("stream", "one stream of prose", lambda p: p.prose(1, 64), _stream),
     Workload("rows-8", "8 even rows, greedy", _even(8, 40), _batch),
-    Workload("rows-32", "32 even rows, greedy", _even(32, 24), _batch),
+    Workload("rows-32", "32 even rows, greedy", _even(32, 32), _batch),
     Workload("survivor", "a stream that outlives 31 others", Prompts.survivor, _batch, (ALONE,)),
     Workload("sampled", "8 rows, each with its own sampling settings", Prompts.sampled, _batch),
     Workload("ragged", "8 prompts of 16 to 768 tokens", Prompts.ragged, _offline, (TOTAL,)),
@@ -111,7 +111,7 @@ WORKLOADS = {each.name: each for each in [
              partial(_stream, prefill_chunk=_PEER_CHUNK), (FIRST_TOKEN,)),
     Workload("step-1", "the cost of a step at 1 row", _even(1, 32), _steps, (OPS, PYTHON)),
     Workload("step-8", "the cost of a step at 8 rows", _even(8, 20), _steps, (OPS, PYTHON)),
-    Workload("step-32", "the cost of a step at 32 rows", _even(32, 16), _steps, (OPS, PYTHON)),
+    Workload("step-32", "the cost of a step at 32 rows", _even(32, 20), _steps, (OPS, PYTHON)),
     Workload("shared-prefix", "8 cold requests that share 400 tokens", Prompts.shared_prefix,
              _cached, (TOTAL,)),
     Workload("busy", "a short chat behind four 450-token prompts, and a stream meanwhile",

@@ -1,0 +1,115 @@
+"""`mlxrt bench` and its chart, as a user runs them."""
+
+import json
+import socket
+import subprocess
+import sys
+from pathlib import Path
+from xml.etree import ElementTree
+
+import pytest
+
+from mlxrt.bench.workloads import WORKLOADS, select
+from mlxrt.cli import main
+from tests.server.process import serve
+
+ROOT = Path(__file__).parents[2]
+SAVED = ROOT / "tests/fixtures/bench-v1.json"
+
+
+@pytest.fixture
+def bench(capsys):
+    def run(*flags):
+        with pytest.raises(SystemExit) as ended:
+            main(["bench", *map(str, flags)])
+        return ended.value.code, *capsys.readouterr()
+
+    return run
+
+
+def chart(text):
+    command = [sys.executable, ROOT / "scripts/chart.py", "-"]
+    return subprocess.run(command, input=text, capture_output=True, text=True)
+
+
+def test_json_has_the_setting_and_every_sample(bench, folder):
+    code, out, err = bench("-m", folder, "--only", "step-1", "--runs", 2, "--json")
+    report, saved = json.loads(out), json.loads(SAVED.read_text())
+    assert code == 0 and "run 2 of 2" in err
+    assert report.keys() == saved.keys() and report["machine"].keys() == saved["machine"].keys()
+    assert (report["format"], report["model"], report["failures"]) == (1, folder, {})
+    ops, python = report["results"]
+    assert ops.keys() == saved["results"][0].keys()
+    assert len(python["subject_samples"]) == len(python["baseline_samples"]) == 2
+    assert ops["spread"] == [ops["baseline_samples"][0] / ops["subject_samples"][0]] * 2
+
+
+def test_a_failed_workload_leaves_the_others_in_the_table(bench, checkpoint):
+    short = checkpoint(max_position_embeddings=512)
+    code, out, err = bench("-m", short, "--only", "prefill,step-1", "--runs", 1)
+    assert code == 1 and "mlxrt: prefill failed" in err
+    assert [line.split()[0] for line in out.splitlines()[3:]] == ["WORKLOAD", "step-1", "step-1"]
+
+
+def test_peer_is_a_server_that_the_user_started(bench, folder):
+    with serve("--model", folder) as server:
+        url = f"{server.url}/v1/"
+        code, out, err = bench(
+            "-m", folder, "--peer", url, "--only", "server", "--runs", 1, "--json"
+        )
+        assert code == 0, err
+        assert server.stats()["completion_tokens"] == 2 * 8 * 32
+    assert [row["baseline"] for row in json.loads(out)["results"]] == [url]
+
+
+def test_a_peer_that_is_not_there(bench, folder):
+    with socket.socket() as unheard:
+        unheard.bind(("127.0.0.1", 0))
+        url = f"http://127.0.0.1:{unheard.getsockname()[1]}"
+        code, out, err = bench("-m", folder, "--peer", url)
+    assert (code, out) == (1, "") and f"cannot use the server at {url}" in err
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        (["--only", "fast"], "no workload is called 'fast'"),
+        (["--only", "draft-model"], "need each other"),
+        (["--only", "stream", "--draft-model", "x"], "need each other"),
+        (["--only", "stream", "--peer", "x"], "only with server and server-seeded"),
+        (["--peer", "llama-server"], "write a URL like"),
+    ],
+)
+def test_bad_flags_are_refused(bench, folder, flags, words):
+    code, out, err = bench("-m", folder, *flags)
+    assert (code, out) == (1, "") and words in err
+
+
+def test_the_list_and_what_runs_by_default(bench):
+    assert [line.split()[0] for line in bench("--list")[1].splitlines()] == list(WORKLOADS)
+
+    def chosen(draft_model=False, peer=False):
+        return {each.name for each in select([], draft_model=draft_model, peer=peer)}
+
+    assert WORKLOADS.keys() - chosen() == {"growth", "draft-model"}
+    assert chosen(draft_model=True) - chosen() == {"draft-model"}
+    assert chosen(peer=True) == {"server", "server-seeded"}
+
+
+def test_the_chart_draws_ratios_on_a_log_scale():
+    report = json.loads(SAVED.read_text())
+    row = report["results"][0] | {"baseline": "<b> & co"}
+    report["results"] = [row | {"ratio": ratio, "spread": [0.4, 5]} for ratio in (2, 4, 0.5)]
+    svg = ElementTree.fromstring(chart(json.dumps(report)).stdout)
+    twice, four_times, half = (
+        (float(bar.get("x")), float(bar.get("width"))) for bar in svg.findall("{*}rect")[1:]
+    )
+    assert four_times == (twice[0], 2 * twice[1])
+    assert half == (twice[0] - twice[1], twice[1])
+    assert "<b> & co" in "".join(svg.itertext())
+
+
+@pytest.mark.parametrize("text", ["", "[]", '{"format": 2}', '{"format": 1, "results": []}'])
+def test_the_chart_refuses_other_files(text):
+    result = chart(text)
+    assert (result.returncode, result.stdout) == (2, "") and "not a report" in result.stderr

@@ -1,0 +1,108 @@
+"""Every workload runs, and its sides do the same work."""
+
+import json
+import math
+from dataclasses import replace
+
+import mlx.core as mx
+import pytest
+from mlx.utils import tree_flatten
+from mlx_lm import utils
+
+from mlxrt.bench import measure, stock
+from mlxrt.bench.figures import OPS
+from mlxrt.bench.jobs import Job, Run, Step
+from mlxrt.bench.probe import watching
+from mlxrt.bench.workloads import WORKLOADS
+from mlxrt.errors import GenerationError
+
+OTHER_TOKENS = {"sampled", "schema", "speculate-extract"}
+OTHER_PROCESSES = {"http", "server-seeded", "start"}
+TESTED_APART = {"server", "growth"}
+REUSING = {"shared-prefix", "agents", "speculate-8", "schema"}  # the last two share a template
+
+
+def one_round(rig, name):
+    workload = WORKLOADS[name]
+    jobs = workload.jobs(rig.prompts)
+    with rig:
+        sides = workload.sides(rig).items()
+        return {label: measure.perform(label, side, jobs) for label, side in sides}
+
+
+def traces(run):
+    return [run.traces[index] for index in range(len(run.jobs))]
+
+
+@pytest.mark.parametrize("name", [name for name in WORKLOADS if name not in TESTED_APART])
+def test_the_sides_do_the_same_work(rig, name):
+    runs = one_round(rig, name)
+    rows = list(measure.rows(WORKLOADS[name], {label: [run] for label, run in runs.items()}))
+    assert rows and all(0 < row["ratio"] < math.inf for row in rows)
+
+    ours, *others = map(traces, runs.values())
+    for theirs in others:
+        assert [trace.prompt for trace in theirs] == [trace.prompt for trace in ours]
+        assert [len(trace.times) for trace in theirs] == [len(trace.times) for trace in ours]
+        if name not in OTHER_PROCESSES:
+            same = [trace.tokens for trace in theirs] == [trace.tokens for trace in ours]
+            assert same == (name not in OTHER_TOKENS)
+    if name not in REUSING | OTHER_PROCESSES:
+        assert not any(trace.cached for trace in ours)
+    if name == "draft-model":
+        assert 0 < rows[0]["accepted"] <= rows[0]["proposed"]
+
+
+def test_growth_compares_late_steps_with_early_ones(rig):
+    workload = WORKLOADS["growth"]
+    (job,) = workload.jobs(rig.prompts)
+    with rig:
+        run = measure.perform("mlxrt", workload.sides(rig)["mlxrt"], [replace(job, count=30)])
+    assert [step.tokens for step in run.steps[:28]] == [1] * 28
+    run.steps = [Step(1, 1, 0.001 if index < 400 else 0.004) for index in range(job.count - 2)]
+    (row,) = measure.rows(workload, {"mlxrt": [run]})
+    assert (row["baseline"], row["ratio"]) == ("token 400", pytest.approx(0.25))
+
+
+def test_both_prompt_caches_work_within_a_round_and_never_across_rounds(rig):
+    workload = WORKLOADS["agents"]
+    with rig:
+        sides = workload.sides(rig)
+        for _ in range(2):
+            jobs = workload.jobs(rig.prompts)
+            for label, side in sides.items():
+                done = traces(measure.perform(label, side, jobs))
+                assert [trace.cached for trace in done[::4]] == [0, 256, 256, 256]
+                for job, trace in zip(jobs, done, strict=True):
+                    if job.continues:
+                        assert len(trace.prompt) - trace.cached <= len(job.prompt) + 1
+
+
+def test_no_round_shares_a_first_token_with_another(rig):
+    firsts = [job.prompt[0] for _ in range(4) for job in rig.prompts.even(32, 1)]
+    assert len(set(firsts)) == len(firsts)
+    assert len({json.dumps(rig.prompts.edit()[0].prompt) for _ in range(4)}) == 4
+
+
+def test_the_probe_counts_each_op_once_however_a_step_is_submitted():
+    run, produced, value = Run([Job([1], 1)]), 0, mx.array(1.0)
+    with watching(run, lambda: produced):
+        while produced < 8:
+            mx.async_eval(value := mx.exp(value))
+            mx.async_eval([value := mx.sin(mx.abs(value))], None, {})
+            mx.eval(value)
+            produced += 1
+    assert [step.ops for step in run.steps] == [3] * 7
+    assert OPS.read(run) == 3
+
+
+def test_a_side_that_stops_short_is_not_measured(rig):
+    with rig, pytest.raises(GenerationError, match="ours produced 2 tokens, not 5"):
+        measure.perform("ours", rig.ours(max_context=10).streams, rig.prompts.even(1, 5))
+
+
+def test_mlx_lms_commands_get_our_dtype(folder, monkeypatch):
+    monkeypatch.setattr(utils, "load_model", utils.load_model)
+    stock.cast_on_load(mx.float32)
+    model, _ = utils.load(folder)
+    assert {array.dtype for _, array in tree_flatten(model.parameters())} == {mx.float32}
