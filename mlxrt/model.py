@@ -10,9 +10,10 @@ from typing import Any, Self
 from mlxrt.chat import Chat
 from mlxrt.engine import saving, session
 from mlxrt.engine.budget import MemoryBudget
-from mlxrt.engine.build import LoadOptions, ModelInfo, build
+from mlxrt.engine.build import ModelInfo, build
 from mlxrt.engine.client import Client, PromptLike
-from mlxrt.engine.options import Options, checked_count, checked_tokens
+from mlxrt.engine.load_options import LoadOptions
+from mlxrt.engine.options import Options, checked_count, checked_path, checked_tokens
 from mlxrt.engine.reply import Reply
 from mlxrt.engine.session import DecodeInput, Session
 from mlxrt.engine.spans import Span
@@ -39,6 +40,7 @@ def load(
     speculation: str = "auto",
     trust_remote_code: bool = False,
     wire_memory: bool = True,
+    sharding: str | None = None,
     overlap: bool | None = None,
     progress: bool = True,
 ) -> "Model":
@@ -99,7 +101,7 @@ class Model:
 
     def load_chat(self, path: str | Path, **options: Any) -> Chat:
         """Open a chat saved by any model."""
-        return Chat._load(self._client, Path(path).expanduser(), options)
+        return Chat._load(self._client, checked_path(path), options)
 
     def encode(self, text: str) -> list[int]:
         """Tokens for raw text, with no chat template."""
@@ -116,7 +118,7 @@ class Model:
         return Session(self._client, self._client.call(lambda engine: engine.sessions.open()))
 
     def load_session(self, path: str | Path) -> Session:
-        return Session(self._client, saving.load_session(self._client, Path(path).expanduser()))
+        return Session(self._client, saving.load_session(self._client, checked_path(path)))
 
     def prefill(
         self,

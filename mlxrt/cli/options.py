@@ -90,6 +90,9 @@ class LoadFlags:
         bool, _flag("Let the checkpoint run its own code.", "--trust-remote-code")
     ] = False
     wire_memory: Annotated[bool, _flag("On a Mac, keep the weights from being paged out.")] = True
+    sharding: Annotated[
+        Literal["tensor", "pipeline"] | None, _flag("Under mlx.launch, how to split the model.")
+    ] = None
 
     def keywords(self) -> dict[str, Any]:
         return asdict(self)

@@ -1,38 +1,41 @@
 """Loads a checkpoint and puts an engine together around it."""
 
 import gc
+import weakref
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import mlx.core as mx
 
 from mlxrt.engine.budget import MemoryBudget
 from mlxrt.engine.client import Client
+from mlxrt.engine.load_options import LoadOptions
 from mlxrt.engine.loop import Engine
 from mlxrt.engine.memory import Memory
-from mlxrt.engine.options import checked_count
 from mlxrt.engine.owner import owner
 from mlxrt.engine.pacing import Pacing
 from mlxrt.engine.prefixes import Prefixes
-from mlxrt.errors import InvalidArgument, OutOfMemory
+from mlxrt.errors import EngineFailure, InvalidArgument, OutOfMemory
 from mlxrt.forward.packed import PackedModel, pack
 from mlxrt.kv.disk import DEFAULT_LIMIT, DiskPrefixes
 from mlxrt.loading import blas, device
 from mlxrt.loading.source import Source, locate
 from mlxrt.loading.tokenizer import load_tokenizer
-from mlxrt.loading.weights import Weights, load_weights
+from mlxrt.loading.weights import Module, Weights, load_weights
+from mlxrt.ranks.launch import is_launched
 from mlxrt.sampling.settings import Sampling
 from mlxrt.speculation.draft_model import DraftModel, check_tokenizers
-from mlxrt.speculation.registry import check_default
 from mlxrt.speculation.speculator import Speculator
 from mlxrt.text.codec import Codec
 from mlxrt.vision import tower
 
 if TYPE_CHECKING:
+    from mlxrt.ranks.link import Link
+    from mlxrt.ranks.start import Share
     from mlxrt.vision.eyes import Vision
 
 
@@ -52,73 +55,124 @@ class ModelInfo:
     has_template: bool
 
 
-@dataclass(frozen=True)
-class LoadOptions:
-    """The keywords of `mlxrt.load`."""
-
-    adapter: str | Path | None
-    kv_bits: int | None
-    dtype: str | None
-    max_context: int | None
-    memory_limit: int | MemoryBudget | None
-    cache_dir: str | Path | None
-    cache_dir_limit: int | None
-    prefix_cache_limit: int | None
-    prefill_chunk: int | None
-    draft_model: str | Path | None
-    speculation: str
-    trust_remote_code: bool
-    wire_memory: bool
-    overlap: bool | None
-    progress: bool
-
-    def __post_init__(self) -> None:
-        lowest = {
-            "max_context": 1,
-            "prefill_chunk": 1,
-            "cache_dir_limit": 0,
-            "prefix_cache_limit": 0,
-        }
-        for name, low in lowest.items():
-            if (value := getattr(self, name)) is not None:
-                checked_count(name, value, low)
-        check_default(self.speculation, self.draft_model is not None)
-        if self.kv_bits not in (None, 4, 8):
-            raise InvalidArgument(f"kv_bits must be 4 or 8, not {self.kv_bits!r}")
-        if self.cache_dir_limit is not None and self.cache_dir is None:
-            raise InvalidArgument("cache_dir_limit needs a cache_dir")
-        if not isinstance(self.trust_remote_code, bool):
-            raise InvalidArgument("trust_remote_code must be True or False")
+class _Fetched(NamedTuple):
+    source: Source
+    draft: Source | None
+    codec: Codec
 
 
 def build(name: str | Path, options: LoadOptions) -> tuple[Client, Source, ModelInfo]:
     """Fetch on the caller's thread, so that other models keep running; load on the owning one."""
+    if is_launched():
+        return _build_on_ranks(name, options)
     blas.warn_if_slow()
     budget = owner().call(partial(_budget, options.memory_limit))
+    fetched = _fetch(name, options, budget.limit)
+
+    def load() -> tuple[Client, ModelInfo]:
+        owner().turn_to(None)
+        dtype = _make_room(fetched.source, budget, options)
+        weights, vision = _read(fetched.source, options, dtype)
+        packed = pack(weights.module, fingerprint=weights.fingerprint, kv_bits=options.kv_bits)
+        return _assemble(fetched, weights, vision, packed, budget, options)
+
+    client, info = owner().call(load)
+    return client, fetched.source, info
+
+
+def _build_on_ranks(name: str | Path, options: LoadOptions) -> tuple[Client, Source, ModelInfo]:
+    """Returns on rank 0 only. The others follow it until it closes the model, then exit."""
+    from mlxrt.ranks import start
+    from mlxrt.ranks.follower import Follower
+    from mlxrt.ranks.link import join
+
+    link = join()
+    link.claim()
+    blas.warn_if_slow()
+    limit = owner().call(partial(_budget, options.memory_limit)).limit
+
+    def load(source: Source, read: "start.Reader") -> "start.Share":
+        settings = start.Settings(
+            options.dtype, options.kv_bits, options.sharding, options.adapter is not None
+        )
+        return start.load_share(link, source, read, limit, settings)
+
+    with start.refusing_together(link):
+        if link.rank:
+            source = link.together(lambda: _locate(name, options, None))
+            share = load(source, partial(_read, source, options, with_tower=False))
+            device.configure(share.weights.nbytes, wire=options.wire_memory, budget=limit)
+        else:
+            fetched = link.together(lambda: _fetch(name, options, None))
+            source = fetched.source
+            share = owner().call(lambda: load(source, partial(_read, source, options)))
+    if link.rank:
+        Follower(link, share.shard, share.cache_scale).follow()
+        raise SystemExit(0)
+    client, info = owner().call(lambda: _lead(link, share, fetched, options))
+    return client, source, info
+
+
+def _lead(
+    link: "Link", share: "Share", fetched: _Fetched, options: LoadOptions
+) -> tuple[Client, ModelInfo]:
+    from mlxrt.ranks.leader import Leader
+
+    leader = Leader(link, share.shard)
+    budget = MemoryBudget(share.weights.nbytes + share.room)
+    packed = cast(PackedModel, leader)
+    try:
+        client, info = _assemble(
+            fetched, share.weights, share.vision, packed, budget, options, leader.close
+        )
+    except Exception as error:
+        leader.close(refusal=str(error))
+        raise
+    engine = weakref.ref(client.engine)
+
+    def halt(failure: EngineFailure) -> None:
+        if running := engine():
+            running.halt(failure)
+        owner().replace_thread(failure)
+
+    link.on_failure = halt
+    leader.keep_time(owner().call)
+    how = f"rank 0 of {link.size} holds one of the {share.method} shards"
+    return client, replace(info, tier_reason=f"{info.tier_reason}; {how}")
+
+
+def _locate(name: str | Path, options: LoadOptions, limit: int | None) -> Source:
     trust = options.trust_remote_code
-    find = partial(locate, progress=options.progress, trust_remote_code=trust, budget=budget.limit)
-    source = find(name)
+    return locate(name, progress=options.progress, trust_remote_code=trust, budget=limit)
+
+
+def _fetch(name: str | Path, options: LoadOptions, limit: int | None) -> _Fetched:
+    source = _locate(name, options, limit)
     if (options.max_context or 0) > source.context_length:
         raise InvalidArgument(
             f"max_context is {options.max_context}, but {source.name} has a context of "
             f"{source.context_length} tokens"
         )
+    trust = options.trust_remote_code
     tokenizer = load_tokenizer(source, trust_remote_code=trust)
     codec = Codec(tokenizer, source.config, source.generation_config)
-    draft = None if options.draft_model is None else find(options.draft_model)
+    draft = None if options.draft_model is None else _locate(options.draft_model, options, limit)
     if draft:
         draft_tokenizer = load_tokenizer(draft, trust_remote_code=trust)
         check_tokenizers(codec.hf_tokenizer, Codec(draft_tokenizer, {}, {}).hf_tokenizer)
-    client, info = owner().call(partial(_assemble, source, draft, codec, budget, options))
-    return client, source, info
+    return _Fetched(source, draft, codec)
 
 
 def _assemble(
-    source: Source, draft: Source | None, codec: Codec, budget: MemoryBudget, options: LoadOptions
+    fetched: _Fetched,
+    weights: Weights,
+    vision: "Vision | None",
+    packed: PackedModel,
+    budget: MemoryBudget,
+    options: LoadOptions,
+    after_closing: Callable[[], None] = lambda: None,
 ) -> tuple[Client, ModelInfo]:
-    owner().turn_to(None)
-    weights, vision = _load(source, budget, options, options.adapter, tower.available(source))
-    packed = pack(weights.module, fingerprint=weights.fingerprint, kv_bits=options.kv_bits)
+    source, draft, codec = fetched
     identity = f"{weights.fingerprint} {packed.store.format}"
     memory = Memory(budget, packed, weights.nbytes)
     with ExitStack() as undo:
@@ -143,7 +197,7 @@ def _assemble(
         Sampling.from_generation_config(source.generation_config),
         options.max_context or source.context_length,
         identity,
-        _closer([engine], budget, options.wire_memory),
+        _closer([engine], budget, options.wire_memory, after_closing),
     )
     return client, ModelInfo(
         architecture=source.architecture,
@@ -161,50 +215,60 @@ def _assemble(
     )
 
 
-def _load(
-    source: Source,
-    budget: MemoryBudget,
-    options: LoadOptions,
-    adapter: str | Path | None = None,
-    with_tower: bool = False,
-) -> "tuple[Weights, Vision | None]":
+def _make_room(source: Source, budget: MemoryBudget, options: LoadOptions) -> str:
+    """For the weights, in the dtype that it returns."""
     dtype = source.choose_dtype(options.dtype, budget.limit)
     if not budget.make_room(needed := source.weight_bytes(dtype)):
         raise OutOfMemory(source.name, needed, budget.obtainable)
     budget.rebalance(held_back=needed)
+    return dtype
+
+
+def _read(
+    source: Source,
+    options: LoadOptions,
+    dtype: str,
+    prepare: Callable[[Module], None] | None = None,
+    *,
+    with_tower: bool = True,
+) -> "tuple[Weights, Vision | None]":
     settings: dict[str, Any] = {
         "dtype": dtype,
-        "adapter": None if adapter is None else Path(adapter),
+        "adapter": None if options.adapter is None else Path(options.adapter),
         "trust_remote_code": options.trust_remote_code,
+        "prepare": prepare,
     }
-    return (
-        tower.load(source, **settings) if with_tower else (load_weights(source, **settings), None)
-    )
+    if with_tower and tower.available(source):
+        return tower.load(source, **settings)
+    return load_weights(source, **settings), None
 
 
 def _draft_model(source: Source, budget: MemoryBudget, options: LoadOptions) -> DraftModel:
-    weights, _ = _load(source, budget, options)
+    dtype = _make_room(source, budget, options)
+    weights = load_weights(source, dtype=dtype, trust_remote_code=options.trust_remote_code)
     packed = pack(weights.module, fingerprint=weights.fingerprint)
-    return DraftModel(packed, weights.nbytes, weights.fingerprint)
+    return DraftModel(packed, weights.nbytes, weights.fingerprint, source.context_length)
 
 
 def _disk(packed: PackedModel, identity: str, options: LoadOptions) -> DiskPrefixes | None:
     if options.cache_dir is None:
         return None
-    if not packed.store.exportable:
-        raise InvalidArgument("cache_dir is not available for a model that is split over ranks")
     limit = DEFAULT_LIMIT if options.cache_dir_limit is None else options.cache_dir_limit
     return DiskPrefixes(Path(options.cache_dir).expanduser(), limit, packed.store, identity)
 
 
-def _closer(engines: list[Engine], budget: MemoryBudget, wire: bool) -> Callable[[], None]:
+def _closer(
+    engines: list[Engine], budget: MemoryBudget, wire: bool, afterwards: Callable[[], None]
+) -> Callable[[], None]:
     def close() -> None:
         if (engine := engines.pop()) in owner().workers:
             engine.close()
         del engine
-        gc.collect()  # the weights hang on reference cycles
-        _configure_device(budget, wire)
-        mx.clear_cache()
+        afterwards()
+        if not owner().is_stuck:
+            gc.collect()  # the weights hang on reference cycles
+            _configure_device(budget, wire)
+            mx.clear_cache()
 
     return close
 

@@ -116,7 +116,7 @@ class Engine:
             for request in [request for request in running if request.ended]:
                 self.admission.leave(request)
             self.sessions.park_idle()
-        except Exception as error:
+        except BaseException as error:  # a Rust library's panic is no Exception
             self._recover(error, suspect)
 
     def attempt(self, work: Callable[[], T]) -> T:
@@ -134,10 +134,18 @@ class Engine:
 
     def pause(self) -> None:
         """Wait for the pass in flight, and recover if it fails."""
+        if self.failure:
+            return
         try:
             self._stepper.settle()
         except Exception as error:
             self._recover(error, None)
+
+    def halt(self, failure: EngineFailure) -> None:
+        """End every request, now and later. Any thread may call it, even during a step."""
+        self.failure = failure
+        for request in list(self.admission.requests.values()):
+            request.fail(failure)
 
     def register(self, strategy: Strategy) -> None:
         """Add a strategy, and charge the budget with what it reserves."""
@@ -182,7 +190,7 @@ class Engine:
             self.speculator.close()
             self.memory.close()
 
-    def _recover(self, error: Exception, alone: Request | None) -> GenerationError:
+    def _recover(self, error: BaseException, alone: Request | None) -> GenerationError:
         """Drop the KV that a fault may have touched. It is rebuilt from the tokens.
 
         Nothing says which request caused the fault, so each then runs alone until it has
@@ -199,9 +207,7 @@ class Engine:
             self.sessions.drop_active()
             self.admission.rebuild(alone, error if isinstance(error, MlxrtError) else fault)
         except Exception as fatal:
-            self.failure = EngineFailure(f"the model has stopped: {fatal}")
-            for request in self.admission.requests.values():
-                request.fail(self.failure)
+            self.halt(self.failure or EngineFailure(f"the model has stopped: {fatal}"))
         return fault
 
     def _record(self, rows: int, prefill: int, drafts: int, seconds: float) -> None:

@@ -3,6 +3,7 @@
 import atexit
 import contextlib
 import logging
+import os
 import queue
 import threading
 from collections.abc import Callable
@@ -38,10 +39,12 @@ class Owner:
         # SimpleQueue.put is re-entrant, so finalisers may post.
         self._calls: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
         self._last: Worker | None = None
-        self._running = True
+        self._gone: str | None = None  # why no call will be answered any more
         self._answer: Future[Any] | None = None  # of the call that is running
+        self.is_stuck = False  # then MLX's allocator would wait for ever too, holding the GIL
         self._start()
         atexit.register(self._shut_down)
+        os.register_at_fork(after_in_child=self._lose_thread)
 
     @property
     def is_current(self) -> bool:
@@ -50,11 +53,14 @@ class Owner:
     def post(self, function: Callable[[], object]) -> None:
         self._calls.put(function)
 
+    def check_serving(self) -> None:
+        if self._gone:
+            raise ModelClosed(self._gone)
+
     def call(self, function: Callable[[], T]) -> T:
         if self.is_current:
             return function()
-        if not self._running:
-            raise ModelClosed("the interpreter is exiting")
+        self.check_serving()
         future: Future[T] = Future()
 
         def run() -> None:
@@ -80,18 +86,22 @@ class Owner:
 
     def call_unless_exiting(self, function: Callable[[], object]) -> None:
         """For closing things, which exiting has done already."""
-        if self._running:
+        if not self._gone:
             self.call(function)
 
     def replace_thread(self, error: Exception) -> None:
         """Give up on a thread that may wait for ever, and fail its call. Any thread may ask."""
         if answer := self._answer:
             _fail(answer, error)
+        self.is_stuck = True
         self._start()
 
     def _start(self) -> None:
         self._thread = threading.Thread(target=self._serve, name="mlxrt", daemon=True)
         self._thread.start()
+
+    def _lose_thread(self) -> None:
+        self._gone = "models do not survive a fork: start processes with the 'spawn' method"
 
     def _serve(self) -> None:
         while self.is_current:
@@ -107,7 +117,8 @@ class Owner:
         try:
             return self._calls.get(timeout=IDLE_SECONDS)
         except queue.Empty:
-            mx.clear_cache()  # MLX's pool of free buffers can hold gigabytes
+            if not self.is_stuck:
+                mx.clear_cache()  # MLX's pool of free buffers can hold gigabytes
             return self._calls.get()
 
     def _advance(self) -> None:
@@ -122,12 +133,14 @@ class Owner:
         The process aborts if the interpreter exits during a pass, or while this thread ends and
         runs MLX's thread-local destructors.
         """
+        if self._gone:
+            return
         stopped = threading.Event()
 
         def stop() -> None:
             for worker in list(self.workers):
                 _survive(worker.close)
-            self._running = False
+            self._gone = "the interpreter is exiting"
             stopped.set()
             threading.Event().wait()
 
@@ -143,7 +156,7 @@ def _fail(future: Future[Any], error: BaseException) -> None:
 def _survive(function: Callable[[], object]) -> None:
     try:
         function()
-    except Exception:
+    except BaseException:  # users' code may raise anything, and all callers need this thread
         log.exception("unexpected error on the engine thread")
 
 

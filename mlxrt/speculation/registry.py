@@ -98,6 +98,8 @@ class Registry:
         if targets and self._architecture not in targets:
             wanted = ", ".join(sorted(targets))
             raise InvalidArgument(f"it targets the architecture {wanted}, not {self._architecture}")
+        if strategy.taps and not self._layer_count:
+            raise InvalidArgument("it taps layers, which a pipeline keeps on other ranks")
         for layer in strategy.taps:
             if type(layer) is not int or not 0 <= layer < self._layer_count:
                 last = self._layer_count - 1

@@ -1,12 +1,13 @@
 """Loading a checkpoint that can see. Works without the extra, and costs text models nothing."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 
 from mlxrt.errors import ImageError
 from mlxrt.loading.source import Source
-from mlxrt.loading.weights import Weights, load_weights
+from mlxrt.loading.weights import Module, Weights, load_weights
 from mlxrt.vision.encoder import Encoder
 from mlxrt.vision.eyes import Vision
 from mlxrt.vision.families import FAMILIES, family_of
@@ -32,13 +33,18 @@ def refusal(source: Source) -> ImageError:
 
 
 def load(
-    source: Source, *, dtype: str, adapter: Path | None = None, trust_remote_code: bool = False
+    source: Source,
+    *,
+    dtype: str,
+    adapter: Path | None = None,
+    trust_remote_code: bool = False,
+    prepare: Callable[[Module], None] | None = None,
 ) -> tuple[Weights, Vision]:
     """The language model of an `available` checkpoint, with room counted for its tower."""
     family = family_of(source)
     assert family is not None
     weights = load_weights(
-        source, dtype=dtype, adapter=adapter, trust_remote_code=trust_remote_code
+        source, dtype=dtype, adapter=adapter, trust_remote_code=trust_remote_code, prepare=prepare
     )
     vision = Vision(Processor(source, family, trust_remote_code), Encoder(source, family, weights))
     return replace(weights, nbytes=max(weights.nbytes, source.weight_bytes(dtype))), vision

@@ -1,0 +1,54 @@
+"""The keywords of `mlxrt.load`, checked before anything is fetched."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from mlxrt.engine.budget import MemoryBudget
+from mlxrt.engine.options import checked_count
+from mlxrt.errors import InvalidArgument
+from mlxrt.ranks.launch import is_launched
+from mlxrt.speculation.registry import check_default
+
+
+@dataclass(frozen=True)
+class LoadOptions:
+    adapter: str | Path | None
+    kv_bits: int | None
+    dtype: str | None
+    max_context: int | None
+    memory_limit: int | MemoryBudget | None
+    cache_dir: str | Path | None
+    cache_dir_limit: int | None
+    prefix_cache_limit: int | None
+    prefill_chunk: int | None
+    draft_model: str | Path | None
+    speculation: str
+    trust_remote_code: bool
+    wire_memory: bool
+    sharding: str | None
+    overlap: bool | None
+    progress: bool
+
+    def __post_init__(self) -> None:
+        lowest = {
+            "max_context": 1,
+            "prefill_chunk": 1,
+            "cache_dir_limit": 0,
+            "prefix_cache_limit": 0,
+        }
+        for name, low in lowest.items():
+            if (value := getattr(self, name)) is not None:
+                checked_count(name, value, low)
+        check_default(self.speculation, self.draft_model is not None)
+        if self.kv_bits not in (None, 4, 8):
+            raise InvalidArgument(f"kv_bits must be 4 or 8, not {self.kv_bits!r}")
+        if self.cache_dir_limit is not None and self.cache_dir is None:
+            raise InvalidArgument("cache_dir_limit needs a cache_dir")
+        if not isinstance(self.trust_remote_code, bool):
+            raise InvalidArgument("trust_remote_code must be True or False")
+        if self.sharding not in (None, "tensor", "pipeline"):
+            raise InvalidArgument(f"sharding must be tensor or pipeline, not {self.sharding!r}")
+        if self.sharding and not is_launched():
+            raise InvalidArgument("sharding needs several ranks: start them with mlx.launch")
+        if self.cache_dir is not None and is_launched():
+            raise InvalidArgument("cache_dir is not available for a model that is split over ranks")

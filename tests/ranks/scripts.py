@@ -1,0 +1,118 @@
+"""What the tests run on ranks: `python -m tests.ranks.scripts FUNCTION FOLDER OPTIONS`."""
+
+import json
+import os
+import signal
+import sys
+import tempfile
+
+import numpy as np
+
+import mlxrt
+from mlxrt.forward.packed import PackedModel
+from tests.engine.support import greedy, held_engine, ids, settled
+
+RANK = int(os.environ.get("MLX_RANK", 0))
+PROMPTS = [ids(seed, length) for seed, length in enumerate([9, 30, 21, 14, 11, 19])]
+COUNTS = [9, 2, 9, 6, 5, 5]
+
+
+def crowd(model):
+    """Requests that come and go, so that later ones take the slots of earlier ones."""
+    with held_engine():
+        jobs = zip(PROMPTS, COUNTS, strict=True)
+        streams = [model.stream(prompt, **greedy(count)) for prompt, count in list(jobs)[:4]]
+    streams[1].result()
+    streams += [model.stream(PROMPTS[i], **greedy(COUNTS[i])) for i in (4, 5)]
+    return [list(stream.result().tokens) for stream in streams]
+
+
+def features(load):
+    """The same outcome is expected of a single process."""
+    model = load()
+    outcome = {"crowd": crowd(model)}
+    chat = model.chat(system="Count: one two three four", **greedy(3))
+    outcome["chat"] = [chat.send(text).text for text in ("one", "two")]
+    with tempfile.TemporaryDirectory() as folder:
+        chat.save(f"{folder}/chat")
+        outcome["resumed"] = model.load_chat(f"{folder}/chat", **greedy(3)).send("three").text
+    again = model.generate([*PROMPTS[1], *outcome["crowd"][1], 7], **greedy(2))
+    outcome["again"] = [list(again.tokens), again.usage.cached_tokens > 0]
+    drafted = model.generate(PROMPTS[2], **greedy(8, speculation="draft-model"))
+    outcome["drafted"] = [list(drafted.tokens), drafted.speculation.proposed > 0]
+    outcome["regex"] = model.generate("a colour", regex="red|green", temperature=0).text
+    session = model.session()
+    rows = np.random.default_rng(0).normal(size=(5, 64))
+    model.prefill({session: ids(9, 8)}, spans={session: [mlxrt.Span(1, 6, rows)]})
+    outcome["span"] = int(np.argmax(session.pending.logits))
+    return {"outcome": outcome, "faults": settled(model).faults, **vars(model.info)}
+
+
+def features_with_other_slabs(load):
+    """Rank 1 has no room to pad slabs, so it places its sessions unlike rank 0."""
+    if RANK:
+        from mlxrt.ranks.follower import Follower
+
+        start = Follower.__init__
+        Follower.__init__ = lambda self, link, shard, _: start(self, link, shard, 0)
+    return features(load)
+
+
+def faults(load):
+    """Each rank in turn fails to build a pass, once. Then a second model is asked for."""
+    call, lengths = PackedModel._call, {len(PROMPTS[1 + RANK])}
+
+    def failing(self, segments, decoding, tokens, taps):
+        output = call(self, segments, decoding, tokens, taps)
+        if len(tokens) in lengths:
+            lengths.clear()
+            raise RuntimeError("out of luck")
+        return output
+
+    PackedModel._call = failing
+    with load() as model:
+        tokens = [list(model.generate(prompt, **greedy(3)).tokens) for prompt in PROMPTS[1:3]]
+        count = settled(model).faults
+    return {"tokens": tokens, "faults": count, "second": _error_of(load)}
+
+
+def death(load):
+    """Rank 1 is killed after it has agreed to run a pass, which then never ends on rank 0."""
+    from mlxrt.ranks.shard import Shard
+
+    run = Shard.run
+
+    def dying(self, segments, tokens, taps=()):
+        output = run(self, segments, tokens, taps)
+        if RANK and len(tokens) > 20:
+            os.kill(os.getpid(), signal.SIGKILL)
+        return output
+
+    Shard.run = dying
+    with load() as model:
+        with held_engine():
+            streams = [model.stream(prompt, **greedy(3)) for prompt in PROMPTS[:2]]
+        works = [
+            *(stream.result for stream in streams),
+            lambda: model.generate("hi"),
+            model.session,
+        ]
+        return list(map(_error_of, works))
+
+
+def linger(load):
+    with load():
+        print("loaded", flush=True)
+        signal.pause()
+
+
+def _error_of(work):
+    try:
+        work()
+    except mlxrt.MlxrtError as error:
+        return f"{type(error).__name__}: {error}"
+
+
+if __name__ == "__main__":
+    name, folder, options = sys.argv[1:]
+    print(json.dumps(globals()[name](lambda: mlxrt.load(folder, **json.loads(options)))))
