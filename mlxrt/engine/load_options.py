@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from mlxrt.engine.budget import MemoryBudget
-from mlxrt.engine.options import checked_count
+from mlxrt.engine.options import checked_count, checked_path
 from mlxrt.errors import InvalidArgument
 from mlxrt.ranks.launch import is_launched
 from mlxrt.speculation.registry import check_default
@@ -39,6 +39,9 @@ class LoadOptions:
         for name, low in lowest.items():
             if (value := getattr(self, name)) is not None:
                 checked_count(name, value, low)
+        for path in (self.adapter, self.cache_dir):
+            if path is not None:
+                checked_path(path)
         check_default(self.speculation, self.draft_model is not None)
         if self.kv_bits not in (None, 4, 8):
             raise InvalidArgument(f"kv_bits must be 4 or 8, not {self.kv_bits!r}")

@@ -1,9 +1,11 @@
 """The keywords that a request takes, and their checks."""
 
 import difflib
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from numbers import Integral
+from pathlib import Path
 from typing import Any
 
 from mlxrt.engine.scheduler import PRIORITIES
@@ -73,6 +75,15 @@ def checked_count(name: str, value: object, low: int = 0, high: int | None = Non
             return count
     bounds = f"of at least {low}" if high is None else f"from {low} to {high}"
     raise InvalidArgument(f"{name} must be a whole number {bounds}, not {value!r:.40}")
+
+
+def checked_path(path: object) -> Path:
+    if not isinstance(path, str | os.PathLike) or "\0" in str(path):
+        raise InvalidArgument(f"expected a path, not {path!r:.40}")
+    try:
+        return Path(path).expanduser()
+    except RuntimeError:
+        raise InvalidArgument(f"{path} names a home folder that does not exist") from None
 
 
 def checked_tokens(tokens: object, vocab_size: int) -> list[int]:

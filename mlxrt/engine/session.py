@@ -4,6 +4,7 @@ import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from numbers import Integral
 from pathlib import Path
 from typing import Any, Self
 
@@ -14,7 +15,7 @@ from numpy.typing import NDArray
 from mlxrt.engine import saving
 from mlxrt.engine.client import Client
 from mlxrt.engine.loop import Engine
-from mlxrt.engine.options import checked_count, checked_tokens
+from mlxrt.engine.options import checked_count, checked_path, checked_tokens
 from mlxrt.engine.sessions import HeldSession
 from mlxrt.engine.spans import Span, SpanInsert
 from mlxrt.errors import (
@@ -110,7 +111,7 @@ class Session:
         self._client.call(attach)
 
     def save(self, path: str | Path) -> None:
-        saving.save_session(self._client, self._open_state, Path(path).expanduser())
+        saving.save_session(self._client, self._open_state, checked_path(path))
 
     def close(self) -> None:
         if self._release.detach():
@@ -170,7 +171,7 @@ def decode(client: Client, inputs: Iterable[DecodeInput]) -> list[int]:
         for state, row in zip(_states(client, [row.session for row in rows]), rows, strict=True):
             if not state.tokens:
                 raise NoPendingDecode("a session has nothing pending: prefill it first")
-            if row.token != state.tokens[-1]:
+            if not isinstance(row.token, Integral) or row.token != state.tokens[-1]:
                 raise PendingTokenMismatch(state.tokens[-1], row.token)
             if not isinstance(row.sampling, Sampling):
                 raise InvalidDecodeBatch("a row's sampling must be an mlxrt.Sampling")

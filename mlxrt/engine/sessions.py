@@ -18,6 +18,10 @@ from mlxrt.vision.insert import Insert
 
 IDLE_STEPS = 8  # a session that sat out this many passes leaves the shared slabs
 
+# Sliding and recurrent state is rewound by going on from a snapshot, so some must be near the end.
+SNAPSHOT_EVERY = 256  # decoded tokens
+REWIND_ROOM = 32  # tokens before the end of a rewind that had far to go
+
 
 @dataclass(eq=False)
 class HeldSession(SessionState):
@@ -70,9 +74,10 @@ class Sessions:
                 session.tokens += tokens
                 session.inserts += inserts
             self._catch_up(list(chunks))
+            for session in chunks:
+                self._memory.snapshot(session)
         for session in chunks:
             self.restart_reply(session, len(session.tokens))
-            self._memory.snapshot(session)
 
     def decode(self, settings: Mapping[HeldSession, Sampling]) -> list[int]:
         sessions = list(settings)
@@ -87,6 +92,9 @@ class Sessions:
             for row, each in zip(rows, drawn, strict=True):
                 row.session.tokens.append(each.token)
                 row.sampler.commit(each.token)
+                if self._store.needs_snapshots and not len(row.session.tokens) % SNAPSHOT_EVERY:
+                    self._stepper.settle()
+                    self._memory.snapshot(row.session)
         return [each.token for each in drawn]
 
     def refresh(self, session: HeldSession) -> None:
@@ -103,18 +111,22 @@ class Sessions:
                 self._reserve([child], extra=self._memory.snapshot_bytes(parent.cache))
                 cache = self._store.fork(parent.cache, parent.cache.length)
                 self._memory.replace_cache(child, cache)
+            child.sampler = parent.sampler and parent.sampler.fork()
         except BaseException:
             self.close(child)
             raise
         child.logits, child.reply_start = parent.logits, parent.reply_start
         child.matcher, child.grammar = parent.matcher, parent.grammar
-        child.sampler = parent.sampler and parent.sampler.fork()
         return child
 
     def rewind(self, session: HeldSession, count: int) -> None:
         with self._using([session]):
             self._stepper.settle()
-            self._truncate(session, len(session.tokens) - count)
+            length = len(session.tokens) - count
+            session.tokens, session.logits = session.tokens[:length], None
+            session.inserts = [insert for insert in session.inserts if insert.start < length]
+            if length - session.reusable(session.cache, length - 1) > 2 * REWIND_ROOM:
+                session.marks.add(length - REWIND_ROOM)
             self._catch_up([session])
         self.restart_reply(session, min(session.reply_start, len(session.tokens)))
 
@@ -151,7 +163,10 @@ class Sessions:
 
     @contextmanager
     def _using(self, sessions: list[HeldSession]) -> Iterator[None]:
-        """Keep these sessions from eviction, and put their tokens back if the work fails."""
+        """Keep these sessions from eviction, and put their tokens back if the work fails.
+
+        All that can fail belongs inside, since work that fails is tried again.
+        """
         before = [(each.tokens, len(each.tokens), list(each.inserts)) for each in sessions]
         self._in_use.update(sessions)
         for session in sessions:
@@ -159,6 +174,8 @@ class Sessions:
             self._active[session] = self._stepper.passes
         try:
             yield
+            self._active.update(dict.fromkeys(sessions, self._stepper.passes))
+            self.park_idle()
         except BaseException:
             for session, (tokens, length, inserts) in zip(sessions, before, strict=True):
                 session.tokens, session.inserts, session.sampler = tokens[:length], inserts, None
@@ -167,12 +184,8 @@ class Sessions:
             raise
         finally:
             self._in_use.clear()
-        self._active.update(dict.fromkeys(sessions, self._stepper.passes))
-        self.park_idle()
-
-    def _truncate(self, session: HeldSession, length: int) -> None:
-        session.tokens, session.logits = session.tokens[:length], None
-        session.inserts = [insert for insert in session.inserts if insert.start < length]
+            for session in sessions:
+                session.marks.clear()
 
     def _catch_up(self, sessions: list[HeldSession]) -> None:
         """Feed what the caches lack: in one pass, unless it is too long for one."""
@@ -189,6 +202,9 @@ class Sessions:
             with self._scratch(self._step_bytes(feeds) + spans):
                 self._stepper.step([], feeds)
                 self._stepper.settle()
+            for session in stale:
+                if session.backlog:
+                    self._memory.snapshot(session)
 
     def _fitting_feeds(self, sessions: list[HeldSession], spans: int) -> list[Feed]:
         room, limit = self._memory.budget.obtainable + self._memory.scratch - spans, MAX_CHUNK

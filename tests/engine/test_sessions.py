@@ -15,6 +15,7 @@ from tests.engine.support import (
     ids,
     settled,
     solo,
+    steps_since,
     stock,
     stock_logits,
 )
@@ -241,3 +242,32 @@ def test_a_forgotten_session_gives_its_memory_back(model):
     sessions.clear()
     gc.collect()
     assert (settled(model).sessions, settled(model).kv_bytes) == (0, 0)
+
+
+@pytest.mark.parametrize("architecture", KINDS[1:])
+def test_rewinds_of_a_long_session_recompute_little(load, checkpoint, architecture):
+    folder = checkpoint(architecture)
+    model = load(folder)
+    session = model.session()
+
+    def cost_of_rewinding(count):
+        before = settled(model)
+        session.rewind(count)
+        return sum(step.prefill_tokens for step in steps_since(model, before))
+
+    model.prefill({session: ids(1, 270)})
+    session.rewind(100)
+    assert cost_of_rewinding(20) <= 32
+    for _ in range(140):
+        model.decode(rows(session))
+    assert cost_of_rewinding(30) <= 32
+    expected = stock_logits(folder, session.tokens)
+    np.testing.assert_allclose(session.pending.logits, expected, atol=1e-3)
+
+
+def test_an_array_for_a_token_is_refused_and_costs_nobody_their_kv(model):
+    session = model.session()
+    model.prefill({session: [5, 6]})
+    with pytest.raises(mlxrt.PendingTokenMismatch):
+        model.decode([DecodeInput(session, np.array([5, 6]))])
+    assert model.stats().faults == 0
