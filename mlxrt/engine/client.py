@@ -12,7 +12,7 @@ from mlxrt.engine.options import Options, checked_tokens
 from mlxrt.engine.owner import owner
 from mlxrt.engine.spec import RequestSpec
 from mlxrt.engine.stream import Mailbox, Stream
-from mlxrt.errors import ContextOverflow, ImageError, InvalidArgument, ModelClosed
+from mlxrt.errors import ContextOverflow, GenerationError, ImageError, InvalidArgument, ModelClosed
 from mlxrt.sampling.grammar import Constraint, Grammars
 from mlxrt.sampling.settings import Sampling
 from mlxrt.text.codec import Codec
@@ -152,6 +152,7 @@ class Client:
     def submit(self, specs: Sequence[RequestSpec]) -> list[Stream]:
         """Hand requests over together, so that they share their first step."""
         _refuse_on_engine_thread()
+        owner().check_serving()
         mailboxes = [Mailbox() for _ in specs]
         owner().post(partial(self._submit, specs, mailboxes))
         return [
@@ -166,10 +167,14 @@ class Client:
 
     def _submit(self, specs: Sequence[RequestSpec], mailboxes: Sequence[Mailbox]) -> None:
         for spec, mailbox in zip(specs, mailboxes, strict=True):
-            if self._engine:
-                self._engine.submit(spec, mailbox)
-            else:
-                mailbox.put(ModelClosed("the model is closed"))
+            try:
+                self.engine.submit(spec, mailbox)
+            except ModelClosed as error:
+                mailbox.put(error)
+            except (
+                Exception
+            ) as error:  # as from a host sampler's identity; nobody else would answer
+                mailbox.put(GenerationError(f"the request could not start: {error!r:.300}"))
 
     def _cancel(self, mailbox: Mailbox) -> None:
         self.post(lambda engine: engine.cancel(mailbox))

@@ -71,7 +71,7 @@ class Prefixes:
         return next(self._held.matches(keys), (0, None))
 
     def coming(self, keys: Keys, limit: int, ready: int) -> Hit | None:
-        """A prefix longer than the `ready` one, and worth a wait, that a running request is prefilling."""
+        """A prefix, longer than the `ready` one and worth a wait, that is being prefilled."""
         for common, other in self._held.matches(keys):
             length = min(common, limit)
             if length <= ready or length < min(WORTH_WAITING, limit):
@@ -166,19 +166,20 @@ class Prefixes:
         reserve: Callable[[int], bool],
     ) -> bool:
         self._set_idle(source, False)  # not to be evicted while room is made
-        if len(source.tokens) - length > STALE_TAIL and self._copy(
-            session, source, length, reserve
-        ):
-            self._set_idle(source, True)
-            return True
-        # The conversation goes on, or two copies do not fit: move its KV and its claim.
-        _swap_caches(session, source)
-        if not reserve(0):
+        try:
+            branches = len(source.tokens) - length > STALE_TAIL
+            if branches and self._copy(session, source, length, reserve):
+                return True
+            # The conversation goes on, or two copies do not fit: move its KV and its claim.
             _swap_caches(session, source)
-            self._set_idle(source, True)
+            if not (moved := reserve(0)):
+                _swap_caches(session, source)
+        finally:
+            self._set_idle(source, True)  # after a fault too, or its memory is lost for good
+        if not moved:
             return reserve(0)  # a short prompt may fit where the source's snapshots do not
-        self._store.cut(session.cache, length)
         self.discard(source)
+        self._store.cut(session.cache, length)
         return True
 
     def _read_disk(
@@ -198,10 +199,10 @@ class Prefixes:
     def _write(self, session: SessionState, least_gain: int, done: Callable[[], None]) -> None:
         if not self._disk or not self._disk.fits(session.cache):
             return
+        self._disk.wait()
         keys, size = session.keys(), session.cache.nbytes
         if len(keys) - self._disk.find(keys, len(keys))[0] < least_gain:
             return
-        self._disk.wait()
         if self._memory.budget.free >= size:
             self._memory.budget.rebalance(held_back=size)
             self._writing = size

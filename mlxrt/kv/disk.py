@@ -45,6 +45,7 @@ class DiskPrefixes:
         self._identity = identity
         self._stem = hashlib.sha256(identity.encode()).hexdigest()[:16]
         self._index: PrefixIndex[PrefixFile] = PrefixIndex()
+        self._files: set[PrefixFile] = set()
         self._writer = ThreadPoolExecutor(1, "mlxrt-disk")
         self._write: Future[None] | None = None
         try:
@@ -60,7 +61,8 @@ class DiskPrefixes:
 
     @property
     def writing(self) -> bool:
-        return self._write is not None and not self._write.done()
+        write = self._write  # any thread may ask
+        return write is not None and not write.done()
 
     def find(self, keys: Keys, limit: int) -> tuple[int, PrefixFile | None]:
         """The longest usable prefix of `keys`, up to `limit`, and the file that holds it."""
@@ -80,7 +82,7 @@ class DiskPrefixes:
             if stored.has_cache(self._identity) and (cache := stored.cache(self._store)):
                 os.utime(file.path)
                 return cache
-        self._index.remove(file)
+        self._forget(file)
         return None
 
     def write(self, keys: Keys, cache: Cache, done: Callable[[], None]) -> None:
@@ -92,8 +94,8 @@ class DiskPrefixes:
         file = PrefixFile(self._folder / name, len(keys), cache.nbytes, cuts)
         covered = [old for common, old in self._index.matches(keys) if common == old.length]
         for old in covered:
-            self._index.remove(old)
-        self._index.insert(keys, file)
+            self._forget(old)
+        self._remember(keys, file)
         stale = [old.path for old in covered if old.path != file.path]
         try:
             self._write = self._writer.submit(self._replace, contents, file.path, stale)
@@ -105,8 +107,13 @@ class DiskPrefixes:
         return cache.nbytes <= self._limit
 
     def wait(self) -> None:
-        if self._write:
-            self._write.result()
+        """Let the last write finish, and forget the files that it, or anybody else, deleted."""
+        if write := self._write:
+            self._write = None
+            write.result()
+            present = set(self._folder.glob(f"{self._stem}-*{SUFFIX}"))
+            for file in [file for file in self._files if file.path not in present]:
+                self._forget(file)
 
     def close(self) -> None:
         self._writer.shutdown()
@@ -115,7 +122,15 @@ class DiskPrefixes:
         if stored.has_cache(self._identity):
             keys, cuts = stored.tensor("keys"), stored.record["cuts"]
             cuts = None if cuts is None else tuple(cuts)
-            self._index.insert(keys, PrefixFile(stored.path, len(keys), stored.nbytes, cuts))
+            self._remember(keys, PrefixFile(stored.path, len(keys), stored.nbytes, cuts))
+
+    def _remember(self, keys: Keys, file: PrefixFile) -> None:
+        self._files.add(file)
+        self._index.insert(keys, file)
+
+    def _forget(self, file: PrefixFile) -> None:
+        self._files.discard(file)
+        self._index.remove(file)
 
     def _replace(self, contents: Contents, path: Path, stale: list[Path]) -> None:
         try:

@@ -62,7 +62,7 @@ class Constraint:
             if isinstance(self.schema, type):
                 return self.schema.model_validate_json(text)  # type: ignore[attr-defined]
             return json.loads(text)
-        except Exception as error:  # a pydantic validator is users' code
+        except BaseException as error:  # a pydantic validator is users' code
             raise GenerationError(f"the reply does not validate: {error}") from error
 
 

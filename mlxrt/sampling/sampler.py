@@ -114,5 +114,5 @@ class Sampler:
 def _blaming_host() -> Iterator[None]:
     try:
         yield
-    except (Exception, SystemExit) as error:
+    except BaseException as error:  # no signal reaches the engine's thread: it is their doing
         raise GenerationError(f"the host sampler raised {error!r}") from error

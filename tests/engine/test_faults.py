@@ -1,3 +1,5 @@
+import threading
+
 import mlx.core as mx
 import pytest
 
@@ -5,6 +7,7 @@ import mlxrt
 from tests.engine.support import (
     GREEDY,
     KINDS,
+    RECURRENT,
     around_passes,
     engine_of,
     greedy,
@@ -21,6 +24,10 @@ PROMPTS = [ids(seed, 8 + 20 * seed) for seed in range(3)]
 def while_building(run, segments, tokens, taps):
     run(segments, tokens, taps)
     raise RuntimeError("injected")
+
+
+def panic(run, segments, tokens, taps):
+    raise BaseException("injected")  # as Rust libraries do
 
 
 def inside_eval(run, segments, tokens, taps):
@@ -74,7 +81,7 @@ def test_a_passing_fault_harms_nobody(load, checkpoint, monkeypatch, fault, fail
     assert model.stats().faults == 1
 
 
-@pytest.mark.parametrize("fault", [while_building, inside_eval])
+@pytest.mark.parametrize("fault", [while_building, inside_eval, panic])
 def test_a_fault_is_never_taken_for_another_models(load, checkpoint, monkeypatch, fault):
     faulty, healthy, passes = load(checkpoint()), load(checkpoint(seed=1)), []
 
@@ -112,6 +119,7 @@ def test_a_fault_while_a_request_starts_harms_nobody(model, checkpoint, monkeypa
     monkeypatch.setattr(engine_of(model).store, "fork", lambda *_: 1 // 0)
     reply = model.generate(ids(1, 60), **greedy(4))
     assert (reply.tokens, model.stats().faults) == (solo(checkpoint(), ids(1, 60), 4), 1)
+    assert settled(model).kv_bytes == 0
 
 
 def test_nan_logits_fail_that_request_alone(load, checkpoint, tmp_path):
@@ -144,3 +152,49 @@ def test_an_engine_that_cannot_go_on_tells_everybody(model, monkeypatch):
         with pytest.raises(mlxrt.EngineFailure, match="rank 1"):
             model.generate("hello")
     assert "rank 1" in model.stats().failure
+
+
+@pytest.mark.parametrize("late_step", ["snapshot", "park"])
+def test_a_fault_after_a_sessions_pass_does_not_feed_its_tokens_twice(
+    load, checkpoint, monkeypatch, late_step
+):
+    folder = checkpoint(RECURRENT)
+    model = load(folder)
+    store = engine_of(model).store
+    idle, session = model.session(), model.session()
+    model.prefill({idle: [5, 6]})
+
+    def once(*_):
+        monkeypatch.undo()
+        raise RuntimeError("injected")
+
+    monkeypatch.setattr(store, late_step, once)
+    model.prefill({session: PROMPTS[0]})
+    drawn = [
+        model.decode([mlxrt.DecodeInput(session, session.tokens[-1], GREEDY)]) for _ in range(9)
+    ]
+    assert [token for [token] in drawn] == solo(folder, PROMPTS[0], 9) == session.tokens[8:]
+    assert model.stats().faults == 1
+
+
+class Nameless:
+    @property
+    def identity(self):
+        if threading.current_thread() is not threading.main_thread():
+            raise RuntimeError("injected")
+
+    def __call__(self, logits, tokens):
+        return 5
+
+
+def interrupted(logits, tokens):
+    raise KeyboardInterrupt
+
+
+@pytest.mark.parametrize("sampler", [Nameless(), interrupted])
+def test_users_code_cannot_leave_a_request_unanswered(model, checkpoint, sampler):
+    stream = model.stream([5, 6], sampler=sampler)
+    assert stream._mailbox.ended.wait(10)
+    with pytest.raises(mlxrt.GenerationError):
+        stream.result()
+    assert model.generate([5, 6], **greedy(3)).tokens == solo(checkpoint(), [5, 6], 3)

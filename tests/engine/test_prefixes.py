@@ -186,3 +186,15 @@ def test_the_folder_stays_within_its_limit_and_keeps_other_files(load, checkpoin
     assert len(list(tmp_path.glob(f"*{SUFFIX}"))) == 2
     assert run_once(load, checkpoint(), ids(5, 90), cache_dir=tmp_path).usage.cached_tokens == 89
     assert (tmp_path / "notes.txt").read_text() == "mine"
+
+
+def test_a_prefix_that_was_trimmed_from_the_folder_is_written_again(load, checkpoint, tmp_path):
+    run_once(load, checkpoint(), cache_dir=tmp_path)
+    model = load(checkpoint(), cache_dir=tmp_path)
+    assert model.generate(ids(1, 90), **greedy(1)).usage.cached_tokens == 89
+    next(tmp_path.glob(f"*{SUFFIX}")).unlink()  # as another model's write may
+    model.generate(ids(2, 90), **greedy(1))
+    while not list(tmp_path.glob(f"*{SUFFIX}")):
+        settled(model)
+    model.close()
+    assert run_once(load, checkpoint(), cache_dir=tmp_path).usage.cached_tokens == 89
