@@ -3,9 +3,9 @@
 import copy
 import threading
 from bisect import bisect_left
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,12 +13,12 @@ import numpy as np
 
 from mlxrt.engine import saving
 from mlxrt.engine.client import Client, with_images
-from mlxrt.engine.options import Options
+from mlxrt.engine.options import Options, checked_path
 from mlxrt.engine.reply import Reply
 from mlxrt.engine.spec import RequestSpec
 from mlxrt.engine.state import prefix_keys
 from mlxrt.engine.stream import Mailbox, Stream
-from mlxrt.errors import ContextOverflow, InvalidArgument
+from mlxrt.errors import ContextOverflow, InvalidArgument, OutOfMemory
 from mlxrt.kv.files import Contents, StoredFile
 from mlxrt.kv.prefix import Keys
 from mlxrt.vision.images import to_bytes
@@ -27,6 +27,7 @@ Message = dict[str, Any]
 Content = str | Mapping[str, Any] | Sequence[Mapping[str, Any]]
 
 REPLY_ROOM = 2048  # of the context, kept for a reply of unknown length; at most a quarter
+GRAMMARS = {"schema", "regex", "grammar", "choices"}
 
 
 @dataclass(frozen=True)
@@ -62,7 +63,7 @@ class Chat:
     def messages(self) -> list[Message]:
         """A copy of the history. A reply joins it when it ends."""
         with self._lock:
-            self._collect(wait=False)
+            self._collect()
             return copy.deepcopy(self._messages)
 
     @property
@@ -73,8 +74,7 @@ class Chat:
     def system(self, text: str | None) -> None:
         if not isinstance(text, str | None):
             raise InvalidArgument(f"system must be text or None, not {type(text).__name__}")
-        with self._lock:
-            self._collect()
+        with self._between_turns():
             opening = [] if text is None else [{"role": "system", "content": text}]
             self._messages[: self._has_system] = opening
             self._keys = None
@@ -85,20 +85,17 @@ class Chat:
 
     def stream(self, content: Content, **options: Any) -> Stream:
         """A cancelled reply is kept as far as it got. A turn that fails leaves no trace."""
-        given = {name: value for name, value in options.items() if value is not None}
-        images = Options.of({"images": given.pop("images", None)}).images
-        sent, checked = _own(_as_messages(content, images)), Options.of(self._options | given)
-        with self._lock:
-            self._collect()
-            spec = self._fit([*self._messages, *sent], checked)
+        checked = _over(options, self._options)
+        sent = _own(_as_messages(content, checked.images))
+        with self._between_turns():
+            spec = self._fit([*self._messages, *sent], replace(checked, images=()))
             [stream] = self._client.submit([spec])
             self._turn = _Turn(sent, spec, stream._mailbox)
         return stream
 
     def undo(self) -> Message | None:
         """Remove the last user message and all that followed it, and return that message."""
-        with self._lock:
-            self._collect()
+        with self._between_turns():
             if not (starts := _turn_starts(self._messages)):
                 return None
             removed = self._messages[starts[-1]]
@@ -107,13 +104,11 @@ class Chat:
 
     def clear(self) -> None:
         """Remove everything but the system prompt."""
-        with self._lock:
-            self._collect()
+        with self._between_turns():
             self._cut(self._has_system)
 
     def fork(self) -> "Chat":
-        with self._lock:
-            self._collect()
+        with self._between_turns():
             other = Chat(self._client, None, self._messages, self._options)
             other.dropped_turns, other._keys = self.dropped_turns, self._keys
             return other
@@ -132,7 +127,7 @@ class Chat:
             keys = self._keys
         if kv and keys is not None:
             saving.add_prefix(self._client, contents, keys)
-        contents.write(Path(path).expanduser(), "chat")
+        contents.write(checked_path(path), "chat")
 
     @classmethod
     def _load(cls, client: Client, path: Path, options: Mapping[str, Any]) -> "Chat":
@@ -151,30 +146,47 @@ class Chat:
         del self._messages[length:]
         self.dropped_turns, self._keys = 0, None
 
-    def _collect(self, wait: bool = True) -> None:
+    @contextmanager
+    def _between_turns(self) -> Iterator[None]:
+        """Hold the lock with no turn in flight. Others may read the history during the wait."""
+        while True:
+            with self._lock:
+                self._collect()
+                if (turn := self._turn) is None:
+                    yield
+                    return
+            turn.mailbox.ended.wait()
+
+    def _collect(self) -> None:
         """Add the turn in flight to the history, once it has ended."""
         if (turn := self._turn) is None:
             return
-        if wait or turn.mailbox.cancelled:
+        if turn.mailbox.cancelled:
             turn.mailbox.ended.wait()
         if (outcome := turn.mailbox.outcome) is not None:
             self._turn = None
         if isinstance(outcome, Reply):
-            self._messages += [*turn.sent, outcome.message]
+            self._messages += turn.sent
+            message = outcome.message
+            if turn.spec.options.continue_final_message:
+                message = _continued(self._messages.pop(), message)
+            self._messages.append(message)
             self._keys = prefix_keys(turn.spec.prompt.tokens + outcome.tokens, turn.spec.inserts)
 
     def _fit(self, messages: list[Message], options: Options) -> RequestSpec:
         """Prepare a turn, leaving out the oldest ones if the reply would have too little room."""
-        starts, context = _turn_starts(messages), self._client.context_length
+        starts, client = _turn_starts(messages), self._client
+        context = client.engine.admission.longest_sequence(client.context_length)
         room = min(options.max_tokens or REPLY_ROOM, context // 4)
 
         def prepare(dropped: int, limit: int) -> RequestSpec | None:
             kept = (
                 messages[: self._has_system] + messages[starts[dropped] :] if dropped else messages
             )
-            with suppress(ContextOverflow if dropped < len(starts) - 1 else ()):
-                [spec] = self._client.prepare(kept, options)
-                if len(spec.prompt.tokens) <= limit or dropped >= len(starts) - 1:
+            last_resort = dropped >= len(starts) - 1
+            with suppress(*(() if last_resort else (ContextOverflow, OutOfMemory))):
+                [spec] = client.prepare(kept, options)
+                if last_resort or len(spec.prompt.tokens) <= limit:
                     return spec
             return None
 
@@ -188,6 +200,22 @@ class Chat:
         assert spec
         self.dropped_turns = dropped
         return spec
+
+
+def _over(turn: Mapping[str, Any], chat: Mapping[str, Any]) -> Options:
+    """A turn's options, with the chat's in the gaps, however each spells sampling or a grammar."""
+    given = {name: value for name, value in turn.items() if value is not None}
+    if given.keys() & GRAMMARS:
+        chat = {name: value for name, value in chat.items() if name not in GRAMMARS}
+    sampling = Options.of(turn).sampling.over(Options.of(chat).sampling)
+    return replace(Options.of({**chat, **given}), sampling=sampling)
+
+
+def _continued(start: Message, rest: Message) -> Message:
+    """One message, for the start of a reply that the caller wrote and the rest of it."""
+    before, text = start.get("content") or "", rest.get("content") or ""
+    more = text if isinstance(before, str) else [{"type": "text", "text": text}]
+    return {**start, **rest, "content": before + more}
 
 
 def _turn_starts(messages: list[Message]) -> list[int]:

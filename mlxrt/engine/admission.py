@@ -4,6 +4,7 @@ Under pressure, idle KV is evicted first, then newcomers queue, then a running r
 preempted. It keeps its tokens and its sampler, so it resumes with the same reply.
 """
 
+from bisect import bisect_right
 from collections.abc import Sequence
 from functools import partial
 
@@ -43,12 +44,22 @@ class Admission:
 
     def refusal(self, spec: RequestSpec) -> OutOfMemory | None:
         """Why the prompt would not fit even alone, if so. Safe on any thread."""
-        length, budget = len(spec.prompt.tokens), self._memory.budget
-        needed = self._least_bytes(spec, length)
-        available = budget.limit - budget.weights - self._speculator.reserved_bytes
+        length = len(spec.prompt.tokens)
+        needed, available = self._least_bytes(spec, length), self._room_alone
+        if spec.drafting and not spec.drafting.automatic:
+            needed += spec.drafting.bytes_for(length + 1)
         if needed <= available:
             return None
         return OutOfMemory(f"beside the weights, a prompt of {length} tokens", needed, available)
+
+    def longest_sequence(self, context: int) -> int:
+        """How much of `context` the budget holds for a lone text request. Safe on any thread."""
+        memory = self._memory
+
+        def needed(length: int) -> int:
+            return memory.session_bytes(length) + memory.step_bytes(1 + MIN_CHUNK, 1, [length])
+
+        return bisect_right(range(1, context + 1), self._room_alone, key=needed)
 
     def enqueue(self, request: Request) -> None:
         self.requests[request.mailbox] = request
@@ -69,11 +80,11 @@ class Admission:
         while request in self.scheduler.running and not self._reserve(request, 0):
             victim = self.scheduler.victim()
             assert victim is not None
-            if len(self.scheduler.running) == 1 and not self._others_will_free_memory():
-                victim.finish("length")
-                self.leave(victim)
-            else:
+            if len(self.scheduler.running) > 1 or self._others_will_free_memory():
                 self.preempt(victim)
+            elif not _shed_drafting(request):
+                request.finish("length")
+                self.leave(request)
 
     def affordable_chunk(self, wanted: int, draft_tokens: int = 0, extra: int = 0) -> int:
         """Claim scratch for the largest step that fits. Returns its chunk; 0 if only plain rows."""
@@ -139,6 +150,11 @@ class Admission:
             elif request is starting:
                 self._requeue(request)
 
+    @property
+    def _room_alone(self) -> int:
+        budget = self._memory.budget
+        return budget.limit - budget.weights - self._speculator.reserved_bytes
+
     def _start(self, request: Request) -> bool | Follow[Request]:
         session, keys = request.session, request.session.keys()
         limit = 0 if request.suspect else request.cacheable
@@ -149,10 +165,13 @@ class Admission:
                 return Follow(leader, coming.length)
             if self._prefixes.restore(session, keys, limit, hit, partial(self._reserve, request)):
                 break
-            if not (victim := self.scheduler.victim(below=request.priority)):
-                self._end_if_hopeless(request)
+            if victim := self.scheduler.victim(below=request.priority):
+                self.preempt(victim)
+            elif self.scheduler.running or self._others_will_free_memory():
                 return False
-            self.preempt(victim)
+            elif not _shed_drafting(request):
+                self._end_hopeless(request)
+                return False
         if request.cached_tokens is None:
             request.cached_tokens = session.cache.length
             self._totals.prompt_tokens += len(keys)
@@ -174,8 +193,8 @@ class Admission:
         return False
 
     def _least_bytes(self, spec: RequestSpec, length: int) -> int:
-        """What it takes to get one more token after `length`, with nothing else running."""
-        held = self._memory.session_bytes(length + 1) + _draft_bytes(spec, length + 1)
+        """What it takes to get one more token after `length`, alone and without drafts."""
+        held = self._memory.session_bytes(length + 1)
         return held + self._step_bytes([spec], [length + 1], MIN_CHUNK)
 
     def _step_bytes(
@@ -187,10 +206,8 @@ class Admission:
         step = self._memory.step_bytes(rows + chunk, rows, lengths, chunk * scored)
         return step + max(spec.insert_bytes for spec in specs)
 
-    def _end_if_hopeless(self, request: Request) -> None:
+    def _end_hopeless(self, request: Request) -> None:
         """End a request that does not fit although nothing runs, as after another model loaded."""
-        if self.scheduler.running or self._others_will_free_memory():
-            return
         if request.writer.tokens:
             request.finish("length")
         else:
@@ -203,6 +220,11 @@ class Admission:
     def _others_will_free_memory(self) -> bool:
         others = (each for each in self._memory.budget.tenants if each is not self._memory)
         return bool(self._prefixes.writing_bytes) or any(each.scratch for each in others)
+
+
+def _shed_drafting(request: Request) -> bool:
+    """Drafts must never cut a reply short, so their memory is the last thing to go."""
+    return bool(request.drafting and request.drafting.shed(len(request.tokens) + 1))
 
 
 def _draft_bytes(spec: RequestSpec, tokens: int) -> int:

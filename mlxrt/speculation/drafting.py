@@ -48,13 +48,22 @@ class Lane:
         self.certificate = certificate
         self.acceptance = Acceptance()
         self.proposed = self.accepted = 0
-        self.failed = False
+        self.retired = False
         self._vocab_size = vocab_size
         self._view: DraftRow | None = None
 
     def view(self, row: Row) -> DraftRow:
         self._view = self._view or DraftRow(row.tokens, row.sampler, self._vocab_size)
         return self._view
+
+    def bytes_for(self, tokens: int) -> int:
+        with guarded([self]):
+            return max(int(self.entry.strategy.bytes_for(tokens)), 0)
+        return 0
+
+    def retire(self) -> None:
+        self.retired = True
+        self.release()
 
     def release(self) -> None:
         view, self._view = self._view, None
@@ -71,14 +80,17 @@ class Drafting:
 
     @property
     def working(self) -> list[Lane]:
-        return [lane for lane in self.lanes if not lane.failed]
+        return [lane for lane in self.lanes if not lane.retired]
 
     def bytes_for(self, tokens: int) -> int:
-        total = 0
-        for lane in self.working:
-            with guarded([lane]):
-                total += max(int(lane.entry.strategy.bytes_for(tokens)), 0)
-        return total
+        return sum(lane.bytes_for(tokens) for lane in self.working)
+
+    def shed(self, tokens: int) -> bool:
+        """Go on without the strategies that need memory. Returns whether there were any."""
+        costly = [lane for lane in self.working if lane.bytes_for(tokens)]
+        for lane in costly:
+            lane.retire()
+        return bool(costly)
 
     def report(self) -> Speculation:
         best = max(self.lanes, key=lambda lane: (lane.accepted, lane.proposed))
@@ -96,8 +108,7 @@ def guarded(lanes: Sequence[Lane]) -> Iterator[None]:
     """Run one strategy's code. If it fails, these requests go on without it."""
     try:
         yield
-    except (Exception, SystemExit):
+    except BaseException:
         log.exception("strategy %r failed; its requests go on without it", lanes[0].entry.id)
         for lane in lanes:
-            lane.failed = True
-            lane.release()
+            lane.retire()

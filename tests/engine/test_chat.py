@@ -1,7 +1,9 @@
+from concurrent.futures import ThreadPoolExecutor, wait
+
 import pytest
 
 import mlxrt
-from tests.engine.support import KINDS, greedy, settled
+from tests.engine.support import KINDS, greedy, held_engine, settled
 
 DIGITS = {"regex": "[0-9]{12}", "temperature": 0}  # digits tokenise back to themselves
 
@@ -78,3 +80,44 @@ def test_tool_results_are_sent_as_messages(model):
         "tool",
         "assistant",
     ]
+
+
+def test_a_turns_options_win_however_they_are_spelt(model):
+    chat = model.chat(temperature=0, max_tokens=12, regex="[0-9]+", seed=4)
+    reply = chat.send("hello", sampling=mlxrt.Sampling(temperature=5), choices=["yes", "no"])
+    assert reply.text in ("yes", "no")
+    chat.clear()
+    hot = chat.send("hello", sampling=mlxrt.Sampling(temperature=5))
+    alone = {"max_tokens": 12, "regex": "[0-9]+", "seed": 4}
+    assert hot.tokens == model.generate("hello", temperature=5, **alone).tokens
+    assert hot.tokens != model.generate("hello", temperature=0, **alone).tokens
+
+
+def test_threads_take_turns_and_the_history_stays_readable(model):
+    chat = model.chat(**greedy(4))
+    with ThreadPoolExecutor(3) as pool:
+        with held_engine():
+            first = chat.stream("one")
+            waiting = [pool.submit(chat.send, text) for text in ("two", "three")]
+            assert not wait(waiting, timeout=0.05).done
+            assert pool.submit(lambda: chat.messages).result(10) == []
+        replies = [each.result().text for each in waiting]
+    assert chat.messages[1] == first.result().message
+    assert [message["role"] for message in chat.messages] == ["user", "assistant"] * 3
+    assert sorted(message["content"] for message in chat.messages[3::2]) == sorted(replies)
+
+
+@pytest.mark.parametrize("path", [None, 3, "a\0b", "~nobody-of-this-name/chat"])
+def test_a_bad_path_is_refused_in_mlxrts_own_words(model, checkpoint, path):
+    with pytest.raises(mlxrt.InvalidArgument):
+        mlxrt.load(checkpoint(), cache_dir=path or 0)
+    for use in (model.load_chat, model.load_session, model.chat().save, model.session().save):
+        with pytest.raises(mlxrt.InvalidArgument):
+            use(path)
+
+
+def test_a_continued_reply_is_one_message(model):
+    chat = model.chat(**greedy(4))
+    turn = [{"role": "user", "content": "hello"}, {"role": "assistant", "content": "the"}]
+    reply = chat.send(turn, continue_final_message=True)
+    assert chat.messages == [turn[0], {"role": "assistant", "content": "the" + reply.text}]

@@ -5,6 +5,7 @@ import mlx.core as mx
 import pytest
 
 import mlxrt
+from mlxrt.speculation.certificate import invariant
 from tests.engine.support import (
     GREEDY,
     KINDS,
@@ -162,3 +163,32 @@ def test_memory_and_graph_size_stay_flat_over_15000_steps(load, checkpoint, monk
             stream.result()
     assert max(peaks[-3000:]) <= 1.1 * max(peaks[:3000])
     assert 0 < max(graphs[-50:]) <= 1.5 * max(graphs[:50])
+
+
+def test_a_chat_that_outgrows_the_budget_drops_its_oldest_turns(tight, checkpoint):
+    chat = tight(checkpoint(), 1, 256).chat(**greedy(20))
+    for turn in range(8):
+        assert len(chat.send(f"{turn} " * 20).tokens) == 20
+    assert chat.dropped_turns
+
+
+class Costly(mlxrt.Strategy):
+    id = "costly"
+    capabilities = ("linear", "host-compatible")
+    certificates = invariant(id, "linear")
+
+    def bytes_for(self, tokens):
+        return 2**30 if tokens > 110 else 0
+
+    def propose(self, rows):
+        return [[5] for _ in rows]
+
+
+@pytest.mark.parametrize("length", [20, 120])
+def test_a_strategys_memory_never_cuts_a_reply_short(tight, checkpoint, length):
+    model = tight(checkpoint(), 2, 256)
+    model.register_strategy(Costly())
+    reply = model.generate(ids(1, length), **greedy(100, speculation="auto"))
+    assert reply.tokens == solo(checkpoint(), ids(1, length), 100)
+    with pytest.raises(mlxrt.OutOfMemory):
+        model.stream(ids(1, 120), speculation="costly")
