@@ -29,7 +29,7 @@ def text_section(config: Config) -> Config:
     return next((section for section in sections if isinstance(section, dict)), config)
 
 
-def is_supported(config: Config) -> bool:
+def _is_supported(config: Config) -> bool:
     """Whether mlx-lm has a model file for this config."""
     from mlx_lm.utils import _get_classes
 
@@ -45,14 +45,14 @@ def wraps_language_model(config: Config) -> bool:
     """Whether this is a vision model that mlx-lm lacks, around a language model that it has."""
     if "model_file" in config or "vision_config" not in config:
         return False
-    return not is_supported(config) and is_supported(text_section(config))
+    return not _is_supported(config) and _is_supported(text_section(config))
 
 
 def check_loadable(name: str, config: Config, *, trust_remote_code: bool) -> None:
     if config.get("model_file") is not None:
         if not trust_remote_code:
             raise needs_trust(name, repr(config["model_file"]))
-    elif not is_supported(config) and not wraps_language_model(config):
+    elif not _is_supported(config) and not wraps_language_model(config):
         raise LoadError(
             f"{name} has the architecture {config.get('model_type')!r}, which the installed mlx-lm "
             "cannot run: choose another model, or upgrade mlxrt"

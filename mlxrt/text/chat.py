@@ -13,7 +13,7 @@ from mlxrt.text.vocabulary import Vocabulary
 
 # Arguments of transformers' renderer, which a template variable must not shadow.
 _RESERVED = {
-    *("messages", "conversation", "tools", "chat_template", "tokenize"),
+    *("self", "messages", "conversation", "tools", "chat_template", "tokenize"),
     *("add_generation_prompt", "continue_final_message", "sanitize_control_tokens"),
 }
 # A message's end this close to the generation prompt is not worth a snapshot of its own.
@@ -65,10 +65,12 @@ class ChatEncoder:
         if continuing and (turns[-1].role != "assistant" or turns[-1].calls):
             raise InvalidArgument("continue_final_message needs a last message of assistant text")
         callable_tools, must_call = read_tool_choice(tool_choice, tools)
-        calls = self._template.call_format(forced=must_call)
+        strict = frozenset(tool["name"] for tool in callable_tools if "strict" in tool)
+        calls = self._template.call_format(forced=must_call or bool(strict))
         options = self._options(reasoning, variables)
         # A named choice still shows every tool, so that the prompt's prefix stays cached.
-        shown = escaped(list(tools), vocabulary.escape) if callable_tools else []
+        described = [{key: tool[key] for key in tool if key != "strict"} for tool in tools]
+        shown = escaped(described, vocabulary.escape) if callable_tools else []
         ending = {"continue_final_message" if continuing else "add_generation_prompt": True}
         text = self._template.render(turns, shown, calls, options | ending)
         silencer = self.reasoning.silencer(text) if is_off(reasoning) and not continuing else ""
@@ -81,6 +83,7 @@ class ChatEncoder:
             thought=self.reasoning.state(text) if may_think else "closed",
             calls=calls if callable_tools else None,
             tools={tool["name"]: tool["parameters"] for tool in callable_tools},
+            strict=strict,
             must_call=must_call,
             parallel=parallel,
             leading_space=self._leading_space and not continuing,

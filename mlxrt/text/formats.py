@@ -90,6 +90,7 @@ class Layout:
     thought: Literal["open", "possible", "closed"] = "closed"
     calls: CallFormat | None = None
     tools: Mapping[str, dict[str, Any]] = field(default_factory=dict)  # name to parameter schema
+    strict: frozenset[str] = frozenset()  # tools held to their schema even in an unforced call
     must_call: bool = False
     parallel: bool = True
     leading_space: bool = False  # the template, not the answer, owns a first space

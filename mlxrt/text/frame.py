@@ -1,4 +1,4 @@
-"""The llguidance grammar of a whole reply: its reasoning, then forced calls or the answer."""
+"""The llguidance grammar of a whole reply: its reasoning, then calls or the answer."""
 
 import re
 from typing import Any
@@ -24,26 +24,31 @@ def build_frame(layout: Layout, vocabulary: Vocabulary, constrained: bool) -> st
     """Lark in which `@answer` is the user's grammar; None if that, or no grammar, is enough."""
     has_header = bool(layout.thinking and layout.thinking.headers)
     framed = layout.calls or layout.thought != "closed" or has_header
-    if layout.must_call or (constrained and framed):
-        return _Frame(layout, vocabulary).lark()
+    if layout.must_call or layout.strict or (constrained and framed):
+        return _Frame(layout, vocabulary, free=not (layout.must_call or constrained)).lark()
     return None
 
 
 class _Frame:
-    """Each method returns a Lark expression, and adds the rules that it needs."""
+    """Each method returns a Lark expression, and adds the rules that it needs.
 
-    def __init__(self, layout: Layout, vocabulary: Vocabulary) -> None:
+    A `free` frame is there only for strict tools: it allows any text until a call opens.
+    """
+
+    def __init__(self, layout: Layout, vocabulary: Vocabulary, *, free: bool) -> None:
         self._layout = layout
+        self._free = free
         self._vocabulary = vocabulary
         self._rules: list[str] = []
         self._gemma_rules: dict[object, str] = {}  # or recursive schemas multiply
 
     def lark(self) -> str:
         layout, thinking = self._layout, self._layout.thinking
-        bodies = [self._calls(layout.calls)] if layout.calls else []
+        header = thinking.headers[0] if thinking and thinking.headers else ""
+        prose = self._prose(layout.calls, header) if self._free and layout.calls else None
+        bodies = [self._calls(layout.calls, None if header else prose)] if layout.calls else []
         if not layout.must_call:
-            header = thinking.headers[0] if thinking and thinking.headers else ""
-            bodies.append(f"{self._literal(header)} @answer")
+            bodies.append(f"{self._literal(header)} {prose or '@answer'}")
         thought = ""
         if thinking and layout.thought != "closed":
             thought = self._text_then(thinking.close + thinking.gap)
@@ -74,24 +79,48 @@ class _Frame:
         lexeme = self._rule(f"{text} {to_json(plain)}", "TEXT")
         return f"{lexeme} {self._literal(''.join(pieces))}"
 
-    def _calls(self, calls: CallFormat) -> str:
+    def _prose(self, calls: CallFormat, header: str) -> str:
+        """Any text that starts no call. A start that also opens an answer is too common to ban."""
+        starts = _either([to_json(start) for start in calls.starts if start not in header])
+        banned = f" & ~({_ANYTHING} {starts} {_ANYTHING})" if starts != "()" else ""
+        return self._rule(_ANYTHING + banned, "TEXT")
+
+    def _calls(self, calls: CallFormat, prose: str | None) -> str:
+        """One or more calls, after some `prose` if that is given."""
         if not calls.openings:
             raise GrammarError(
                 "this model's tool calls cannot share a reply with a schema or grammar: "
                 'set tool_choice to "none" or "required"'
             )
         # Bare JSON could be taken for the answer.
-        opening = next(o for o in calls.openings if self._layout.must_call or o[0] != "{")
+        unambiguous = self._layout.must_call or self._free
+        opening = next(o for o in calls.openings if unambiguous or o[0] != "{")
+        lead, _, tail = opening.partition("NAME")
         options = [
-            f"{self._literal(opening.replace('NAME', name))} {self._arguments(calls, parameters)}"
-            for name, parameters in self._layout.tools.items()
+            f"{self._literal(name + tail.replace('NAME', name))} {self._arguments(calls, name)}"
+            for name in self._layout.tools
         ]
-        call = self._rule(f"{_either(options)} {self._literal(calls.closing)}")
+        rest = self._rule(f"{_either(options)} {self._literal(calls.closing)}")
+        first = calls.section[0] + lead
+        run = f"{self._text_then(first, prose) if prose else self._literal(first)} {rest}"
         if self._layout.parallel and calls.separator is not None:
-            call += f" ({self._literal(calls.separator)} {call})*"
-        return f"{self._literal(calls.section[0])} {call} {self._literal(calls.section[1])}"
+            run += f" ({self._literal(calls.separator + lead)} {rest})*"
+        return f"{run} {self._literal(calls.section[1])}"
 
-    def _arguments(self, calls: CallFormat, parameters: Schema) -> str:
+    def _any_arguments(self, calls: CallFormat) -> str:
+        if calls.arguments == "json":
+            return self._json({"type": "object"}, {})
+        if calls.arguments == "gemma":
+            return f"(/[^<]+/ | {self._literal(GEMMA_QUOTE)} {self._text_then(GEMMA_QUOTE)})+"
+        before, _, after = calls.arguments.open.partition("KEY")
+        ends = sorted({after.replace("STRING", flag) for flag in ("true", "false")})
+        key = _either([self._text_then(end, r'/[^<>"\n]+/') for end in ends])
+        return f"({self._literal(before)} {key} {self._text_then(calls.arguments.close)})*"
+
+    def _arguments(self, calls: CallFormat, name: str) -> str:
+        if self._free and name not in self._layout.strict:
+            return self._any_arguments(calls)
+        parameters = self._layout.tools[name]
         schema = {"type": "object"} | parameters
         if _assertions(schema) <= _OBJECT_KEYWORDS and "properties" in schema:
             schema = {"additionalProperties": False} | schema  # No invented arguments.
@@ -175,7 +204,7 @@ def _require_only(keywords: set[str], schema: Schema) -> None:
     if unknown := _assertions(schema) - keywords:
         raise GrammarError(
             f"{min(unknown)!r} in a tool's parameters cannot be enforced in this model's call "
-            'format: remove it, or use tool_choice="auto"'
+            'format: remove it, or use tool_choice="auto" without strict'
         )
 
 

@@ -134,7 +134,10 @@ def read_tools(tools: object) -> list[Tool]:
         if not isinstance(parameters, dict) or parameters.get("type", "object") != "object":
             raise InvalidArgument(f"{where}.parameters must be the JSON Schema of an object")
         description = _string(function.get("description"), f"{where}.description")
+        if not isinstance(strict := function.get("strict"), bool | None):
+            raise InvalidArgument(f"{where}.strict must be true or false")
         functions[name] = {"name": name, "description": description, "parameters": parameters}
+        functions[name] |= {"strict": True} if strict else {}
     return list(functions.values())
 
 

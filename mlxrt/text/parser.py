@@ -105,7 +105,9 @@ class Parser:
         markers = list(calls.starts if calls else ())
         if thinking and thinking.headers:
             markers += [part.strip() for part in (thinking.open, thinking.close, *thinking.headers)]
-        while marker := (yield from scanner.until(markers, self._answer.write)):
+        # A forced reply has no text, though a limit may leave it half a marker.
+        sink = (lambda _: None) if self._layout.must_call else self._answer.write
+        while marker := (yield from scanner.until(markers, sink)):
             if calls and marker in calls.starts:
                 yield from self._call_or_text(calls, marker)
                 continue
@@ -127,11 +129,23 @@ class Parser:
             if is_call and self._cut and scanner.ended:
                 scanner.take(len(scanner.text))  # Half a call is not an answer.
                 return None
+        elif self._cut and scanner.ended and self._begins_an_opening(calls):
+            scanner.take(len(scanner.text))
+            return None
         else:
             scanner.take(len(start))
         if (yield from self._block(calls, start)):
             return (yield from self._after_call(calls))
         return self._answer.write("".join(scanner.taken))
+
+    def _begins_an_opening(self, calls: CallFormat) -> bool:
+        """Whether the unread text could only have gone on to call one of the tools."""
+        text = self._scanner.text
+        openings = (o.replace("NAME", name) for o in calls.openings for name in self._layout.tools)
+        may_be_json = text.startswith("{") and not (self._layout.must_call or self._layout.strict)
+        return not may_be_json and any(
+            (calls.section[0] + opening).lstrip().startswith(text) for opening in openings
+        )
 
     def _call(self, calls: CallFormat, name: str) -> Reading[bool]:
         scanner, listener = self._scanner, self._listener

@@ -38,10 +38,10 @@ class Template:
         self._lists_only = QUESTION not in self.probe([ASKED])
         self._native_calls = self._find_call_format()
 
-    def probe(self, messages: Sequence[Message], tools: Sequence[Tool] = (), **options: Any) -> str:
+    def probe(self, turns: Sequence[Message], tools: Sequence[Tool] = (), /, **options: Any) -> str:
         """The rendering, or nothing if the template refuses."""
         try:
-            return self._apply(messages, tools, options)
+            return self._apply(turns, tools, options)
         except Exception:
             return ""
 

@@ -59,9 +59,11 @@ def accepts(codec, prompt, text, **constraint):
     return matcher_for(codec, prompt, **constraint).allowed_prefix(tokens) == len(tokens)
 
 
-def wander(codec, prompt, seed, **constraint):
+def wander(codec, prompt, seed, opening="", **constraint):
     """A random reply that the grammar allows, steered towards closing whatever is open."""
-    matcher, generator, tokens = matcher_for(codec, prompt, **constraint), random.Random(seed), []
+    matcher, generator = matcher_for(codec, prompt, **constraint), random.Random(seed)
+    for token in (tokens := codec.encode(opening) if opening else []):
+        matcher.commit(token)
     layout = prompt.layout
     closers = ['<|"|>', '"', "]", "}", layout.thinking.close if layout.thinking else "}"]
     closers += [getattr(layout.calls.arguments, "close", "}")]
@@ -113,6 +115,51 @@ def test_the_frame_allows_what_the_template_writes(family, name):
     assert not accepts(codec, prompt, "Hello")
     single = codec.prompt("Go.", limit=LIMIT, parallel_tool_calls=False, **options)
     assert accepts(codec, single, text) == (len(calls) == 1)
+
+
+def strictly(definition):
+    return definition | {"function": definition["function"] | {"strict": True}}
+
+
+@pytest.mark.parametrize("name", sorted(set(FORMATS) - {"gptoss"}))
+def test_strict_binds_only_a_call_to_that_tool(family, name):
+    codec = family(name)
+    arguments = {"code": "x", "count": -3, "word": "null"}
+    text = as_the_model_writes(codec, name, [("edit", arguments)])[1]
+    text = " " + text if name == "muse_spark" else text
+    strict, loose = (
+        codec.prompt("Go.", limit=LIMIT, tools=tools, reasoning=False)
+        for tools in ([strictly(TOOLS[0]), TOOLS[1]], [TOOLS[0], strictly(TOOLS[1])])
+    )
+    assert strict.tokens == codec.prompt("Go.", limit=LIMIT, tools=TOOLS, reasoning=False).tokens
+    header = " to=user<|message|>" if name == "muse_spark" else ""
+    for prompt in (strict, loose):
+        assert accepts(codec, prompt, header + "Any {text}, to=1 <b>\n")
+        assert accepts(codec, prompt, text)
+        assert header or accepts(codec, prompt, "Let me see.\n" + text)
+        assert not accepts(codec, prompt, text.replace("edit", "wipe"))
+        assert accepts(codec, prompt, text.replace("-3", "true")) == (prompt is loose)
+
+
+@pytest.mark.parametrize(("name", "markers"), [*SPELLINGS, ("lfm2_2_5", "special")])
+def test_a_strict_call_that_has_opened_arrives_with_valid_arguments(family, name, markers):
+    codec = family(name, markers)
+    prompt = codec.prompt("Go.", limit=LIMIT, tools=[strictly(STRICT)], reasoning=False)
+    calls = prompt.layout.calls
+    opened = calls.section[0] + calls.openings[0].partition("NAME")[0] + "book"
+    reply, text = wander(codec, prompt, 0, opened)
+    assert reply.calls, text
+    for _, arguments in reply.calls:
+        jsonschema.validate(arguments, STRICT["function"]["parameters"])
+
+
+@pytest.mark.parametrize("markers", ["special", "added"])
+def test_strict_leaves_reasoning_free(family, markers):
+    codec = family("qwen3", markers)
+    prompt = codec.prompt("Go.", limit=LIMIT, tools=[strictly(TOOLS[1])])
+    call = '<tool_call>\n{"name": "clock", "arguments": {}}\n</tool_call>'
+    for reply in ("", "Hello", call, f"{call}\n{call}"):
+        assert accepts(codec, prompt, "<think>\nHm.\n</think>\n\n" + reply)
 
 
 def test_gpt_oss_reasons_then_calls_or_answers_in_its_channels(family):

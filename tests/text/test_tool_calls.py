@@ -176,3 +176,14 @@ def test_stop_strings_do_not_reach_into_calls(family):
     prompt = ask(family("qwen2_5"))
     assert read_every_split(prompt, f"cl{HERMES_CLOCK}", stop=["clock"]) == Read("cl", "", (CLOCK,))
     assert read_every_split(prompt, f"a.{HERMES_CLOCK}", stop=["."]) == Read("a", "", (), ".")
+
+
+@pytest.mark.parametrize("name", ["qwen2_5", "qwen3_coder", "gemma4", "llama3_1", "deepseek_v32"])
+def test_a_call_cut_in_its_opening_leaves_no_markup_in_the_text(family, name):
+    for choice in ("required", "auto")[: 1 if name == "llama3_1" else 2]:
+        options = {"tools": TOOLS, "tool_choice": choice, "reasoning": False}
+        prompt = family(name).prompt("Go.", limit=LIMIT, **options)
+        calls = prompt.layout.calls
+        opening = calls.section[0] + calls.openings[0].replace("NAME", "edit")
+        for end in range(1 if choice == "required" else len(calls.starts[0]), len(opening)):
+            assert read(prompt, opening[:end], cut=True) == Read(""), opening[:end]
