@@ -1,6 +1,7 @@
 """`mlxrt serve`: models behind the OpenAI, Anthropic and Ollama APIs."""
 
 import math
+import re
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -11,6 +12,8 @@ from mlxrt.ranks.launch import is_launched
 
 if TYPE_CHECKING:
     from mlxrt.server.pool import Pool
+
+_ORIGIN = re.compile(r"\*|null|[a-z][a-z0-9+.-]*://[^/*\s]*")
 
 
 def _duration(text: str) -> float:
@@ -84,6 +87,8 @@ def serve(
         loopback = is_loopback(listener.getsockname()[0])
         _check_key(api_key, waived=no_api_key, loopback=loopback)
         origins = frozenset(origin.lower().rstrip("/") for origin in allow_origin or ())
+        if wrong := [each for each in origins if not _ORIGIN.fullmatch(each)]:
+            raise InvalidArgument(f"{wrong[0]!r} is no origin; write it like https://app.example")
         access = Access(api_key, loopback, origins, frozenset(map(str.lower, allow_host or ())))
         pool = _pool(models or [], cached_models, default_model, idle_unload, loading)
         run(Service(pool, defaults), access, listener, preload=bool(models) or not cached_models)
@@ -105,6 +110,8 @@ def _join_ranks(names: list[str], swaps: bool, loading: LoadFlags) -> None:
 def _check_key(key: str | None, *, waived: bool, loopback: bool) -> None:
     if key is not None and not key.strip():
         raise InvalidArgument("the API key is empty")
+    if key is not None and not (key == key.strip() and key.isprintable()):
+        raise InvalidArgument("no client could send this API key: remove its line break or padding")
     if key is not None and waived:
         raise InvalidArgument("--no-api-key contradicts --api-key (or MLXRT_API_KEY)")
     if key is None and not (loopback or waived):

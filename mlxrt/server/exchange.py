@@ -77,7 +77,8 @@ class Exchange(Response):
             if delivery.done():
                 delivery.result()
         finally:
-            scope[NOTE] = self._note()
+            ignored = ",".join(self._job.ignored)
+            scope[NOTE] = self._note() + (ignored and f" ignored={ignored}")
             for unfinished in (self._timer, self._generation, delivery, departure):
                 unfinished.cancel()
 
@@ -174,6 +175,7 @@ class Exchange(Response):
             await self._refusal.response(scope["path"])(scope, receive, send)
         else:
             response = await asyncio.to_thread(lambda: json_response(self._writer.result()))
+            response.raw_headers += self._ignored_header()
             await response(scope, receive, send)
 
     async def _deliver_events(self, send: Send) -> None:
@@ -181,6 +183,7 @@ class Exchange(Response):
             (b"content-type", self._writer.media_type.encode()),
             (b"cache-control", b"no-cache"),
             (b"x-accel-buffering", b"no"),  # or nginx holds the events back
+            *self._ignored_header(),
         ]
         await send({"type": "http.response.start", "status": 200, "headers": headers})
         more = True
@@ -190,6 +193,10 @@ class Exchange(Response):
             body, more = "".join(self._outbox).encode(), not self._over
             self._outbox.clear()
             await send({"type": "http.response.body", "body": body, "more_body": more})
+
+    def _ignored_header(self) -> list[tuple[bytes, bytes]]:
+        names = ", ".join(self._job.ignored)
+        return [(b"mlxrt-ignored", names.encode())] if names else []
 
     def _note(self) -> str:
         if self._refusal is not None or not self._over:

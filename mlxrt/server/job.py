@@ -11,7 +11,7 @@ from mlxrt.model import Model
 from mlxrt.server import limits
 from mlxrt.server.refusal import Json, Refusal, to_json
 
-Prompt = str | list[Json] | list[int]
+PromptLike = str | list[Json] | list[int]
 
 
 @dataclass(frozen=True)
@@ -19,11 +19,12 @@ class Job:
     """Generates `n` choices for each prompt. `options` are those of `Model.stream`."""
 
     model: str
-    prompts: Sequence[Prompt]
+    prompts: Sequence[PromptLike]
     options: Json
     stream: bool = False
     n: int = 1
     keep_alive: float | None = None
+    ignored: tuple[str, ...] = ()  # settings without effect that clients send unasked; our words
 
     @property
     def choices(self) -> int:

@@ -22,13 +22,16 @@ _PIECE = 2**18
 _STEPS = dict(zip(b"[{]},", (1, 1, -1, -1, 0), strict=True))
 _FILLER = bytes(set(range(256)) - set(b'"[{]},'))
 
+# Settings that would change the output, each with the values at which it does nothing.
+# A subclass supports one by having it as a field.
+Unsupported = Mapping[str, tuple[object, ...]]
+
 
 class Body(BaseModel):
     """Part of a request. Types are strict, `null` means unset and unknown fields are metadata."""
 
     model_config = ConfigDict(strict=True, allow_inf_nan=False)
-    # Settings that would change the output, each with the values at which it does nothing.
-    unsupported: ClassVar[Mapping[str, tuple[object, ...]]] = {}
+    unsupported: ClassVar[Unsupported] = {}
 
     @model_validator(mode="before")
     @classmethod
@@ -37,8 +40,8 @@ class Body(BaseModel):
             raise ValueError("should be an object")
         given = {name: value for name, value in data.items() if value is not None}
         for name, neutral in cls.unsupported.items():
-            if name in given and given[name] not in neutral:
-                raise ValueError(f"`{name}` is not supported by this server; leave it out")
+            if name in given and given[name] not in neutral and name not in cls.model_fields:
+                raise ValueError(f"`{name}` is not supported on this route; leave it out")
         return cls.relevant(given)
 
     @classmethod
@@ -67,14 +70,14 @@ Handler = Callable[[Request, B], Awaitable[Response]]
 
 
 def post(router: APIRouter, path: str, body_type: type[B]) -> Callable[[Handler[B]], Handler[B]]:
-    """Adds a POST route. FastAPI would parse the body on the event loop, so `read` does it."""
+    """Adds a POST route. FastAPI would parse the body on the event loop, so we do it."""
     pointer = f"#/paths/{path.replace('/', '~1')}/post/requestBody/content/application~1json/schema"
     schema = body_type.model_json_schema(ref_template=pointer + "/$defs/{model}")
     extra = {"requestBody": {"required": True, "content": {"application/json": {"schema": schema}}}}
 
     def add(handler: Handler[B]) -> Handler[B]:
         async def endpoint(request: Request) -> Response:
-            return await handler(request, await read(request, body_type))
+            return await handler(request, await _read(request, body_type))
 
         router.post(path, name=handler.__name__, openapi_extra=extra)(endpoint)
         return handler
@@ -82,7 +85,7 @@ def post(router: APIRouter, path: str, body_type: type[B]) -> Callable[[Handler[
     return add
 
 
-async def read(request: Request, body_type: type[B]) -> B:
+async def _read(request: Request, body_type: type[B]) -> B:
     too_large = Refusal(f"the body is over {format_bytes(limits.BODY_BYTES)}", status=413)
     if int(request.headers.get("content-length", 0)) > limits.BODY_BYTES:
         raise too_large

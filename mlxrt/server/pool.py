@@ -68,6 +68,7 @@ class Pool:
         self._load_source = load
         self._idle_unload = idle_unload
         self._pinned = pinned  # its ranks exit when the model closes
+        self._preemptions = 0
         self._turn = asyncio.Lock()
         self._tasks: set[asyncio.Task[None]] = set()
 
@@ -134,15 +135,16 @@ class Pool:
         await self._expire(entry)
 
     def relieve(self) -> None:
-        """Unloads an idle model once replies have taken half of the memory that weights leave.
+        """Unloads an idle model once a reply is paused, or KV fills half of what weights leave.
 
-        They would otherwise be paused or cut short for the sake of a model that nobody uses.
+        Replies would otherwise wait or be cut short for the sake of a model that nobody uses.
         """
         stats = self.stats().values()
+        before, self._preemptions = self._preemptions, sum(s.preemptions for s in stats)
         idle = [entry for entry in self.entries if entry.model and not entry.leases]
         if 0 < len(idle) < len(stats) and not self._turn.locked():
             room = max(s.memory_limit for s in stats) - sum(s.weight_bytes for s in stats)
-            if sum(s.kv_bytes for s in stats) > room / 2:
+            if self._preemptions > before or sum(s.kv_bytes for s in stats) > room / 2:
                 self._spawn(self.unload(min(idle, key=lambda entry: entry.last_used)))
 
     async def close(self) -> None:

@@ -1,6 +1,7 @@
 """The server's own routes: health, statistics, metrics and the tokenizer."""
 
 from dataclasses import asdict
+from typing import ClassVar
 
 from fastapi import APIRouter
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
@@ -11,7 +12,7 @@ from mlxrt.model import Model
 from mlxrt.server import limits
 from mlxrt.server.exchange import service_of
 from mlxrt.server.job import check_countable
-from mlxrt.server.parsing import Body, Count, Many, post
+from mlxrt.server.parsing import Body, Count, Many, Unsupported, post
 from mlxrt.server.pool import Entry
 from mlxrt.server.refusal import Json, json_response
 
@@ -21,6 +22,8 @@ router = APIRouter()
 class TokenizeRequest(Body):
     model: str = ""
     prompt: str
+
+    unsupported: ClassVar[Unsupported] = {"add_special_tokens": (True,), "messages": ()}
 
 
 class DetokenizeRequest(Body):

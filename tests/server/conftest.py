@@ -4,6 +4,7 @@ import pytest
 
 from tests.server import steering
 from tests.server.process import serve
+from tests.vision import seeing
 
 KEY = "sesame"
 
@@ -18,11 +19,17 @@ def server(checkpoint):
 
 
 @pytest.fixture(scope="session")
-def thinker(checkpoint, tmp_path_factory):
-    """A reasoning model as the default, beside a plain one, with defaults for requests."""
-    folder = steering.write_thinker(checkpoint(), tmp_path_factory.mktemp("models") / "thinker")
+def seer(tmp_path_factory):
+    return seeing.write_checkpoint(tmp_path_factory.mktemp("models") / "seer", "idefics3")
+
+
+@pytest.fixture(scope="session")
+def several(checkpoint, seer):
+    """A plain model, a reasoning one as the default and one that sees, with request defaults."""
+    thinker = steering.write_thinker(checkpoint(), seer.with_name("thinker"))
+    models = (f"--model={folder}" for folder in (checkpoint(), thinker, seer))
     flags = ["--default-model", "thinker", "--max-tokens", 40, "--temp", 0]
-    with serve("--model", checkpoint(), "--model", folder, *flags) as running:
+    with serve(*models, *flags, api_key=KEY) as running:
         yield running
         assert "Traceback" not in running.log
 

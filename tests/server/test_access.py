@@ -79,6 +79,14 @@ def test_binding_beyond_loopback_needs_a_key_or_a_waiver(capsys, monkeypatch):
     assert "no folder" in refused_at_start(capsys, *beyond)
 
 
+def test_a_key_or_an_origin_that_could_never_match_is_refused(capsys):
+    for key in ("sesame\n", " sesame", "ses\udc80me"):
+        assert "could send" in refused_at_start(capsys, "-m", "/no/such/model", "--api-key", key)
+    for origin in ("app.example", "https://app.example/chat", "https://*.example"):
+        flags = ["-m", "/no/such/model", "--allow-origin", origin]
+        assert "is no origin" in refused_at_start(capsys, *flags)
+
+
 def test_a_port_in_use_and_a_wrong_default_are_one_line_errors(capsys, checkpoint):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         flags = ["--model", checkpoint(), "--port", taken.getsockname()[1]]

@@ -89,8 +89,8 @@ def test_a_tool_loop(client, stock):
     assert answer.content[0].text == stock(ASK + history, 9, tools=tools)
 
 
-def test_thinking(thinker):
-    client = anthropic_client(thinker)
+def test_thinking(several):
+    client = anthropic_client(several)
     for thinking in ({"type": "adaptive"}, {"type": "enabled", "budget_tokens": 1024}):
         reply = both_ways(client, messages=ASK, thinking=thinking, extra=spelling("AB</think>CD"))
         assert (reply.content[0].thinking, reply.content[1].text) == ("AB", "CD")

@@ -8,7 +8,6 @@ import pytest
 import mlxrt
 from tests.server import wire
 from tests.server.clients import ollama_client
-from tests.server.process import serve
 from tests.vision import seeing
 
 QUESTION = "what is this"
@@ -16,6 +15,7 @@ QUESTION = "what is this"
 
 def with_image(path, data, **settings):
     """A request with one image. `data` is base64, or something that must be refused."""
+    settings["model"] = "seer"
     url = data if data.startswith(("http:", "file:", "/")) else f"data:image/png;base64,{data}"
     if path == wire.OLLAMA_GENERATE:
         return wire.body(path, QUESTION, **settings) | {"images": [data]}
@@ -35,21 +35,9 @@ def inline(content):
     return base64.b64encode(content).decode()
 
 
-@pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    return seeing.write_checkpoint(tmp_path_factory.mktemp("models") / "seer", "idefics3")
-
-
-@pytest.fixture(scope="module")
-def seer(folder):
-    with serve("--model", folder) as running:
-        yield running
-        assert "Traceback" not in running.log
-
-
-def test_every_dialect_gives_the_librarys_reply_to_each_picture(seer, folder):
+def test_every_dialect_gives_the_librarys_reply_to_each_picture(several, seer):
     pictures = [seeing.picture(seed) for seed in (1, 2)]
-    with mlxrt.load(folder) as model:
+    with mlxrt.load(seer) as model:
         expected = [
             model.generate([seeing.asking(picture, QUESTION)], max_tokens=8, temperature=0).text
             for picture in pictures
@@ -57,35 +45,36 @@ def test_every_dialect_gives_the_librarys_reply_to_each_picture(seer, folder):
     assert expected[0] != expected[1]
     for path in wire.CHAT_PATHS:
         bodies = [with_image(path, inline(picture)) for picture in pictures]
-        assert [wire.text_of(seer.http.post(path, json=body)) for body in bodies] == expected
-    client, options = ollama_client(seer), {"temperature": 0, "num_predict": 8}
+        assert [wire.text_of(several.http.post(path, json=body)) for body in bodies] == expected
+    client, options = ollama_client(several), {"temperature": 0, "num_predict": 8}
     assert (
-        client.generate("m", QUESTION, images=pictures[:1], options=options).response == expected[0]
+        client.generate("seer", QUESTION, images=pictures[:1], options=options).response
+        == expected[0]
     )
-    assert "vision" in client.show("m").capabilities
+    assert "vision" in client.show("seer").capabilities
 
 
-def test_low_detail_is_one_tile(seer):
+def test_low_detail_is_one_tile(several):
     request = with_image(wire.CHAT, inline(seeing.picture(1)))
-    tiled = seer.http.post(wire.CHAT, json=request).json()["usage"]["prompt_tokens"]
+    tiled = several.http.post(wire.CHAT, json=request).json()["usage"]["prompt_tokens"]
     request["messages"][0]["content"][0]["image_url"]["detail"] = "low"
-    assert seer.http.post(wire.CHAT, json=request).json()["usage"]["prompt_tokens"] < tiled
+    assert several.http.post(wire.CHAT, json=request).json()["usage"]["prompt_tokens"] < tiled
 
 
-def test_a_screenshot_in_a_tool_result_is_seen(seer):
+def test_a_screenshot_in_a_tool_result_is_seen(several):
     def answer(seed):
         image = {
             "type": "image",
             "source": {"type": "base64", "data": inline(seeing.picture(seed))},
         }
         result = {"type": "tool_result", "tool_use_id": "t1", "content": [image]}
-        return wire.ask(seer, wire.MESSAGES, [result])
+        return wire.ask(several, wire.MESSAGES, [result], model="seer")
 
     assert answer(1) != answer(2)
 
 
 @pytest.mark.parametrize("path", wire.CHAT_PATHS)
-def test_urls_and_paths_are_refused_untouched(seer, path, tmp_path):
+def test_urls_and_paths_are_refused_untouched(several, path, tmp_path):
     file = tmp_path / "picture.png"
     file.write_bytes(seeing.picture(1))
     with socket.create_server(("127.0.0.1", 0)) as listener:
@@ -94,7 +83,7 @@ def test_urls_and_paths_are_refused_untouched(seer, path, tmp_path):
             str(file),
             file.as_uri(),
         ):
-            response = seer.http.post(path, json=with_image(path, named))
+            response = several.http.post(path, json=with_image(path, named))
             assert response.status_code == 400
             assert "fetches no URL" in wire.error_of(path, response.json())
         listener.setblocking(False)
@@ -103,8 +92,8 @@ def test_urls_and_paths_are_refused_untouched(seer, path, tmp_path):
 
 
 @pytest.mark.parametrize("path", wire.CHAT_PATHS)
-def test_a_damaged_image_and_a_text_model_are_refused(seer, server, path):
+def test_a_damaged_image_and_a_text_model_are_refused(several, server, path):
     picture = seeing.picture(1)
-    for target, content in ((seer, picture[:60]), (server, picture)):
+    for target, content in ((several, picture[:60]), (server, picture)):
         response = target.http.post(path, json=with_image(path, inline(content), stream=True))
         assert response.status_code == 400 and "image" in wire.error_of(path, response.json())

@@ -3,6 +3,7 @@
 import signal
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 
 import openai
 import pytest
@@ -12,26 +13,36 @@ from tests.server.clients import anthropic_client, openai_client
 from tests.server.process import serve, until
 
 ENDLESS = 10**6
-
-
-def hasty(checkpoint, script=""):
-    """A server whose prefills take many steps, and whose intervals are short beside them."""
-    program = f"""
-import mlxrt.cli
+# Intervals that are short beside a prefill, and signals that fake a stalled or a dead engine.
+PROGRAM = """
+import dataclasses, signal, mlxrt.cli
+from mlxrt.model import Model
 from mlxrt.server import limits
 limits.HEARTBEAT_SECONDS, limits.SHUTDOWN_SECONDS = 0.01, 0.5
-{script}
+true_stats, changes = Model.stats, {}
+Model.stats = lambda model: dataclasses.replace(true_stats(model), **changes)
+signal.signal(signal.SIGUSR1, lambda *_: changes.update(seconds_since_progress=999))
+signal.signal(signal.SIGUSR2, lambda *_: changes.update(failure="rank 1 is gone"))
 mlxrt.cli.main()
 """
-    flags = ["--model", checkpoint(max_position_embeddings=2**17), "--prefill-chunk", 4]
-    return serve(*flags, "--speculation", "off", launcher=[sys.executable, "-c", program])
 
 
 @pytest.fixture(scope="module")
-def slow(checkpoint):
-    with hasty(checkpoint) as running:
-        yield running
-        assert "Traceback" not in running.log
+def started():
+    with ExitStack() as stack:
+        yield stack, []
+
+
+@pytest.fixture
+def slow(checkpoint, started):
+    """A server whose prefills take many steps. Tests share it until one of them ends it."""
+    stack, servers = started
+    if not servers or servers[-1].process.poll() is not None:
+        flags = ["--model", checkpoint(max_position_embeddings=2**17), "--prefill-chunk", 4]
+        server = serve(*flags, "--speculation", "off", launcher=[sys.executable, "-c", PROGRAM])
+        servers.append(stack.enter_context(server))
+    yield servers[-1]
+    assert "Traceback" not in servers[-1].log
 
 
 def idle(server):
@@ -162,33 +173,24 @@ def assert_all_were_told(requests, status, reason):
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
-def test_a_signal_under_load_ends_every_request_and_exits_zero(checkpoint, number):
-    with hasty(checkpoint) as server, ThreadPoolExecutor(8) as threads:
-        requests = load_with_endless_requests(server, threads)
+def test_a_signal_under_load_ends_every_request_and_exits_zero(slow, number):
+    with ThreadPoolExecutor(8) as threads:
+        requests = load_with_endless_requests(slow, threads)
         flood = wire.body(wire.CHAT, "hi", ENDLESS, stream=True, n=32, top_logprobs=20)
-        with wire.post_and_hold(server, wire.CHAT, flood):  # a client that never reads
-            until(lambda: server.stats()["running"] > 8)
-            server.process.send_signal(number)
-            assert server.process.wait(60) == 0
+        with wire.post_and_hold(slow, wire.CHAT, flood):  # a client that never reads
+            until(lambda: slow.stats()["running"] > 8)
+            slow.process.send_signal(number)
+            assert slow.process.wait(60) == 0
         assert_all_were_told(requests, 503, "shutting down")
-        assert "Traceback" not in server.log
 
 
-def test_a_dead_engine_ends_every_request_and_exits_non_zero(checkpoint):
-    script = """
-import dataclasses, signal
-from mlxrt.model import Model
-true_stats, changes = Model.stats, {}
-Model.stats = lambda model: dataclasses.replace(true_stats(model), **changes)
-signal.signal(signal.SIGUSR1, lambda *_: changes.update(seconds_since_progress=999))
-signal.signal(signal.SIGUSR2, lambda *_: changes.update(failure="rank 1 is gone"))
-"""
-    with hasty(checkpoint, script) as server, ThreadPoolExecutor(8) as threads:
-        requests = load_with_endless_requests(server, threads)
-        server.process.send_signal(signal.SIGUSR1)
-        until(lambda: server.http.get("/health").status_code == 503)
-        assert server.http.get("/health").json()["status"] == "stalled"
-        server.process.send_signal(signal.SIGUSR2)
-        assert server.process.wait(60) == 1
+def test_a_dead_engine_ends_every_request_and_exits_non_zero(slow):
+    with ThreadPoolExecutor(8) as threads:
+        requests = load_with_endless_requests(slow, threads)
+        slow.process.send_signal(signal.SIGUSR1)
+        until(lambda: slow.http.get("/health").status_code == 503)
+        assert slow.http.get("/health").json()["status"] == "stalled"
+        slow.process.send_signal(signal.SIGUSR2)
+        assert slow.process.wait(60) == 1
         assert_all_were_told(requests, 500, "rank 1 is gone")
-        assert "rank 1 is gone" in server.log.splitlines()[-1]
+        assert "rank 1 is gone" in slow.log.splitlines()[-1]

@@ -73,6 +73,7 @@ def test_options_change_the_reply(client):
     biased = {"logit_bias": {str(steering.token("a")): 30}}
     assert ask(**biased) == ask(**biased, repeat_penalty=99, repeat_last_n=0) == "a" * 12
     assert ask(**biased, repeat_penalty=99) != "a" * 12
+    assert ask(**biased, num_predict=3.0, top_k=40.0) == "aaa"
     assert ask(**spelling("abcd"), stop=["c"]) == "ab"
     assert ask(temperature=3, mirostat=2, mirostat_tau=0.1) != ask(temperature=3)
 
@@ -101,23 +102,23 @@ def test_a_tool_loop(client):
     assert short.prompt_eval_count > reply.prompt_eval_count + reply.eval_count - 4
 
 
-def test_thinking(thinker, client):
+def test_thinking(several, client):
     options = spelling("AB</think>CD")
-    message = both_ways(ollama_client(thinker), messages=ASK, think=True, options=options).message
+    message = both_ways(ollama_client(several), messages=ASK, think=True, options=options).message
     assert (message.thinking, message.content) == ("AB", "CD")
-    assert ollama_client(thinker).generate("m", "hello", think=False).thinking is None
+    assert ollama_client(several).generate("m", "hello", think=False).thinking is None
     with pytest.raises(ollama.ResponseError, match="does not reason"):
         client.chat("m", ASK, think=True)
 
 
-def test_the_catalogue_and_loading_by_empty_requests(thinker):
-    client = ollama_client(thinker)
-    plain, reasoner = (model.model for model in client.list().models)
-    assert [model.name for model in client.list().models] == [plain, reasoner]
-    assert re.fullmatch(r"\d+\.\d+\.\d+", thinker.http.get("/api/version").json()["version"])
+def test_the_catalogue_and_loading_by_empty_requests(several):
+    client = ollama_client(several)
+    plain, reasoner, seer = (model.model for model in client.list().models)
+    assert [model.name for model in client.list().models] == [plain, reasoner, seer]
+    assert re.fullmatch(r"\d+\.\d+\.\d+", several.http.get("/api/version").json()["version"])
 
     assert client.generate(f"{plain}:latest").done_reason == "load"
-    assert client.chat(reasoner, keep_alive=0).done_reason == "unload"
+    assert {client.chat(name, keep_alive=0).done_reason for name in (reasoner, seer)} == {"unload"}
     shown = client.show(reasoner)
     assert shown.capabilities == ["completion", "tools", "thinking"]
     assert shown.modelinfo["llama.context_length"] == 4096

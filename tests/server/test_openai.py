@@ -11,7 +11,7 @@ import pydantic
 import pytest
 from scipy.special import log_softmax
 
-from tests.server import steering
+from tests.server import steering, wire
 from tests.server.clients import openai_client
 from tests.server.steering import END_SOON, FEED, PET, WALK, spelling
 
@@ -169,8 +169,8 @@ def test_tool_deltas_count_up_and_name_each_call_once(client):
         assert joined == call.function.arguments
 
 
-def test_reasoning(thinker):
-    client = openai_client(thinker)
+def test_reasoning(several):
+    client = openai_client(several)
     message = (
         both_ways(client, messages=ASK, model="m", **spelling("AB</think>CD")).choices[0].message
     )
@@ -215,8 +215,25 @@ def test_echo_scores_the_prompt(server, stock, new_tokens):
     )
 
 
-def test_models_are_listed_and_retrieved_by_names_with_slashes(thinker):
-    client = openai_client(thinker)
+def test_models_are_listed_and_retrieved_by_names_with_slashes(several):
+    client = openai_client(several)
     names = [model.id for model in client.models.list()]
-    assert [name.rpartition("/")[2] for name in names] == ["tiny-llama", "thinker"]
+    assert [name.rpartition("/")[2] for name in names] == ["tiny-llama", "thinker", "seer"]
     assert [client.models.retrieve(name).id for name in names] == names
+    assert several.http.get("/v1/models/").json() == several.http.get("/v1/models").json()
+
+
+@pytest.mark.parametrize("path", [wire.CHAT, wire.RESPONSES, wire.MESSAGES])
+def test_strict_reaches_the_grammar_and_leaves_text_free(server, path):
+    def reply(schema, strict):
+        function = {"name": "feed", "parameters": schema, "strict": strict}
+        tool = {
+            wire.CHAT: {"type": "function", "function": function},
+            wire.RESPONSES: {"type": "function", **function},
+            wire.MESSAGES: {"name": "feed", "input_schema": schema, "strict": strict},
+        }[path]
+        return server.http.post(path, json=wire.body(path, tools=[tool], **spelling("abc")))
+
+    unenforceable = {"type": "object", "properties": {"kind": {"not": {"const": "cat"}}}}
+    assert wire.text_of(reply(PET, True)) == wire.text_of(reply(unenforceable, False)) == "abc"
+    assert "'not'" in wire.error_of(path, reply(unenforceable, True).json())

@@ -10,11 +10,9 @@ import pytest
 from PIL import Image
 from playwright.sync_api import expect, sync_playwright
 
-from tests.cli.support import write_thinker
-from tests.server.process import serve
+from tests.server.conftest import KEY
 from tests.vision import seeing
 
-KEY = "open-sesame"
 BROWSERS = ("chromium", "chromium-browser", "google-chrome", "chrome")
 QUIET = ("quic", "gpu", "background-networking", "component-update", "sync")
 HOSTILE = """\
@@ -46,6 +44,7 @@ The end."""
 
 @pytest.fixture(scope="module")
 def browser():
+    """One context for all the tests, since each costs a second."""
     if not (path := next(filter(None, map(shutil.which, BROWSERS)), None)):
         pytest.skip(f"no browser on PATH: looked for {', '.join(BROWSERS)}")
     with sync_playwright() as playwright:
@@ -53,21 +52,13 @@ def browser():
         flags = ["--no-first-run", *(f"--disable-{feature}" for feature in QUIET)]
         browser = playwright.chromium.launch(executable_path=path, args=flags)
         expect.set_options(timeout=60_000)
-        yield browser
+        yield browser.new_context()
         browser.close()
 
 
-@pytest.fixture(scope="module")
-def models(checkpoint, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("page")
-    thinker = write_thinker(checkpoint(), folder / "thinker")
-    return [checkpoint(), thinker, seeing.write_checkpoint(folder / "sighted", "gemma3")]
-
-
-@pytest.fixture(scope="module")
-def address(models):
-    with serve(*(f"--model={model}" for model in models), api_key=KEY) as server:
-        yield server.url + "/"
+@pytest.fixture
+def address(several):
+    return several.url + "/"
 
 
 def give_key(page, key):
@@ -92,6 +83,8 @@ def page(blank, address):
     blank.goto(address)
     give_key(blank, KEY)
     expect(blank.locator("#state")).to_have_text(re.compile("idle|running|not loaded"))
+    blank.get_by_label("Model").select_option(index=0)
+    blank.locator("#message").focus()
     return blank
 
 
@@ -138,7 +131,7 @@ def test_it_asks_until_the_key_is_right_and_remembers_it(blank, address):
 
 
 def test_markup_from_the_model_or_the_user_stays_text(page):
-    ask(page, "<b>mine</b>", regex=exactly(HOSTILE))
+    ask(page, "<b>mine</b>", regex=exactly(HOSTILE), max_tokens=500)
     expect(page.locator(".user")).to_have_text("<b>mine</b>")
     expect(page.locator(".answer")).to_contain_text(HOSTILE.split("\n")[0])
     tags = page.locator(".answer *").evaluate_all(
@@ -172,7 +165,7 @@ def test_markdown_is_the_same_for_any_split(page):
 
 
 def test_a_reply_streams_shows_in_the_engine_view_and_stops(page):
-    send(page, "Go on", regex="[a-z ]+", ignore_eos=True, speculation="off")
+    send(page, "Go on", regex="[a-z ]+", ignore_eos=True, max_tokens=10**6)
     expect(page.locator(".answer")).to_contain_text(re.compile(r"\w"))
     expect(page.locator("#requests")).to_have_text("1 / 0")
     expect(page.locator(".decode span")).to_contain_text("last 1")

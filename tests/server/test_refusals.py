@@ -13,6 +13,7 @@ import pytest
 from mlxrt.server import parsing
 from mlxrt.server.refusal import Refusal
 from tests.server import steering, wire
+from tests.server.process import until
 from tests.server.wire import CHAT, COMPLETIONS, MESSAGES, OLLAMA_CHAT, OLLAMA_GENERATE, RESPONSES
 
 USER = {"role": "user", "content": "hello"}
@@ -39,6 +40,8 @@ BAD = [
     (CHAT, {"temperature": -1}, "temperature"),
     (CHAT, {"logit_bias": {"99999": 1}}, "logit_bias"),
     (CHAT, {"logit_bias": {"cat": 1}}, "logit_bias.cat: "),
+    (CHAT, {"chat_template_kwargs": {"self": 1}}, "cannot set self"),
+    ("/tokenize", {"prompt": "a", "messages": None, "add_special_tokens": False}, "add_special"),
     (CHAT, {"regex": "("}, "regex"),
     (CHAT, {"response_format": {"type": "json_schema"}}, "response_format: "),
     (CHAT, {"tool_choice": "required"}, "tool_choice: "),
@@ -59,6 +62,14 @@ BAD = [
     (CHAT, {"guided_json": steering.PET}, "guided_json"),
     (CHAT, {"add_generation_prompt": False}, "add_generation_prompt"),
     (MESSAGES, {"stop": ["x"]}, "`stop`"),
+    (MESSAGES, {"logprobs": True}, "`logprobs`"),
+    (MESSAGES, {"reasoning_effort": "low"}, "`reasoning_effort`"),
+    (CHAT, {"stop_sequences": ["x"]}, "`stop_sequences`"),
+    (CHAT, {"system": "be brief"}, "`system`"),
+    (CHAT, {"max_output_tokens": 1}, "`max_output_tokens`"),
+    (CHAT, {"choices": ["a", "b"]}, "`choices`"),
+    (RESPONSES, {"max_completion_tokens": 1}, "`max_completion_tokens`"),
+    (COMPLETIONS, {"max_completion_tokens": 1}, "`max_completion_tokens`"),
     (COMPLETIONS, {"suffix": "end"}, "suffix"),
     (COMPLETIONS, {"best_of": 3}, "best_of"),
     (RESPONSES, {"previous_response_id": "resp_1"}, "previous_response_id"),
@@ -77,7 +88,7 @@ BAD = [
     (MESSAGES, {"tools": [{"name": "f", "input_schema": HUGE_SCHEMA}]}, "input_schema: .*MiB"),
     (COMPLETIONS, {"prompt": ["a"] * 33, "n": 32}, "prompt: .*1,024"),
     (COMPLETIONS, {"prompt": [1] * 5000}, "5000 tokens > 409. maximum"),
-    ("/tokenize", {"prompt": "long " * 20_000}, "far beyond the context"),
+    ("/tokenize", {"prompt": "long " * 20_000, "messages": None}, "far beyond the context"),
     (f"{MESSAGES}/count_tokens", {"system": "long " * 20_000}, "far beyond the context"),
     (OLLAMA_GENERATE, {"prompt": "far too long " * 10**6}, r"\d+ tokens > 409. maximum"),
 ]
@@ -178,6 +189,27 @@ def test_nulls_queries_and_unknown_fields_are_accepted(server, path):
     assert wire.text_of(server.http.post(f"{path}?a=1", json=request)) == wire.ask(server, path)
 
 
+LARK_TOOL = {"type": "custom", "name": "patch", "format": {"definition": 'start: "x"'}}
+
+
+@pytest.mark.parametrize(
+    ("path", "settings", "names"),
+    [
+        (OLLAMA_CHAT, {"options": {"num_predict": 1, "num_ctx": 9, "num_gpu": 1}}, "num_ctx"),
+        (OLLAMA_GENERATE, {"temperature": 2, "tools": [], "a\r\nb": 1}, "temperature, tools"),
+        (RESPONSES, {"text": {"verbosity": "low"}, "truncation": "auto"}, "truncation, verbosity"),
+        (RESPONSES, {"tools": [{"type": "web_search"}, LARK_TOOL]}, "hosted_tools, tool_grammar"),
+        (MESSAGES, {"context_management": {"edits": []}}, "context_management"),
+        *((path, {}, "") for path in wire.CHAT_PATHS),
+    ],
+)
+def test_a_setting_without_effect_is_named_in_a_header_and_the_log(server, path, settings, names):
+    for stream in (False, True):
+        response = server.http.post(path, json=wire.body(path, tokens=1, stream=stream) | settings)
+        assert (response.status_code, response.headers.get("mlxrt-ignored", "")) == (200, names)
+    assert not names or until(lambda: f" ignored={names.replace(' ', '')}\n" in server.log)
+
+
 @pytest.mark.parametrize("path", [CHAT, MESSAGES, OLLAMA_CHAT])
 def test_max_tokens_is_clamped_to_the_context(server, path):
     assert wire.ask(server, path, steering.words(4060, "clamp"), 32000)
@@ -221,7 +253,9 @@ def test_requests_generated_from_the_openapi_schema_give_no_5xx(server):
         for path, schema in schemas(server).items():
             good = wire.body(path, tokens=2) | {"prompt": "hello", "tokens": [5]}
             statuses = set()
-            for _ in range(50):
+            for count in range(500):
+                if count >= 50 and statuses == {200, 400}:
+                    break
                 names = rng.sample(sorted(schema["properties"]), rng.choice([1, 2]))
                 change = {name: invent(schema["properties"][name], schema, rng) for name in names}
                 response = server.http.post(path, json=_kept_short(good | change, schema))

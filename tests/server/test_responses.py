@@ -1,6 +1,7 @@
 """Responses, through the openai package and in the shape that Codex sends."""
 
 import json
+import re
 
 import jsonschema
 import openai
@@ -106,6 +107,14 @@ def test_custom_and_namespaced_tools_come_back_as_they_were_offered(client):
     assert (walk.type, walk.namespace, walk.name) == ("function_call", "mcp__park", "walk")
 
 
+def test_a_custom_tools_regex_is_enforced(client):
+    pattern = {"type": "grammar", "syntax": "regex", "definition": "^(?P<code>[0-9]{3}|four)$"}
+    tools = [{"type": "custom", "name": "dial", "format": pattern}]
+    request = {"tools": tools, "tool_choice": "required", "parallel_tool_calls": False}
+    (item,) = both_ways(client, input=ASK, **request, **GREEDY).output
+    assert re.fullmatch(pattern["definition"], item.input)
+
+
 def test_a_cut_call_is_never_announced_as_done(client):
     request = {"input": ASK, "tools": CODEX_TOOLS[:1], "tool_choice": "required", **GREEDY}
     whole = client.responses.create(**request, parallel_tool_calls=False).usage.output_tokens
@@ -115,8 +124,8 @@ def test_a_cut_call_is_never_announced_as_done(client):
     assert (kinds[-1], events[-1].response.output) == ("incomplete", [])
 
 
-def test_reasoning_is_an_item_that_can_be_sent_back(thinker):
-    client = openai_client(thinker)
+def test_reasoning_is_an_item_that_can_be_sent_back(several):
+    client = openai_client(several)
     reply = both_ways(client, input=ASK, model="m", extra_body=spelling("AB</think>CD"))
     assert (reply.output[0].content[0].text, reply.output_text) == ("AB", "CD")
     assert reply.usage.output_tokens_details.reasoning_tokens >= 2

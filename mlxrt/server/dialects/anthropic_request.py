@@ -1,14 +1,13 @@
 """Anthropic's Messages requests, as jobs."""
 
 import re
-from collections.abc import Mapping
 from typing import ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
 from mlxrt.server.dialects import common
 from mlxrt.server.job import Job
-from mlxrt.server.parsing import Body, Count, Many, Messages, Schema, Stops, Tools
+from mlxrt.server.parsing import Body, Count, Many, Messages, Schema, Stops, Tools, Unsupported
 from mlxrt.server.refusal import Json, Refusal
 
 # Claude Code opens its system prompt with this line. It changes with each request, so with it
@@ -35,7 +34,7 @@ class ImageSource(Body):
         return given
 
 
-class Block(Body):
+class Part(Body):
     type: str
     text: str | None = None
     thinking: str | None = None
@@ -44,7 +43,7 @@ class Block(Body):
     name: str | None = None
     input: Json = Field(default_factory=dict)
     tool_use_id: str | None = None
-    content: "str | Many[Block] | None" = None
+    content: "str | Many[Part] | None" = None
     is_error: bool = False
 
     @classmethod
@@ -68,7 +67,7 @@ class Block(Body):
         return self
 
 
-Content = str | Many[Block]
+Content = str | Many[Part]
 
 
 def _parts(content: Content | None) -> list[Json]:
@@ -101,7 +100,7 @@ class Message(Body):
         return results if results and not message["content"] else [*results, message]
 
 
-def _tool_result(block: Block) -> Json:
+def _tool_result(block: Part) -> Json:
     parts = _parts(block.content)
     if block.is_error:  # templates have no flag for it
         parts.insert(0, common.text_part("Error:"))
@@ -113,6 +112,7 @@ class Tool(Body):
     name: str = ""
     description: str | None = None
     input_schema: Schema | None = None
+    strict: bool = False
 
 
 class ToolChoice(Body):
@@ -156,10 +156,10 @@ class MessagesRequest(common.Settings):
     thinking: Thinking = Thinking(type="disabled")
     output_config: OutputConfig = OutputConfig()
     output_format: OutputFormat | None = None  # the older spelling
+    context_management: Json | None = None
 
-    unsupported: ClassVar[Mapping[str, tuple[object, ...]]] = {
+    unsupported: ClassVar[Unsupported] = {
         **common.Settings.unsupported,
-        **common.CHAT_ONLY,
         "container": (),
         "mcp_servers": ([],),
     }
@@ -179,7 +179,12 @@ class MessagesRequest(common.Settings):
             "reasoning": self.thinking.reasoning(self.output_config.effort),
             "continue_final_message": prefilled or None,
         }
-        return Job(self.model, [messages], options | self._tool_options(), self.stream)
+        options |= self._tool_options()
+        ignored = common.sent(
+            context_management=self.context_management,
+            hosted_tools=any(tool.type != "custom" for tool in self.tools or ()),
+        )
+        return Job(self.model, [messages], options, self.stream, ignored=ignored)
 
     def _system(self) -> str:
         parts = _parts(self.system)
@@ -189,7 +194,7 @@ class MessagesRequest(common.Settings):
 
     def _tool_options(self) -> Json:
         tools = [
-            common.function_tool(tool.name, tool.description, tool.input_schema)
+            common.function_tool(tool.name, tool.description, tool.input_schema, tool.strict)
             for tool in self.tools or ()
             if tool.type == "custom"
         ]

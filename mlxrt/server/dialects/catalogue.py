@@ -28,6 +28,7 @@ class ShowRequest(Body):
     name: str = ""  # the older spelling
 
 
+@router.get("/v1/models/", include_in_schema=False)  # or it would name the model ""
 @router.get("/v1/models")
 async def list_models(request: Request) -> Response:
     cards = [_card(entry) for entry in service_of(request).pool.entries]

@@ -1,6 +1,6 @@
 """OpenAI's Chat Completions."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import ClassVar, Literal, Self
 
 from fastapi import APIRouter
@@ -13,7 +13,7 @@ from mlxrt.server.dialects import common
 from mlxrt.server.dialects.choices import ChoicesRequest, ChoicesWriter
 from mlxrt.server.exchange import respond
 from mlxrt.server.job import Job
-from mlxrt.server.parsing import Body, Count, Many, Messages, Tools, TopCount, post
+from mlxrt.server.parsing import Body, Count, Many, Messages, Tools, TopCount, Unsupported, post
 from mlxrt.server.refusal import Json, Refusal
 from mlxrt.text.types import ToolCallDelta
 
@@ -48,26 +48,16 @@ class Part(Body):
         return common.text_part(getattr(self, self.type))
 
 
-class Called(Body):
-    name: str
-    arguments: str | Json = ""
-
-
-class Call(Body):
-    id: str | None = None
-    function: Called
-
-
 class Message(Body):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str | Many[Part] = ""
     name: str | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None
-    tool_calls: Many[Call] | None = None
+    tool_calls: Many[common.Call] | None = None
     tool_call_id: str | None = None
 
-    unsupported: ClassVar[Mapping[str, tuple[object, ...]]] = {"function_call": (), "audio": ()}
+    unsupported: ClassVar[Unsupported] = {"function_call": (), "audio": ()}
 
     @property
     def parts(self) -> list[Part]:
@@ -79,10 +69,7 @@ class Message(Body):
             "name": self.name,
             "reasoning_content": self.reasoning_content or self.reasoning,
             "tool_call_id": self.tool_call_id,
-            "tool_calls": [
-                common.tool_call(call.id, call.function.name, call.function.arguments)
-                for call in self.tool_calls or ()
-            ],
+            "tool_calls": [call.call() for call in self.tool_calls or ()],
         }
         return {"role": self.role, "content": content} | {k: v for k, v in optional.items() if v}
 
@@ -110,15 +97,12 @@ class ChatRequest(ChoicesRequest):
     continue_final_message: bool | None = None
     add_generation_prompt: bool = True  # vLLM's clients turn it off to continue a message
 
-    unsupported: ClassVar[Mapping[str, tuple[object, ...]]] = {
+    unsupported: ClassVar[Unsupported] = {
         **ChoicesRequest.unsupported,
         "audio": (),
-        "best_of": (1,),
-        "echo": (False,),
         "function_call": ("none",),
         "functions": ([],),
         "modalities": (["text"],),
-        "reasoning": (),
         "verbosity": ("medium",),
         "web_search_options": (),
     }
@@ -186,10 +170,7 @@ class ChatWriter(ChoicesWriter):
             message["reasoning_content"] = reply.reasoning
         if reply.tool_calls:
             message["content"] = reply.text or None
-            message["tool_calls"] = [
-                common.tool_call(call.id, call.name, call.arguments_json)
-                for call in reply.tool_calls
-            ]
+            message["tool_calls"] = [call.to_message() for call in reply.tool_calls]
         return {
             "index": index,
             "message": message,

@@ -1,19 +1,16 @@
 """What the dialects share: generation settings, message parts, tools and logprobs."""
 
 import binascii
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Annotated, ClassVar, Literal
 
 from pydantic import AfterValidator, Field, WithJsonSchema
 
 from mlxrt.engine.reply import TokenLogprob
-from mlxrt.server.parsing import Body, Grammar, Schema
+from mlxrt.server.parsing import Body, Grammar, Schema, Unsupported
 from mlxrt.server.refusal import Json, Refusal
 
 ANY_OBJECT = {"type": "object"}
-# Chat Completions' settings, which the other dialects spell differently or lack.
-CHAT_ONLY: Mapping[str, tuple[object, ...]] = {"n": (1,), "stop": ([],), "response_format": ()}
-_NO_PARAMETERS = {"type": "object", "properties": {}}
 _LEAST_LOGPROB = -9999.0  # JSON has no infinity; this is OpenAI's stand-in
 _BASE64_PIECE = 2**20
 _WHITESPACE = b" \t\r\n"
@@ -63,8 +60,20 @@ class Settings(Body):
     min_exactness: str | None = None
     chat_template_kwargs: Json | None = None
 
-    # Other servers' extensions, which their users will try here.
-    unsupported: ClassVar[Mapping[str, tuple[object, ...]]] = {
+    unsupported: ClassVar[Unsupported] = {
+        # Each dialect's own spellings, which mean nothing in the others.
+        **dict.fromkeys(("max_tokens", "max_completion_tokens", "max_output_tokens"), ()),
+        **dict.fromkeys(("num_predict", "options", "format", "system", "instructions"), ()),
+        **dict.fromkeys(("response_format", "output_format", "output_config", "text"), ()),
+        **dict.fromkeys(("reasoning", "reasoning_effort", "think", "thinking"), ()),
+        **dict.fromkeys(("stop", "stop_sequences", "tools", "images"), ([],)),
+        **dict.fromkeys(("logprobs", "top_logprobs", "echo", "raw"), (0,)),
+        **dict.fromkeys(("n", "best_of", "parallel_tool_calls"), (1,)),
+        "continue_final_message": (False,),
+        "suffix": ("",),
+        "tool_choice": ("auto", "none"),
+        # Other servers' extensions, and the library's keywords, which users will try here.
+        **dict.fromkeys(("max_new_tokens", "schema", "choices", "certificate"), ()),
         **dict.fromkeys(("guided_json", "guided_regex", "guided_choice", "guided_grammar"), ()),
         **dict.fromkeys(("structured_outputs", "json_schema", "chat_template", "adapters"), ()),
         **dict.fromkeys(("min_tokens", "mirostat", "dry_multiplier", "top_a"), (0,)),
@@ -86,9 +95,10 @@ class Function(Body):
     name: str
     description: str | None = None
     parameters: Schema | None = None
+    strict: bool = False
 
     def tool(self) -> Json:
-        return function_tool(self.name, self.description, self.parameters)
+        return function_tool(self.name, self.description, self.parameters, self.strict)
 
 
 class FunctionTool(Body):
@@ -96,12 +106,21 @@ class FunctionTool(Body):
     function: Function
 
 
-def function_tool(name: str, description: str | None, parameters: Json | None) -> Json:
-    function = {
-        "name": name,
-        "description": description or "",
-        "parameters": parameters or _NO_PARAMETERS,
-    }
+class Called(Body):
+    name: str
+    arguments: str | Json = ""
+
+
+class Call(Body):
+    id: str | None = None
+    function: Called
+
+    def call(self) -> Json:
+        return tool_call(self.id, self.function.name, self.function.arguments)
+
+
+def function_tool(name: str, about: str | None, parameters: Json | None, strict: bool) -> Json:
+    function = {"name": name, "description": about, "parameters": parameters, "strict": strict}
     return {"type": "function", "function": function}
 
 
@@ -136,6 +155,11 @@ def text_part(text: str) -> Json:
 def image_part(image: object) -> Json:
     assert isinstance(image, bytes)  # a string would be opened as a path
     return {"type": "image", "image": image}
+
+
+def sent(**settings: object) -> tuple[str, ...]:
+    """The names of the settings that a request gave, for `Job.ignored`."""
+    return tuple(name for name, given in settings.items() if given)
 
 
 def logprob_option(wanted: bool, alternatives: int | None) -> bool | int | None:

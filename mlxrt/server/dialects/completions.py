@@ -1,8 +1,8 @@
 """OpenAI's Completions: raw text or token ids in, with echo and logprobs for scoring."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from typing import ClassVar, cast
+from collections.abc import Sequence
+from typing import cast
 
 from fastapi import APIRouter
 from starlette.requests import Request
@@ -28,12 +28,6 @@ class CompletionRequest(ChoicesRequest):
     echo: bool = False
     logprobs: TopCount | None = None
     best_of: int | None = None
-
-    unsupported: ClassVar[Mapping[str, tuple[object, ...]]] = {
-        **ChoicesRequest.unsupported,
-        "suffix": ("",),
-        "tools": ([],),
-    }
 
     @property
     def prompts(self) -> list[str | list[int]]:

@@ -1,12 +1,11 @@
 """Ollama's chat and generate."""
 
 import time
-from collections.abc import Mapping
 from datetime import UTC, datetime
 from typing import Annotated, ClassVar, Literal
 
 from fastapi import APIRouter
-from pydantic import AfterValidator, Field
+from pydantic import AfterValidator, ConfigDict, Field
 from starlette.requests import Request
 from starlette.responses import Response
 
@@ -15,15 +14,25 @@ from mlxrt.sampling.host import Mirostat
 from mlxrt.server import durations
 from mlxrt.server.dialects import common
 from mlxrt.server.exchange import respond, service_of
-from mlxrt.server.job import Job, Prompt, Writer
-from mlxrt.server.parsing import Body, Many, Messages, Schema, Stops, Tools, TopCount, post
+from mlxrt.server.job import Job, PromptLike, Writer
+from mlxrt.server.parsing import (
+    Body,
+    Many,
+    Messages,
+    Schema,
+    Stops,
+    Tools,
+    TopCount,
+    Unsupported,
+    post,
+)
 from mlxrt.server.refusal import Json, Refusal, json_response, to_json
 
 router = APIRouter()
 
 
 class Options(common.Settings):
-    """Options that size Ollama's own runtime, such as num_ctx and num_gpu, are passed over."""
+    model_config = ConfigDict(extra="allow")
 
     num_predict: int = -1
     stop: Stops | None = None
@@ -33,7 +42,13 @@ class Options(common.Settings):
     mirostat_tau: float = 5.0
     mirostat_eta: float = 0.1
 
-    unsupported: ClassVar[Mapping[str, tuple[object, ...]]] = {"tfs_z": (1,)}
+    unsupported: ClassVar[Unsupported] = {"tfs_z": (1,)}
+
+    @classmethod
+    def relevant(cls, given: Json) -> Json:
+        """Ollama reads every number as a float, so its clients may write 40.0 for 40."""
+        floats = {name: value for name, value in given.items() if isinstance(value, float)}
+        return given | {name: int(value) for name, value in floats.items() if value.is_integer()}
 
     def settings(self) -> Json:
         options = super().settings() | {
@@ -54,7 +69,15 @@ class Options(common.Settings):
         return options
 
 
+# Ollama itself passes over a setting in the wrong place, and its clients rely on that.
+_SETTINGS = frozenset(
+    (*Options.model_fields, *common.Settings.unsupported, "num_ctx", "num_keep", "penalize_newline")
+) | {"shift", "truncate"}
+
+
 class OllamaRequest(Body):
+    model_config = ConfigDict(extra="allow")
+
     model: str = ""
     stream: bool = True
     options: Options = Options()
@@ -68,23 +91,21 @@ class OllamaRequest(Body):
     def keep_seconds(self) -> float | None:
         return None if self.keep_alive is None else float(self.keep_alive)
 
-    def job_for(self, prompt: Prompt, extra: Json) -> Job:
+    def job_for(self, prompt: PromptLike, extra: Json) -> Job:
         options = self.options.settings() | {
             "schema": common.ANY_OBJECT if self.format == "json" else self.format or None,
             "reasoning": self.think,
             "logprobs": common.logprob_option(self.logprobs, self.top_logprobs),
         }
-        return Job(self.model, [prompt], options | extra, self.stream, keep_alive=self.keep_seconds)
-
-
-class Called(Body):
-    name: str
-    arguments: Json | str = Field(default_factory=dict)
-
-
-class Call(Body):
-    id: str | None = None
-    function: Called
+        unread = {*(self.model_extra or ()), *(self.options.model_extra or ())}
+        return Job(
+            self.model,
+            [prompt],
+            options | extra,
+            self.stream,
+            keep_alive=self.keep_seconds,
+            ignored=tuple(sorted(unread & _SETTINGS)),
+        )
 
 
 class Message(Body):
@@ -92,7 +113,7 @@ class Message(Body):
     content: str = ""
     thinking: str | None = None
     images: Many[common.Image] | None = None
-    tool_calls: Many[Call] | None = None
+    tool_calls: Many[common.Call] | None = None
     tool_name: str | None = None
     tool_call_id: str | None = None
 
@@ -101,10 +122,7 @@ class Message(Body):
             "name": self.tool_name,
             "reasoning_content": self.thinking,
             "tool_call_id": self.tool_call_id,
-            "tool_calls": [
-                common.tool_call(call.id, call.function.name, call.function.arguments)
-                for call in self.tool_calls or ()
-            ],
+            "tool_calls": [call.call() for call in self.tool_calls or ()],
         }
         message = {"role": self.role.lower(), "content": _content(self.content, self.images)}
         return message | {key: value for key, value in optional.items() if value}
@@ -132,7 +150,7 @@ class GenerateRequest(OllamaRequest):
     images: Many[common.Image] | None = None
     raw: bool = False
 
-    unsupported: ClassVar[Mapping[str, tuple[object, ...]]] = {
+    unsupported: ClassVar[Unsupported] = {
         "context": ([],),
         "suffix": ("",),
         "template": ("",),

@@ -1,6 +1,7 @@
 """OpenAI's Responses requests, as jobs. Nothing is stored, so each carries its whole history."""
 
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Iterator
 from typing import ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
@@ -9,16 +10,21 @@ from mlxrt.server import limits
 from mlxrt.server.dialects import common
 from mlxrt.server.dialects.choices import ResponseFormat
 from mlxrt.server.job import Job
-from mlxrt.server.parsing import Body, Count, Grammar, Many, Messages, Schema, Tools, TopCount
+from mlxrt.server.parsing import (
+    Body,
+    Count,
+    Grammar,
+    Many,
+    Messages,
+    Schema,
+    Tools,
+    TopCount,
+    Unsupported,
+)
 from mlxrt.server.refusal import Json, Refusal
 
-# Templates know only functions, so a custom tool is a function of one string.
-_CUSTOM_PARAMETERS = {
-    "type": "object",
-    "properties": {"input": {"type": "string"}},
-    "required": ["input"],
-    "additionalProperties": False,
-}
+_ANCHORS = re.compile(r"\A\^|(?<!\\)\$\Z")
+_LOCAL_TOOLS = ("function", "custom", "namespace")  # any other is hosted
 _NEEDS = {
     "message": "role",
     "reasoning": "type",
@@ -30,7 +36,7 @@ _NEEDS = {
 }
 
 
-def flat_name(namespace: str | None, name: str) -> str:
+def _flat_name(namespace: str | None, name: str) -> str:
     return f"{namespace.rstrip('_')}__{name}" if namespace else name
 
 
@@ -44,6 +50,7 @@ class Tool(Body):
     name: str = ""
     description: str = ""
     parameters: Schema | None = None
+    strict: bool = False
     format: InputFormat = InputFormat()
     tools: "Tools[Tool] | None" = None
     namespace: str | None = None
@@ -51,9 +58,9 @@ class Tool(Body):
     @classmethod
     def relevant(cls, given: Json) -> Json:
         kind = given.get("type")
-        if kind in ("function", "custom", "namespace") and not given.get("name"):
+        if kind in _LOCAL_TOOLS and not given.get("name"):
             raise ValueError("a tool of this type needs `name`")
-        return given if kind in ("function", "custom", "namespace") else {"type": kind}
+        return given if kind in _LOCAL_TOOLS else {"type": kind}
 
     def callables(self, namespace: str | None = None) -> Iterator["Tool"]:
         """Hosted tools run on OpenAI's side, and are left out."""
@@ -64,12 +71,21 @@ class Tool(Body):
             yield self.model_copy(update={"namespace": namespace})
 
     def function(self, name: str) -> Json:
+        """Templates know only functions, so a custom tool is a function of one string."""
         if self.type == "function":
-            return common.function_tool(name, self.description, self.parameters)
-        description = self.description
+            return common.function_tool(name, self.description, self.parameters, self.strict)
+        description, text = self.description, {"type": "string"}
         if grammar := self.format.definition:
             description += f"\n\nThe input must match this {self.format.syntax} grammar:\n{grammar}"
-        return common.function_tool(name, description, _CUSTOM_PARAMETERS)
+            if self.format.syntax == "regex":
+                text["pattern"] = f"^(?:{_ANCHORS.sub('', grammar)})$"
+        parameters = {
+            "type": "object",
+            "properties": {"input": text},
+            "required": ["input"],
+            "additionalProperties": False,
+        }
+        return common.function_tool(name, description, parameters, "pattern" in text)
 
 
 class Part(Body):
@@ -136,7 +152,7 @@ class Item(Body):
                 turn["reasoning_content"] = turn.get("reasoning_content", "") + text
         elif self.type in ("function_call", "custom_tool_call"):
             arguments = self.arguments if self.type == "function_call" else {"input": self.input}
-            call = common.tool_call(self.call_id, flat_name(self.namespace, self.name), arguments)
+            call = common.tool_call(self.call_id, _flat_name(self.namespace, self.name), arguments)
             _assistant_turn(messages).setdefault("tool_calls", []).append(call)
         elif self.output is not None:
             result = {"role": "tool", "content": _parts(self.output)}
@@ -159,16 +175,18 @@ class ToolChoice(Body):
 
     def names(self) -> list[str]:
         if self.type != "allowed_tools":
-            return [flat_name(self.namespace, self.name)]
-        return [flat_name(tool.namespace, tool.name) for tool in self.tools or () if tool.name]
+            return [_flat_name(self.namespace, self.name)]
+        return [_flat_name(tool.namespace, tool.name) for tool in self.tools or () if tool.name]
 
 
 class TextConfig(Body):
     format: ResponseFormat = ResponseFormat(type="text")
+    verbosity: str = "medium"
 
 
 class Reasoning(Body):
     effort: str | None = None
+    summary: str = "none"
 
 
 class ResponsesRequest(common.Settings):
@@ -184,12 +202,11 @@ class ResponsesRequest(common.Settings):
     parallel_tool_calls: bool = True
     include: Many[str] = Field(default_factory=list)
     top_logprobs: TopCount | None = None
+    truncation: str = "disabled"
     metadata: Schema = Field(default_factory=dict)
 
-    unsupported: ClassVar[Mapping[str, tuple[object, ...]]] = {
+    unsupported: ClassVar[Unsupported] = {
         **common.Settings.unsupported,
-        **common.CHAT_ONLY,
-        "max_tokens": (),
         "background": (False,),
         "context_management": ([],),
         "conversation": (),
@@ -209,7 +226,7 @@ class ResponsesRequest(common.Settings):
         tools = [tool for each in given for tool in each.callables()]
         if len(tools) > limits.TOOLS:
             raise Refusal(f"should hold at most {limits.TOOLS} tools in all", field="tools")
-        return {flat_name(tool.namespace, tool.name): tool for tool in tools}
+        return {_flat_name(tool.namespace, tool.name): tool for tool in tools}
 
     def job(self) -> Job:
         messages: list[Json] = []
@@ -228,7 +245,18 @@ class ResponsesRequest(common.Settings):
         details = {part.detail for parts in lists for part in parts if part.image_url}
         if details == {"low"}:
             options["image_splitting"] = False
-        return Job(self.model, [messages], options | self._tool_options(), self.stream)
+        options |= self._tool_options()
+        return Job(self.model, [messages], options, self.stream, ignored=self._ignored())
+
+    def _ignored(self) -> tuple[str, ...]:
+        formats = [tool.format for tool in self.callables().values()]
+        return common.sent(
+            hosted_tools=any(tool.type not in _LOCAL_TOOLS for tool in self.tools or ()),
+            summary=self.reasoning.summary != "none",
+            tool_grammar=any(each.definition and each.syntax != "regex" for each in formats),
+            truncation=self.truncation != "disabled",
+            verbosity=self.text.verbosity != "medium",
+        )
 
     def _tool_options(self) -> Json:
         tools = [tool.function(name) for name, tool in self.callables().items()]
