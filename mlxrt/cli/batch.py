@@ -1,6 +1,8 @@
 """Batch files: each line is a request, and each result is written as it finishes."""
 
 import json
+import math
+import re
 import sys
 from collections.abc import Generator
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
@@ -20,6 +22,7 @@ if TYPE_CHECKING:
 
 IN_FLIGHT = 64
 _CONSTRAINTS = ("schema", "regex", "grammar", "choices")
+_TOKEN_ID = re.compile(r"[0-9]{1,18}")
 Record = dict[str, Any]
 
 
@@ -32,6 +35,8 @@ class Line:
     def fields(self) -> Record:
         check_decoded(self.text, "the line")
         fields = parse_object(self.text, "the line") if self.is_json else {"prompt": self.text}
+        if isinstance(label := fields.get("id"), float) and not math.isfinite(label):
+            raise InvalidArgument(f"id is {label}, which a JSON result cannot hold")
         # Exported tables write null for an empty cell, and then 4.0 for 4 in that column.
         return {
             name: int(value) if isinstance(value, float) and value.is_integer() else value
@@ -72,7 +77,12 @@ def _start(model: "Model", fields: Record, system: str | None, defaults: Record)
     prompt = fields.pop("prompt" if "prompt" in fields else "messages")
     if clashes := fields.keys() & {"n", "self"}:  # Python itself would refuse these keywords.
         raise InvalidArgument(f"unknown option {clashes.pop()!r}")
-    system = fields.pop("system", system)
+    if isinstance(biases := fields.get("logit_bias"), dict):  # JSON's keys are always strings.
+        fields["logit_bias"] = {
+            int(k) if _TOKEN_ID.fullmatch(k) else k: v for k, v in biases.items()
+        }
+    if not isinstance(system := fields.pop("system", system), str | None):
+        raise InvalidArgument("system must be a string")
     if any(name in fields for name in _CONSTRAINTS):
         defaults = defaults | dict.fromkeys(_CONSTRAINTS)
     options = defaults | fields

@@ -7,9 +7,8 @@ from typing import Annotated, Any
 
 from typer import Exit, Option
 
-from mlxrt.cli.machine import _print_table
 from mlxrt.cli.options import ModelName
-from mlxrt.cli.terminal import complain, notice, write
+from mlxrt.cli.terminal import complain, notice, print_table, write
 
 
 def bench(
@@ -35,7 +34,7 @@ def bench(
     from mlxrt.loading.device import default_model
 
     if list_only:
-        _print_table([(each.name, each.about) for each in workloads.WORKLOADS.values()])
+        print_table([(each.name, each.about) for each in workloads.WORKLOADS.values()])
         return
     names = [name.strip() for given in only or () for name in given.split(",")]
     chosen = workloads.select(names, draft_model=draft_model is not None, peer=peer is not None)
@@ -60,7 +59,7 @@ def _print_report(report: dict[str, Any]) -> None:
         "A ratio above 1 is better for mlxrt.\n\n",
     )
     header = ("WORKLOAD", "FIGURE", "MLXRT", "OTHER", "RATIO", "SPREAD", "AGAINST")
-    _print_table([header, *map(_cells, report["results"])])
+    print_table([header, *map(_cells, report["results"])])
 
 
 def _cells(row: dict[str, Any]) -> tuple[str, ...]:

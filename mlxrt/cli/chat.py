@@ -7,6 +7,7 @@ from typer import Option
 
 from mlxrt.cli.files import STDIN, read_text
 from mlxrt.cli.options import LoadFlags, ModelName, SamplingFlags, SystemPrompt, with_flag_groups
+from mlxrt.cli.terminal import notice
 from mlxrt.errors import InvalidArgument
 
 
@@ -33,6 +34,8 @@ def chat(
     if piped is not None and not piped.strip():
         raise InvalidArgument("stdin is empty; pipe in a message, or run this in a terminal")
     options = sampling.keywords() | {"image_splitting": image_splitting}
+    if model is None and name is not None and (model := saved.model_of(name)):
+        notice(f"Continuing with {model}; --model picks another.")
     with loading.load(model) as loaded:
         conversation = Conversation(loaded, options, autosave=save, markdown=piped is None)
         if name is not None:

@@ -78,6 +78,7 @@ class Conversation:
                 notice(f"Another program changed {self.name}; this chat goes on as {name}.")
             path = saved.chat_path(name)
             saved.make_folder(path.parent)
+            saved.remember_model(name, self.model.name)
             self.chat.save(path, kv=kv)
         except OSError as error:
             raise StorageError(str(error)) from error
@@ -88,7 +89,7 @@ class Conversation:
         old, saved_at = self.name, self._saved_at
         self.save(name, kv=True)
         if old != self.name and saved.is_fresh(old) and self._modified(old) == saved_at:
-            saved.chat_path(old).unlink(missing_ok=True)
+            saved.delete(old)
 
     def open(self, name: str) -> None:
         if self._unsaved:

@@ -2,25 +2,16 @@
 
 import platform
 import sys
-from collections.abc import Sequence
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
 from mlxrt.cli.options import LoadFlags, parse_size, with_flag_groups
-from mlxrt.cli.terminal import notice, printable, write
+from mlxrt.cli.terminal import notice, print_table, write
 from mlxrt.errors import InvalidArgument, format_bytes
 
 if TYPE_CHECKING:
     from mlxrt.model import Model
-
-
-def _print_table(rows: Sequence[Sequence[str]]) -> None:
-    """Aligned columns that are never cut or wrapped, so a name can be copied."""
-    cells = [[printable(" ".join(cell.splitlines())) for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    for row in cells:
-        write(sys.stdout, "  ".join(map(str.ljust, row, widths)).rstrip() + "\n")
 
 
 def _version(package: str) -> str:
@@ -75,11 +66,11 @@ def doctor(
     """Show the device, memory and versions, and how a model would run."""
     if model is None and loading != LoadFlags():
         raise InvalidArgument("flags for loading need --model")
-    _print_table(_describe_machine())
+    print_table(_describe_machine())
     if model is not None:
         with loading.load(model) as loaded:
             write(sys.stdout, "\n")
-            _print_table(_describe_model(loaded))
+            print_table(_describe_model(loaded))
 
 
 def models(
@@ -97,6 +88,6 @@ def models(
         sizes = format_bytes(found.disk_bytes), format_bytes(needed)
         rows.append((found.name, found.architecture, *sizes, "yes" if needed <= budget else "no"))
     if rows:
-        _print_table([("NAME", "FAMILY", "ON DISK", "IN MEMORY", "FITS"), *rows])
+        print_table([("NAME", "FAMILY", "ON DISK", "IN MEMORY", "FITS"), *rows])
     else:
         notice("No models are on disk yet. `mlxrt chat` downloads one.")

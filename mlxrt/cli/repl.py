@@ -52,6 +52,8 @@ def _set(conversation: Conversation, text: str) -> None:
             raise InvalidArgument(f"{name!r} is not a setting; they are {', '.join(settings)}")
         value = _parse_setting(word.strip())
         SamplingFlags(**{name: value}).keywords()
+        if name == "reasoning" and value and not conversation.model.info.reasoning:
+            raise InvalidArgument(f"{conversation.model.name} does not reason")
         conversation.options[name] = value
         settings = [name]
     for name in settings:

@@ -1,12 +1,14 @@
 """Where chats and typed input are kept, readable by their owner alone."""
 
+import os
 import re
 import secrets
 import time
+from contextlib import suppress
 from pathlib import Path
 
 from mlxrt.errors import InvalidArgument, StorageError
-from mlxrt.loading.paths import data_dir
+from mlxrt.loading.paths import data_dir, write_atomically
 
 _NAME = re.compile(r"\w[\w .-]{0,59}")
 _FRESH_NAME = re.compile(r"\d{8}-\d{4}-[0-9a-f]{4}")
@@ -65,3 +67,25 @@ def check_free(name: str) -> str:
     if chat_path(name).exists():
         raise StorageError(f"another chat is saved as {name!r}; choose a new name")
     return name
+
+
+def remember_model(name: str, model: str) -> None:
+    """Note which model a chat is with. A folder is noted in full, to be found from anywhere."""
+    folder = Path(os.path.expanduser(model))  # noqa: PTH111  (pathlib's raises on unknown users)
+    content = os.fsencode(folder.resolve() if folder.is_dir() else model)
+    write_atomically(_model_path(name), lambda path: path.write_bytes(content))
+
+
+def model_of(name: str) -> str | None:
+    with suppress(OSError):
+        return os.fsdecode(_model_path(name).read_bytes()).removesuffix("\n") or None
+    return None
+
+
+def delete(name: str) -> None:
+    for path in (chat_path(name), _model_path(name)):
+        path.unlink(missing_ok=True)
+
+
+def _model_path(name: str) -> Path:
+    return chat_path(name).with_suffix(".model-v1")

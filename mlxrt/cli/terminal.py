@@ -2,6 +2,7 @@
 
 import re
 import sys
+from collections.abc import Sequence
 from typing import TextIO
 
 # C0 and C1 controls other than tab and newline, and lone surrogates, which cannot be encoded.
@@ -32,3 +33,11 @@ def notice(message: str) -> None:
 def complain(error: object) -> None:
     """One line on stderr, however many the error has."""
     write(sys.stderr, f"mlxrt: {printable(' '.join(str(error).splitlines()))}\n")
+
+
+def print_table(rows: Sequence[Sequence[str]]) -> None:
+    """Aligned columns that are never cut or wrapped, so a name can be copied."""
+    cells = [[printable(" ".join(cell.splitlines())) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for row in cells:
+        write(sys.stdout, "  ".join(map(str.ljust, row, widths)).rstrip() + "\n")

@@ -10,7 +10,8 @@ import pytest
 import mlxrt
 from mlxrt.cli import main
 from mlxrt.loading import paths
-from tests.cli.support import Terminal, write_thinker
+from tests.cli.support import Terminal
+from tests.server.steering import write_thinker
 
 
 @pytest.fixture(autouse=True)

@@ -1,6 +1,7 @@
-"""An emulated terminal, so that tests see what a person would, and a checkpoint that thinks."""
+"""An emulated terminal, so that tests see what a person would."""
 
-import shutil
+import functools
+import signal
 import time
 
 import pexpect
@@ -24,7 +25,15 @@ class Screen:
 class Terminal(Screen):
     def __init__(self, command):
         super().__init__(100, 30)
-        self.child = pexpect.spawn(command[0], command[1:], dimensions=(30, 100), encoding="utf-8")
+        # A suite run in the background ignores SIGINT, and its children would inherit that.
+        heed_interrupts = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+        self.child = pexpect.spawn(
+            command[0],
+            command[1:],
+            dimensions=(30, 100),
+            encoding="utf-8",
+            preexec_fn=heed_interrupts,
+        )
         self.emulator.write_process_input = self.child.send
 
     @property
@@ -58,14 +67,3 @@ class Terminal(Screen):
         self.child.wait()
         assert self.child.signalstatus is None, self.child.before
         return self.child.exitstatus
-
-
-def write_thinker(checkpoint, folder):
-    """A copy whose template opens a thinking block, unless thinking is off."""
-    shutil.copytree(checkpoint, folder)
-    with (folder / "chat_template.jinja").open("a") as template:
-        template.write(
-            "{%- if add_generation_prompt %}{{ '<think>\\n' }}"
-            "{%- if enable_thinking is false %}{{ '\\n</think>\\n\\n' }}{% endif %}{% endif -%}"
-        )
-    return folder

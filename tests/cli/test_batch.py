@@ -94,3 +94,13 @@ def test_lines_run_together_up_to_a_bound(model, monkeypatch, capsys):
     assert batch.run(model, lines, None, options) == 0
     assert capsys.readouterr().out.count("\n") == 9
     assert max(step.decode_rows for step in model.stats().recent if step.index > before) == 3
+
+
+def test_what_json_cannot_spell(run, checkpoint, model):
+    [token] = model.encode("a")
+    biased = json.dumps({"prompt": "Hi", "logit_bias": {token: 100}})
+    lines = f'{biased}\n{{"prompt": "Hi", "id": NaN}}'.encode()
+    result = run("generate", "-m", checkpoint(), "--batch", "-", "--max-tokens", 3, stdin=lines)
+    records = {each["line"]: each for each in map(json.loads, result.out.splitlines())}
+    assert records[1]["text"] == "aaa"
+    assert "id is nan" in records[2]["error"] and "NaN" not in result.out

@@ -1,6 +1,8 @@
 """The chat's commands and saved files, without a terminal."""
 
+import shutil
 import stat
+from pathlib import Path
 
 import pytest
 
@@ -45,6 +47,22 @@ def test_piped_input_gets_one_plain_answer_and_can_be_continued(run, checkpoint,
     assert list(on_disk(model).values()) == [["one\n/exit", "two", "three"], ["another"]]
 
 
+def test_a_chat_continues_with_its_own_model(run, checkpoint, tmp_path, monkeypatch):
+    flags = ("--temp", 0, "--max-tokens", 4)
+    monkeypatch.chdir(checkpoint().parent)
+    run("chat", "-m", checkpoint().name, *flags, stdin=b"one")
+    monkeypatch.chdir(tmp_path)
+    again = ("chat", "--continue", "--no-save", *flags)
+    remembered = run(*again, stdin=b"two")
+    assert f"Continuing with {checkpoint()};" in remembered.err
+    assert remembered.out == run(*again, "-m", checkpoint(), stdin=b"two").out
+    assert remembered.out != run(*again, "-m", checkpoint(seed=1), stdin=b"two").out
+
+    [note] = saved.chat_path("any").parent.glob("*.model-v1")
+    shutil.copy(Path(__file__).parents[1] / "fixtures/chat.model-v1", note)
+    assert "no folder './the-saved-model'" in run(*again, stdin=b"two").err
+
+
 def test_no_save_writes_nothing(run, checkpoint, home):
     assert run("chat", "-m", checkpoint(), "--no-save", "--max-tokens", 2, stdin=b"Hi").code == 0
     assert not (home / "data").exists()
@@ -62,7 +80,7 @@ def test_files_are_private_and_only_save_writes_kv(model, home):
     enter(conversation, "/save my notes")
     kv_bytes = 20 * model.info.kv_bytes_per_token
     assert small < kv_bytes < (home / "data/chats/my notes.safetensors").stat().st_size
-    assert saved.names() == ["my notes"]
+    assert {path.stem for path in (home / "data/chats").iterdir()} == {"my notes"}
     saved.history_path()
     for path in [home / "data", *(home / "data").rglob("*")]:
         assert stat.S_IMODE(path.stat().st_mode) == (0o700 if path.is_dir() else 0o600), path
@@ -142,6 +160,7 @@ def test_a_failed_retry_keeps_the_old_reply(model):
         ("/set temperature -1", "temperature"),
         ("/set max_tokens 1.5", "max_tokens"),
         ("/set reasoning 3", "on or off"),
+        ("/set reasoning on", "does not reason"),
         ("/image a.png", "cannot see"),
     ],
 )

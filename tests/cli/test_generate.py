@@ -12,6 +12,8 @@ import pytest
 from PIL import Image
 
 from mlxrt.cli.options import parse_size
+from tests.loading.test_hub import REPOSITORY, hub  # noqa: F401
+from tests.loading.test_weights import write_adapter
 
 GREEDY = ("--temp", "0", "--max-tokens", "8")
 SCHEMA = {
@@ -78,6 +80,29 @@ def test_a_draft_model_drafts_and_changes_nothing(generate, checkpoint):
     drafted = generate("Hi", *GREEDY, *flags, terminal=True)
     assert drafted.out == generate("Hi", *GREEDY, "--speculation", "off", terminal=True).out
     assert re.search(r"tok/s · context \d+/4,096 · drafts [1-9]", drafted.err)
+
+
+def test_an_adapter_gives_mlx_lms_reply(generate, checkpoint, tmp_path):
+    adapter = write_adapter(tmp_path / "adapter", mlx_lm.load(str(checkpoint()))[0])
+    reference, tokenizer = mlx_lm.load(str(checkpoint()), adapter_path=adapter)
+    steps = mlx_lm.stream_generate(reference, tokenizer, "Hi", max_tokens=8)
+    expected = tokenizer.decode([step.token for step in steps]).rstrip()
+    assert generate("Hi", "--raw", *GREEDY, "--adapter-path", adapter).out.rstrip() == expected
+    assert generate("Hi", "--raw", *GREEDY).out.rstrip() != expected
+
+
+@pytest.mark.parametrize("command", ["chat", "generate", "doctor", "serve"])
+def test_trouble_with_the_hub_is_one_line_with_its_cure(run, hub, command):  # noqa: F811
+    def complaint(name):
+        result = run(command, "-m", name, *["--port=0"] * (command == "serve"), stdin=b"Hi")
+        assert result.code == 1 and result.err.count("mlxrt: ") == 1
+        return result.err.splitlines()[-1]
+
+    assert "check the spelling" in complaint("acme/typo")
+    hub.gated = True
+    assert "hf auth login" in complaint(REPOSITORY)
+    hub.gated, hub.cut_off = False, "model.safetensors"
+    assert "check the network" in complaint(REPOSITORY)
 
 
 def test_prefixes_are_kept_in_the_cache_folder(generate, tmp_path):
