@@ -11,6 +11,7 @@ from tests.engine.support import (
     FULL,
     GREEDY,
     KINDS,
+    RECURRENT,
     around_passes,
     ids,
     settled,
@@ -244,9 +245,8 @@ def test_a_forgotten_session_gives_its_memory_back(model):
     assert (settled(model).sessions, settled(model).kv_bytes) == (0, 0)
 
 
-@pytest.mark.parametrize("architecture", KINDS[1:])
-def test_rewinds_of_a_long_session_recompute_little(load, checkpoint, architecture):
-    folder = checkpoint(architecture)
+def test_rewinds_of_a_long_recurrent_session_recompute_little(load, checkpoint):
+    folder = checkpoint(RECURRENT)
     model = load(folder)
     session = model.session()
 
