@@ -10,27 +10,38 @@ import numpy as np
 
 import mlxrt
 from mlxrt.forward.packed import PackedModel
-from tests.engine.support import greedy, held_engine, ids, settled
+from tests.engine.support import GREEDY, greedy, held_engine, ids, settled
 
 RANK = int(os.environ.get("MLX_RANK", 0))
-PROMPTS = [ids(seed, length) for seed, length in enumerate([9, 30, 21, 14, 11, 19])]
-COUNTS = [9, 2, 9, 6, 5, 5]
+PROMPTS = [ids(seed, length) for seed, length in enumerate([9, 30, 21])]
+COUNTS = [5, 2, 4]
 
 
 def crowd(model):
-    """Requests that come and go, so that later ones take the slots of earlier ones."""
     with held_engine():
         jobs = zip(PROMPTS, COUNTS, strict=True)
-        streams = [model.stream(prompt, **greedy(count)) for prompt, count in list(jobs)[:4]]
-    streams[1].result()
-    streams += [model.stream(PROMPTS[i], **greedy(COUNTS[i])) for i in (4, 5)]
+        streams = [model.stream(prompt, **greedy(count)) for prompt, count in jobs]
     return [list(stream.result().tokens) for stream in streams]
+
+
+def reseated(model):
+    """The last session takes a slot that came free, so slots and rows differ in order."""
+
+    def decode(*chosen):
+        rows = [sessions[i] for i in chosen]
+        return model.decode([mlxrt.DecodeInput(s, s.pending.token, GREEDY) for s in rows])
+
+    sessions = [model.session() for _ in range(5)]
+    model.prefill({session: ids(seed, 4) for seed, session in enumerate(sessions)})
+    tokens = decode(0, 1, 2, 3)
+    sessions[1].close()
+    return tokens + decode(0, 2, 3, 4) + decode(0, 2, 3, 4)
 
 
 def features(load):
     """The same outcome is expected of a single process."""
     model = load()
-    outcome = {"crowd": crowd(model)}
+    outcome = {"crowd": crowd(model), "reseated": reseated(model)}
     chat = model.chat(system="Count: one two three four", **greedy(3))
     outcome["chat"] = [chat.send(text).text for text in ("one", "two")]
     with tempfile.TemporaryDirectory() as folder:
