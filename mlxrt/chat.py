@@ -214,8 +214,8 @@ def _over(turn: Mapping[str, Any], chat: Mapping[str, Any]) -> Options:
 def _continued(start: Message, rest: Message) -> Message:
     """One message, for the start of a reply that the caller wrote and the rest of it."""
     before, text = start.get("content") or "", rest.get("content") or ""
-    more = text if isinstance(before, str) else [{"type": "text", "text": text}]
-    return {**start, **rest, "content": before + more}
+    whole = before + text if isinstance(before, str) else [*before, {"type": "text", "text": text}]
+    return {**start, **rest, "content": whole}
 
 
 def _turn_starts(messages: list[Message]) -> list[int]:
@@ -238,7 +238,10 @@ def _own(messages: Sequence[Any]) -> list[Message]:
     """A private copy, with images as bytes so that it outlives their files."""
     if not isinstance(messages, list | tuple) or not all(isinstance(m, Mapping) for m in messages):
         raise InvalidArgument("messages must be a list of dicts")
-    return copy.deepcopy(_map_images(messages, to_bytes))
+    try:
+        return copy.deepcopy(_map_images(messages, to_bytes))
+    except TypeError as error:
+        raise InvalidArgument(f"messages must be plain data: {error}") from None
 
 
 def _map_images(messages: Sequence[Any], change: Callable[[Any], object]) -> list[Message]:

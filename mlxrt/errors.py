@@ -4,6 +4,10 @@
 class MlxrtError(Exception):
     """The base of all mlxrt errors."""
 
+    def __reduce__(self) -> tuple[object, ...]:
+        # The default calls the class with the message, which not every `__init__` takes.
+        return Exception.__new__, (type(self), *self.args), vars(self)
+
 
 class InvalidArgument(MlxrtError, ValueError):
     """An argument was refused before any work was done."""

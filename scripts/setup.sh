@@ -4,6 +4,7 @@
 
 root=$(CDPATH='' cd -- "$(dirname -- "${BASH_SOURCE[0]}")/.." && pwd -P)
 venv=$root/.venv
+unset PYTHONDONTWRITEBYTECODE # or every start would compile transformers anew
 
 die() {
     echo "error: $*" >&2
@@ -57,7 +58,7 @@ create_venv() {
 
 install_package() {
     if has uv; then
-        uv pip install --python "$venv/bin/python" --compile-bytecode --editable "$1"
+        uv pip install --python "$venv/bin/python" --editable "$1"
     else
         "$venv/bin/python" -m pip --version >/dev/null 2>&1 || "$venv/bin/python" -m ensurepip
         "$venv/bin/python" -m pip install --disable-pip-version-check --editable "$1"

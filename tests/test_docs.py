@@ -1,21 +1,16 @@
 """The manual's Python examples run, and its links lead somewhere."""
 
+import pickle
 import re
-from pathlib import Path
 
 import pytest
 
 import mlxrt
 from tests import tiny
+from tests.manual import PAGES, examples, run_examples
 
-ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 # These need a server or a vision model, and are run by those rooms' tests.
 RUN_ELSEWHERE = {"clients.md", "images.md"}
-
-
-def examples(page):
-    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
 
 
 @pytest.fixture(scope="module")
@@ -31,9 +26,7 @@ def model():
 )
 def test_examples_run(page, model, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    scope = {"mlxrt": mlxrt, "model": model, "__name__": "example"}
-    for example in examples(page):
-        exec(compile(example, page.name, "exec"), scope)
+    run_examples(page, {"mlxrt": mlxrt, "model": model})
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -48,3 +41,9 @@ def test_links_lead_somewhere(page):
 
 def test_every_public_name_imports():
     assert all(getattr(mlxrt, name).__name__ == name for name in mlxrt.__all__)
+
+
+def test_an_error_can_cross_to_another_process():
+    error = pickle.loads(pickle.dumps(mlxrt.ContextOverflow(5, 4)))
+    assert (type(error), error.tokens, error.limit) == (mlxrt.ContextOverflow, 5, 4)
+    assert str(error) == "prompt is too long: 5 tokens > 4 maximum"

@@ -27,7 +27,6 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: ${{ matrix.python }}
-      - run: python -m pip install uv
       - name: Keep the test models between runs
         uses: actions/cache@v4
         with:

@@ -20,6 +20,7 @@ _SWITCHES = (
     "continue_final_message",
     "image_splitting",
 )
+_WORDS = ("priority", "speculation", "certificate", "reasoning", "tool_choice")
 
 
 @dataclass(frozen=True)
@@ -100,6 +101,8 @@ def checked_tokens(tokens: object, vocab_size: int) -> list[int]:
 def _checked(name: str, value: Any) -> Any:
     if name in _SWITCHES and not isinstance(value, bool):
         raise InvalidArgument(f"{name} must be True or False, not {value!r:.40}")
+    if name in _WORDS and not isinstance(value, str | bool | Mapping):
+        raise InvalidArgument(f"{name} cannot be {value!r:.40}")
     if name == "priority" and value not in PRIORITIES:
         raise InvalidArgument(f"priority must be one of {', '.join(PRIORITIES)}, not {value!r:.40}")
     if name == "max_tokens":

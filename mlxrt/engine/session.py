@@ -167,7 +167,7 @@ def decode(client: Client, inputs: Iterable[DecodeInput]) -> list[int]:
         raise InvalidDecodeBatch("decode takes a list of DecodeInput")
 
     def run(engine: Engine) -> list[int]:
-        settings = {}
+        settings: dict[HeldSession, Sampling] = {}
         for state, row in zip(_states(client, [row.session for row in rows]), rows, strict=True):
             if not state.tokens:
                 raise NoPendingDecode("a session has nothing pending: prefill it first")

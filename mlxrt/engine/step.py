@@ -125,8 +125,9 @@ class Stepper:
         rows, end = {}, 0
         for session, segment in zip(sessions, segments, strict=True):
             rows[session] = range(end, end := end + segment.logits)
-            done = output.logits is not None and session.backlog <= 0 and not segment.tentative
-            session.logits = Logits(output.logits, end - 1) if done else None
+            session.logits = None
+            if output.logits is not None and session.backlog <= 0 and not segment.tentative:
+                session.logits = Logits(output.logits, end - 1)
         return Result(drawn, output.logits, output.taps, rows)
 
     def settle(self) -> None:

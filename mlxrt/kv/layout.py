@@ -62,8 +62,8 @@ class Leaf:
         if self.bits is None:
             return parts[0], parts[1]
         keys, values = (
-            mx.dequantize(*parts[i : i + 3], group_size=self.group_size, bits=self.bits)
-            for i in (0, 3)
+            mx.dequantize(packed, scales, biases, self.group_size, self.bits)
+            for packed, scales, biases in (parts[:3], parts[3:])
         )
         return keys, values
 

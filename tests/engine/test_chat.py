@@ -121,3 +121,10 @@ def test_a_continued_reply_is_one_message(model):
     turn = [{"role": "user", "content": "hello"}, {"role": "assistant", "content": "the"}]
     reply = chat.send(turn, continue_final_message=True)
     assert chat.messages == [turn[0], {"role": "assistant", "content": "the" + reply.text}]
+
+
+def test_a_turn_that_is_not_plain_data_is_refused(model):
+    chat = model.chat()
+    with pytest.raises(mlxrt.InvalidArgument, match="plain data"):
+        chat.send({"role": "user", "content": (word for word in "ab")})
+    assert chat.messages == []

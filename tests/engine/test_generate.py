@@ -5,6 +5,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import mlx.core as mx
+import numpy as np
 import pytest
 
 import mlxrt
@@ -123,6 +124,7 @@ def test_cancellation_takes_effect_within_a_step(model):
         ("a", {"max_tokens": -1}, "max_tokens"),
         ("a", {"stop": [None]}, "stop"),
         ("a", {"priority": "urgent"}, "priority"),
+        ("a", {"tool_choice": np.array(["auto", "none"])}, "tool_choice"),
         ("a", {"logprobs": 21}, "logprobs"),
         ("a", {"ignore_eos": "no"}, "ignore_eos"),
         ("a", {"temprature": 1}, "did you mean temperature"),

@@ -1,0 +1,21 @@
+"""The manual's pages, and a way to run their Python examples."""
+
+import re
+from pathlib import Path
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def examples(page):
+    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
+
+
+def run_examples(page, given=(), replacing=()):
+    """Run them in order in one scope, which is returned. `replacing` maps old text to new."""
+    scope = dict(given, __name__="example")
+    for example in examples(page):
+        for old, new in dict(replacing).items():
+            example = example.replace(old, new)
+        exec(compile(example, page.name, "exec"), scope)
+    return scope
