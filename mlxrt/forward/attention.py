@@ -8,9 +8,12 @@ import mlx.core as mx
 from mlxrt.forward.groups import MaskValue
 from mlxrt.forward.standins import Handle, Mask
 from mlxrt.kv.layout import Leaf
+from mlxrt.loading import device
 
 # For longer runs, dequantising and the fused kernel beat building every score.
 _LONGEST_QUANTISED_QUERY = 16
+# The CPU has no fused kernel, and computes even the scores that a causal mask hides.
+_CPU_QUERY_BLOCK = 64
 
 
 def attend(
@@ -31,12 +34,29 @@ def attend(
         own = group.take(queries, 2)
         if leaf.bits is not None and group.length <= _LONGEST_QUANTISED_QUERY:
             output = _quantised(own * scale, parts, leaf, group.mask(leaf, window, True), sinks)
+        elif group.length > _CPU_QUERY_BLOCK and _is_causal_on_cpu(group.mask(leaf, window)):
+            output = _in_blocks(own, *leaf.decode(parts), scale=scale, sinks=sinks)
         else:
             output = mx.fast.scaled_dot_product_attention(
                 own, *leaf.decode(parts), scale=scale, mask=group.mask(leaf, window), sinks=sinks
             )
         outputs.append(group.give(output, 2))
     return outputs[0] if len(outputs) == 1 else mx.concatenate(outputs)
+
+
+def _is_causal_on_cpu(mask: MaskValue) -> bool:
+    return isinstance(mask, str) and device.is_cpu()
+
+
+def _in_blocks(queries: mx.array, keys: mx.array, values: mx.array, **how: Any) -> mx.array:
+    """Causal attention, in which each block of queries gets only the keys that it can see."""
+    earlier, outputs = keys.shape[2] - queries.shape[2], []
+    for start in range(0, queries.shape[2], _CPU_QUERY_BLOCK):
+        end = start + _CPU_QUERY_BLOCK
+        seen = (x[:, :, : earlier + end] for x in (keys, values))
+        own = queries[:, :, start:end]
+        outputs.append(mx.fast.scaled_dot_product_attention(own, *seen, mask="causal", **how))
+    return mx.concatenate(outputs, axis=2)
 
 
 def _quantised(

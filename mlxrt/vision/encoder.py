@@ -36,7 +36,12 @@ class Encoder:
         lead = [model.config.vision_start_token_id] if self._axes else []
         rows = slice(len(lead) + image.start, len(lead) + image.end)
         inputs = {name: self._array(value) for name, value in image.inputs.items()}
-        found = model.get_input_embeddings(mx.array([lead + image.tokens]), **inputs)
+        try:
+            found = model.get_input_embeddings(mx.array([lead + image.tokens]), **inputs)
+        except ValueError as error:  # A processor may pass a shape that its tower cannot take.
+            raise ImageError(
+                f"{self._source.name} cannot take this image ({files.one_line(error)})"
+            ) from error
         embeddings = found.inputs_embeds[0, rows].astype(self._dtype)
         if self._family.prescaled:
             embeddings = embeddings / model.language_model.model.embed_scale

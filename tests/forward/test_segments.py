@@ -35,6 +35,14 @@ def run_in_chunks(packed, ends, spans):
     return np.concatenate(rows), logits[0], cache
 
 
+@pytest.mark.parametrize("architecture", ["llama", "gpt_oss"])
+def test_chunks_of_several_query_blocks_give_every_rows_logits(architecture):
+    model, packed = packed_model(architecture)
+    cache, tokens = packed.store.new(), list(range(10, 310))
+    rows = [feed(packed, {cache: part}, logits=len(part)) for part in (tokens[:129], tokens[129:])]
+    assert distance(np.concatenate(rows), cache_free(model, tokens)) < 1e-4
+
+
 def test_a_tree_gives_each_branch_its_own_logits_and_any_path_can_be_kept():
     model, packed = packed_model()
     cache, other = packed.store.new(), packed.store.new()

@@ -178,6 +178,8 @@ def test_odd_shapes_are_seen_or_refused_clearly(sighted, tiled):
             assert ask(qwen, *size).usage.prompt_tokens and ask(tiled, *size).usage.prompt_tokens
         with pytest.raises(ImageError, match="cannot take an image of 1 x 900"):
             ask(qwen, 1, 900)
+    with mlxrt.load(sighted("lfm2_vl")) as lfm2, pytest.raises(ImageError, match="cannot take"):
+        ask(lfm2, 2, 500)
 
 
 def test_bad_images_are_refused_before_any_is_decoded(tiled, work):
