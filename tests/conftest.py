@@ -1,5 +1,7 @@
 """Fixtures for every test."""
 
+import contextlib
+import gc
 import os
 import tempfile
 
@@ -9,11 +11,22 @@ import pytest
 _home = tempfile.TemporaryDirectory(prefix="mlxrt-test-")
 os.environ["MLXRT_HOME"] = _home.name
 
+# Tiny models wake MLX's worker thread for every op. Under this Linux policy it waits its turn,
+# instead of preempting the thread that feeds it, which saves a fifth of the suite's time.
+with contextlib.suppress(AttributeError, OSError):
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
 from mlxrt.loading import blas  # noqa: E402
 
 blas.bind()  # Before anything imports MLX.
 
 from tests import tiny  # noqa: E402
+
+
+def pytest_collection_finish():
+    """Closing a model collects garbage, which need not scan every library and test each time."""
+    gc.collect()
+    gc.freeze()
 
 
 def pytest_unconfigure():

@@ -1,17 +1,15 @@
-import gc
-
+import mlx.core as mx
 import pytest
 
 from mlxrt.bench.rig import Rig
 
 
 @pytest.fixture(scope="module", autouse=True)
-def quick_collections():
-    """Every run collects garbage, and scanning all that is imported would take most of the time."""
-    gc.collect()
-    gc.freeze()
+def uncompiled():
+    """The C++ compiler would spend ten seconds on mlx-lm's samplers."""
+    mx.disable_compile()
     yield
-    gc.unfreeze()
+    mx.enable_compile()
 
 
 @pytest.fixture(scope="session")
