@@ -171,9 +171,7 @@ class Client:
                 self.engine.submit(spec, mailbox)
             except ModelClosed as error:
                 mailbox.put(error)
-            except (
-                Exception
-            ) as error:  # as from a host sampler's identity; nobody else would answer
+            except Exception as error:  # nobody else would answer
                 mailbox.put(GenerationError(f"the request could not start: {error!r:.300}"))
 
     def _cancel(self, mailbox: Mailbox) -> None:
