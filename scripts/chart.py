@@ -1,4 +1,4 @@
-"""Draw the ratios of a benchmark: `python scripts/chart.py bench.json > bench.svg`."""
+"""Draw the ratios of benchmarks: `python scripts/chart.py bench.json [more.json] > bench.svg`."""
 
 import argparse
 import json
@@ -22,8 +22,7 @@ text { fill: var(--ink) } .dim { fill: var(--dim) } .paper { fill: var(--paper) 
 """  # noqa: E501
 
 
-def chart(report: dict[str, Any]) -> str:
-    rows, machine = report["results"], report["machine"]
+def chart(title: str, rows: list[dict[str, Any]]) -> str:
     ends = [math.log2(end) for row in rows for end in row["spread"]]
     low, high = min(math.floor(min(ends)), -1), max(math.ceil(max(ends)), 1)
 
@@ -31,9 +30,9 @@ def chart(report: dict[str, Any]) -> str:
         return round(LEFT + (RIGHT - LEFT) * (math.log2(ratio) - low) / (high - low), 1)
 
     bottom = TOP + ROW * len(rows)
-    title = f"{report['model']}, {report['dtype']}, on {machine['device']} ({machine['backend']})"
+    runs = " or ".join(map(str, sorted({len(row["subject_samples"]) for row in rows})))
     legend = (
-        f"Above 1 is better for mlxrt. Bars are medians of {report['runs']} paired runs, "
+        f"Above 1 is better for mlxrt. Bars are medians of {runs} paired runs, "
         "whiskers their range. Log scale."
     )
     parts = [
@@ -50,6 +49,11 @@ def chart(report: dict[str, Any]) -> str:
     for index, row in enumerate(rows):
         parts += _bar(row, TOP + ROW * index + ROW // 2, place)
     return "\n".join([*parts, "</svg>\n"])
+
+
+def _title(report: dict[str, Any]) -> str:
+    machine = report["machine"]
+    return f"{report['model']}, {report['dtype']}, on {machine['device']} ({machine['backend']})"
 
 
 def _bar(row: dict[str, Any], y: int, place: Callable[[float], float]) -> Iterator[str]:
@@ -69,12 +73,17 @@ def _text(x: float, y: float, text: str, attributes: str) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("report", type=argparse.FileType(), help="from `mlxrt bench --json`, or -")
+    parser.add_argument(
+        "reports", nargs="+", type=argparse.FileType(), help="from `mlxrt bench --json`, or -"
+    )
     try:
-        report = json.load(parser.parse_args().report)
-        if report["format"] != 1 or not report["results"]:
+        reports = [json.load(file) for file in parser.parse_args().reports]
+        if any(report["format"] != 1 or not report["results"] for report in reports):
             raise ValueError("it must be of format 1, and hold results")
-        sys.stdout.buffer.write(chart(report).encode())
+        if len(titles := sorted(set(map(_title, reports)))) > 1:
+            parser.error(f"one chart shows one model on one device, not {' and '.join(titles)}")
+        rows = [row for report in reports for row in report["results"]]
+        sys.stdout.buffer.write(chart(titles[0], rows).encode())
     except (ValueError, LookupError, TypeError) as error:
         parser.error(f"this is not a report from `mlxrt bench --json`: {error}")
 

@@ -76,9 +76,18 @@ def _speculation(rig: Rig) -> Sides:
 
 def _draft_model(rig: Rig) -> Sides:
     assert rig.draft
-    ours, peer = rig.ours("draft-model", draft_model=rig.draft.path), rig.peer()
-    drafting = partial(peer.stream, draft=rig.module(rig.draft))
-    return {"mlxrt": ours.streams, "mlx-lm": peer.stream, "mlx-lm, same draft model": drafting}
+    ours, peer = rig.ours("auto", draft_model=rig.draft.path), rig.peer()
+
+    def always(run: Run) -> None:
+        run.jobs = [replace(job, options={"speculation": "draft-model"}) for job in run.jobs]
+        ours.streams(run)
+
+    return {
+        "mlxrt": ours.streams,
+        "mlx-lm": peer.stream,
+        "mlx-lm, same draft model": partial(peer.stream, draft=rig.module(rig.draft)),
+        "mlxrt, always drafting": always,
+    }
 
 
 def _overlap(rig: Rig) -> Sides:

@@ -27,8 +27,8 @@ def bench(capsys):
     return run
 
 
-def chart(text):
-    command = [sys.executable, ROOT / "scripts/chart.py", "-"]
+def chart(text, *files):
+    command = [sys.executable, ROOT / "scripts/chart.py", "-", *files]
     return subprocess.run(command, input=text, capture_output=True, text=True)
 
 
@@ -107,6 +107,14 @@ def test_the_chart_draws_ratios_on_a_log_scale():
     assert four_times == (twice[0], 2 * twice[1])
     assert half == (twice[0] - twice[1], twice[1])
     assert "<b> & co" in "".join(svg.itertext())
+
+
+def test_the_chart_joins_reports_of_one_model_only():
+    report = json.loads(SAVED.read_text())
+    svg = ElementTree.fromstring(chart(json.dumps(report), SAVED).stdout)
+    assert len(svg.findall("{*}rect")[1:]) == 2 * len(report["results"])
+    refused = chart(json.dumps(report | {"model": "another"}), SAVED)
+    assert refused.returncode == 2 and "one model on one device" in refused.stderr
 
 
 @pytest.mark.parametrize("text", ["", "[]", '{"format": 2}', '{"format": 1, "results": []}'])

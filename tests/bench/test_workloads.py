@@ -50,7 +50,8 @@ def test_the_sides_do_the_same_work(rig, name):
     if name not in REUSING | OTHER_PROCESSES:
         assert not any(trace.cached for trace in ours)
     if name == "draft-model":
-        assert 0 < rows[0]["accepted"] <= rows[0]["proposed"]
+        (forced,) = traces(runs["mlxrt, always drafting"])
+        assert 0 < forced.accepted <= forced.proposed
 
 
 def test_growth_compares_late_steps_with_early_ones(rig):
