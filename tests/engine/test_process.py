@@ -20,6 +20,7 @@ import mlxrt
 model = mlxrt.load(sys.argv[1], cache_dir=sys.argv[2], progress=False)
 endless = {"ignore_eos": True, "speculation": "off"}
 
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits SIG_IGN
 threading.Timer(0.05, os.kill, [os.getpid(), signal.SIGINT]).start()
 try:
     model.generate([5, 6], **endless)

@@ -70,7 +70,7 @@ def give_key(page, key):
 def blank(browser, address):
     """A page that fails its test on a script error, a policy violation or an outside request."""
     page, faults = browser.new_page(), []
-    page.on("pageerror", faults.append)
+    page.on("pageerror", lambda event: faults.append(event))
     page.on("console", lambda log: "Policy" in log.text and faults.append(log.text))
     page.on("request", lambda sent: sent.url.startswith(address) or faults.append(sent.url))
     yield page
