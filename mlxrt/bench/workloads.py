@@ -60,13 +60,18 @@ def _steps(rig: Rig) -> Sides:
     return {"mlxrt": rig.ours(prefill_chunk=_PEER_CHUNK).steps, "mlx-lm": rig.peer().steps}
 
 
+def _with_options(side: Side, **options: str) -> Side:
+    """`side`, with these options in place of each job's own."""
+
+    def changed(run: Run) -> None:
+        run.jobs = [replace(job, options=options) for job in run.jobs]
+        side(run)
+
+    return changed
+
+
 def _schema(rig: Rig) -> Sides:
-    free = rig.ours()
-
-    def unconstrained(run: Run) -> None:
-        run.jobs = [replace(job, options={}) for job in run.jobs]
-        free.streams(run)
-
+    unconstrained = _with_options(rig.ours().streams)
     return {"schema": rig.ours().streams, "unconstrained": unconstrained}
 
 
@@ -77,16 +82,11 @@ def _speculation(rig: Rig) -> Sides:
 def _draft_model(rig: Rig) -> Sides:
     assert rig.draft
     ours, peer = rig.ours("auto", draft_model=rig.draft.path), rig.peer()
-
-    def always(run: Run) -> None:
-        run.jobs = [replace(job, options={"speculation": "draft-model"}) for job in run.jobs]
-        ours.streams(run)
-
     return {
         "mlxrt": ours.streams,
         "mlx-lm": peer.stream,
         "mlx-lm, same draft model": partial(peer.stream, draft=rig.module(rig.draft)),
-        "mlxrt, always drafting": always,
+        "mlxrt, always drafting": _with_options(ours.streams, speculation="draft-model"),
     }
 
 

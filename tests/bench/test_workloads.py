@@ -50,8 +50,10 @@ def test_the_sides_do_the_same_work(rig, name):
     if name not in REUSING | OTHER_PROCESSES:
         assert not any(trace.cached for trace in ours)
     if name == "draft-model":
-        (forced,) = traces(runs["mlxrt, always drafting"])
-        assert 0 < forced.accepted <= forced.proposed
+        # Whether `auto` drafts depends on timings, so the forced side is the subject here.
+        forced = {label: [runs[label]] for label in ("mlxrt, always drafting", "mlx-lm")}
+        (row,) = measure.rows(WORKLOADS[name], forced)
+        assert 0 < row["accepted"] <= row["proposed"]
 
 
 def test_growth_compares_late_steps_with_early_ones(rig):
