@@ -23,15 +23,15 @@ from mlxrt.errors import (
 from mlxrt.loading import blas as _blas
 
 if TYPE_CHECKING:
+    from mlxrt.api.reply import Chunk, Reply
+    from mlxrt.api.stream import Stream
     from mlxrt.chat import Chat
-    from mlxrt.engine.budget import MemoryBudget
-    from mlxrt.engine.reply import Chunk, Reply
-    from mlxrt.engine.session import DecodeInput, Session
-    from mlxrt.engine.spans import Span
-    from mlxrt.engine.stream import Stream
+    from mlxrt.local.spans import Span
+    from mlxrt.memory.budget import MemoryBudget
     from mlxrt.model import Model, load
     from mlxrt.sampling.host import Mirostat
     from mlxrt.sampling.settings import Sampling
+    from mlxrt.session import DecodeInput, Session
     from mlxrt.speculation.certificate import Certificate, Exactness
     from mlxrt.speculation.strategy import DraftRow, Strategy
     from mlxrt.text.types import ToolCall
@@ -39,11 +39,11 @@ if TYPE_CHECKING:
 # Imported on first use, so that `mlxrt --help` does not wait for MLX and transformers.
 _LAZY = {
     "chat": ["Chat"],
-    "engine.budget": ["MemoryBudget"],
-    "engine.reply": ["Chunk", "Reply"],
-    "engine.session": ["DecodeInput", "Session"],
-    "engine.spans": ["Span"],
-    "engine.stream": ["Stream"],
+    "memory.budget": ["MemoryBudget"],
+    "api.reply": ["Chunk", "Reply"],
+    "session": ["DecodeInput", "Session"],
+    "local.spans": ["Span"],
+    "api.stream": ["Stream"],
     "model": ["Model", "load"],
     "sampling.host": ["Mirostat"],
     "sampling.settings": ["Sampling"],

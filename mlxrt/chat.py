@@ -11,16 +11,16 @@ from typing import Any
 
 import numpy as np
 
-from mlxrt.engine import saving
-from mlxrt.engine.client import Client, with_images
-from mlxrt.engine.options import Options, checked_path
-from mlxrt.engine.reply import Reply
+from mlxrt.api.options import Options, checked_path
+from mlxrt.api.reply import Reply
+from mlxrt.api.stream import Mailbox, Stream
 from mlxrt.engine.spec import RequestSpec
-from mlxrt.engine.state import prefix_keys
-from mlxrt.engine.stream import Mailbox, Stream
 from mlxrt.errors import ContextOverflow, InvalidArgument, OutOfMemory
 from mlxrt.kv.files import Contents, StoredFile
 from mlxrt.kv.prefix import Keys
+from mlxrt.local import saving
+from mlxrt.local.backend import LocalBackend, with_images
+from mlxrt.memory.sequence import prefix_keys
 from mlxrt.vision.images import to_bytes
 
 Message = dict[str, Any]
@@ -42,7 +42,7 @@ class Chat:
 
     def __init__(
         self,
-        client: Client,
+        client: LocalBackend,
         system: str | None,
         messages: Sequence[Mapping[str, Any]],
         options: Mapping[str, Any],
@@ -130,7 +130,7 @@ class Chat:
         contents.write(checked_path(path), "chat")
 
     @classmethod
-    def _load(cls, client: Client, path: Path, options: Mapping[str, Any]) -> "Chat":
+    def _load(cls, client: LocalBackend, path: Path, options: Mapping[str, Any]) -> "Chat":
         file = StoredFile(path, "chat")
         messages = _map_images(file.record["messages"], lambda name: file.tensor(name).tobytes())
         chat = cls(client, None, messages, options)

@@ -7,20 +7,21 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
+from mlxrt import session
+from mlxrt.api.options import Options, checked_count, checked_path, checked_tokens
+from mlxrt.api.reply import Reply
+from mlxrt.api.stats import Stats
+from mlxrt.api.stream import Stream
 from mlxrt.chat import Chat
-from mlxrt.engine import saving, session
-from mlxrt.engine.budget import MemoryBudget
-from mlxrt.engine.build import ModelInfo, build
-from mlxrt.engine.client import Client, PromptLike
-from mlxrt.engine.load_options import LoadOptions
-from mlxrt.engine.options import Options, checked_count, checked_path, checked_tokens
-from mlxrt.engine.reply import Reply
-from mlxrt.engine.session import DecodeInput, Session
-from mlxrt.engine.spans import Span
-from mlxrt.engine.stats import Stats
-from mlxrt.engine.stream import Stream
 from mlxrt.errors import InvalidArgument
+from mlxrt.local import saving
+from mlxrt.local.backend import LocalBackend, PromptLike
+from mlxrt.local.build import ModelInfo, build
+from mlxrt.local.load_options import LoadOptions
+from mlxrt.local.spans import Span
+from mlxrt.memory.budget import MemoryBudget
 from mlxrt.sampling.settings import Sampling
+from mlxrt.session import DecodeInput, Session
 from mlxrt.speculation.strategy import Strategy
 
 
@@ -53,7 +54,7 @@ def load(
 class Model:
     """A loaded model. Any thread may use it, and all of them share its forward passes."""
 
-    def __init__(self, client: Client, name: str, info: ModelInfo) -> None:
+    def __init__(self, client: LocalBackend, name: str, info: ModelInfo) -> None:
         self.name = name
         self.info = info
         self._client = client

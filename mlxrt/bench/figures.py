@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from statistics import fmean, median_low
 
-from mlxrt.bench.jobs import Run, Step
+from mlxrt.bench.jobs import Round, Run
 
 
 @dataclass(frozen=True)
@@ -55,12 +55,12 @@ def _longest_pause(run: Run) -> float:
     return max(times[index] - times[index - 1] for index in range(1, len(times)))
 
 
-def _full_steps(run: Run) -> list[Step]:
+def _full_steps(run: Run) -> list[Round]:
     """Steps with every row decoding. Those at either end also begin or finish requests."""
     return [step for step in run.steps if step.tokens == len(run.jobs)][2:-2]
 
 
-def _milliseconds(steps: list[Step]) -> float:
+def _milliseconds(steps: list[Round]) -> float:
     return 1000 * fmean(step.seconds for step in steps)
 
 

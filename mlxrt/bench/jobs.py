@@ -7,7 +7,7 @@ from typing import Any
 
 
 @dataclass(frozen=True)
-class Job:
+class BenchRequest:
     """A request for exactly `count` tokens, greedy unless `options` say otherwise."""
 
     prompt: list[Any]  # token ids; messages where a server may get it
@@ -36,7 +36,7 @@ class Trace:
 
 
 @dataclass
-class Step:
+class Round:
     """What the driving thread did between two rounds of tokens."""
 
     tokens: int
@@ -47,13 +47,13 @@ class Step:
 class Run:
     """One side's pass over the jobs."""
 
-    def __init__(self, jobs: Sequence[Job]) -> None:
+    def __init__(self, jobs: Sequence[BenchRequest]) -> None:
         self.jobs = jobs
         self.traces: dict[int, Trace] = {}
-        self.steps: list[Step] = []
+        self.steps: list[Round] = []
         self._unsent = list(range(len(jobs)))
 
-    def due(self) -> Iterator[tuple[Job, Trace]]:
+    def due(self) -> Iterator[tuple[BenchRequest, Trace]]:
         """The jobs to send now. Arrivals follow tokens, not the clock, so any machine suits."""
         for index in list(self._unsent):
             job = self.jobs[index]

@@ -10,7 +10,7 @@ from typing import Any
 import psutil
 
 from mlxrt.bench.figures import Figure
-from mlxrt.bench.jobs import Job, Run, Side
+from mlxrt.bench.jobs import BenchRequest, Run, Side
 from mlxrt.bench.rig import Rig
 from mlxrt.bench.workloads import Workload
 from mlxrt.errors import GenerationError
@@ -50,7 +50,7 @@ def compare(rig: Rig, workload: Workload, runs: int, say: Progress) -> list[dict
     return list(rows(workload, done))
 
 
-def perform(label: str, side: Side, jobs: Sequence[Job]) -> Run:
+def perform(label: str, side: Side, jobs: Sequence[BenchRequest]) -> Run:
     side(run := Run(jobs))
     if (produced := run.produced()) != (wanted := sum(job.count for job in jobs)):
         raise GenerationError(f"{label} produced {produced} tokens, not {wanted}")

@@ -3,9 +3,9 @@
 import asyncio
 from typing import Any
 
-from mlxrt.bench.jobs import Job, Run, Trace
+from mlxrt.api.stream import Stream
+from mlxrt.bench.jobs import BenchRequest, Run, Trace
 from mlxrt.bench.probe import watching
-from mlxrt.engine.stream import Stream
 from mlxrt.model import Model
 
 
@@ -57,7 +57,7 @@ class Ours:
         self._model.session().close()
 
 
-def _options(job: Job) -> dict[str, Any]:
+def _options(job: BenchRequest) -> dict[str, Any]:
     # A checkpoint's generation config may turn on stages that mlx-lm would not run.
     plain = {"temperature": 0, "top_k": 0, "top_p": 1, "min_p": 0, "repetition_penalty": 1}
     return {**plain, "max_tokens": job.count, "ignore_eos": True, **job.options}

@@ -15,7 +15,7 @@ from mlx_lm.generate import (
 from mlx_lm.models.cache import LRUPromptCache
 from mlx_lm.sample_utils import make_sampler
 
-from mlxrt.bench.jobs import Job, Run, Trace
+from mlxrt.bench.jobs import BenchRequest, Run, Trace
 from mlxrt.bench.probe import watching
 from mlxrt.loading.weights import Module
 
@@ -47,7 +47,7 @@ class Peer:
     def batch(self, run: Run, *, cached: bool = False, **settings: int) -> None:
         """`BatchGenerator`; if `cached`, with the prompt cache that mlx_lm.server keeps."""
         cache = LRUPromptCache() if cached else None
-        active: dict[int, tuple[Job, Trace]] = {}
+        active: dict[int, tuple[BenchRequest, Trace]] = {}
         with self._own_limits(), closing(BatchGenerator(self._module, **settings)) as generator:
             while True:
                 for job, trace in run.due():
@@ -91,7 +91,7 @@ class Peer:
             mx.set_cache_limit(ours)
 
 
-def _insert(generator: Any, cache: Any, job: Job, trace: Trace) -> int:
+def _insert(generator: Any, cache: Any, job: BenchRequest, trace: Trace) -> int:
     prompt, state, sampler = trace.prompt, None, None
     if cache is not None:
         state, rest = cache.fetch_nearest_cache(_MODEL_KEY, prompt)
@@ -110,7 +110,11 @@ def _insert(generator: Any, cache: Any, job: Job, trace: Trace) -> int:
 
 
 def _remember(
-    generator: Any, cache: Any, active: dict[int, tuple[Job, Trace]], prefilled: Any, generated: Any
+    generator: Any,
+    cache: Any,
+    active: dict[int, tuple[BenchRequest, Trace]],
+    prefilled: Any,
+    generated: Any,
 ) -> None:
     """Keep the state after each system prompt, user turn and reply."""
     ended = [each.uid for each in prefilled if each.end_of_segment and not each.end_of_prompt]

@@ -12,7 +12,7 @@ from unittest.mock import patch
 import mlx.core as mx
 from mlx.utils import tree_flatten
 
-from mlxrt.bench.jobs import Run, Step
+from mlxrt.bench.jobs import Round, Run
 
 
 def count_ops(*trees: Any) -> int:
@@ -29,14 +29,14 @@ def watching(run: Run, produced: Callable[[], int]) -> Iterator[None]:
 
     The wrapper runs on whichever thread drives the model, so it reads that thread's CPU clock.
     """
-    marks: list[Step] = []  # `tokens` and `seconds` are running totals here
+    marks: list[Round] = []  # `tokens` and `seconds` are running totals here
     own_time = 0.0
 
     def watch(evaluate: Callable[..., None], *trees: Any) -> None:
         nonlocal own_time
         now, tokens = time.thread_time(), produced()
         if not marks or marks[-1].tokens != tokens:
-            marks.append(Step(tokens, 0, now - own_time))
+            marks.append(Round(tokens, 0, now - own_time))
         marks[-1].ops += count_ops(*trees)
         own_time += time.thread_time() - now
         evaluate(*trees)
@@ -44,5 +44,5 @@ def watching(run: Run, produced: Callable[[], int]) -> Iterator[None]:
     with patch.multiple(mx, eval=partial(watch, mx.eval), async_eval=partial(watch, mx.async_eval)):
         yield
     run.steps = [
-        Step(b.tokens - a.tokens, a.ops, b.seconds - a.seconds) for a, b in pairwise(marks)
+        Round(b.tokens - a.tokens, a.ops, b.seconds - a.seconds) for a, b in pairwise(marks)
     ]

@@ -4,7 +4,7 @@ import random
 from itertools import count
 from typing import Any
 
-from mlxrt.bench.jobs import Job
+from mlxrt.bench.jobs import BenchRequest
 
 _TOPICS = (
     *("lighthouses", "tea", "the bicycle", "glass", "maps", "beekeeping", "bridges", "paper"),
@@ -48,69 +48,77 @@ class Prompts:
         first = next(self._serial) % self._tokenizer.vocab_size
         return [first, *self._random.choices(self._words, k=length - 1)]
 
-    def even(self, rows: int, count: int, length: int = 8) -> list[Job]:
-        return [Job(self.ids(length), count) for _ in range(rows)]
+    def even(self, rows: int, count: int, length: int = 8) -> list[BenchRequest]:
+        return [BenchRequest(self.ids(length), count) for _ in range(rows)]
 
-    def sampled(self) -> list[Job]:
-        return [Job(self.ids(8), 40, _sampling(row)) for row in range(8)]
+    def sampled(self) -> list[BenchRequest]:
+        return [BenchRequest(self.ids(8), 40, _sampling(row)) for row in range(8)]
 
-    def survivor(self) -> list[Job]:
+    def survivor(self) -> list[BenchRequest]:
         return self.even(1, 64) + self.even(31, 8)
 
-    def ragged(self) -> list[Job]:
-        return [Job(self.ids(length), 16) for length in (16, 32, 48, 64, 128, 256, 384, 768)]
+    def ragged(self) -> list[BenchRequest]:
+        return [
+            BenchRequest(self.ids(length), 16) for length in (16, 32, 48, 64, 128, 256, 384, 768)
+        ]
 
-    def shared_prefix(self) -> list[Job]:
+    def shared_prefix(self) -> list[BenchRequest]:
         system = self.ids(400)
-        return [Job(system + self.ids(16), 16, system=len(system)) for _ in range(8)]
+        return [BenchRequest(system + self.ids(16), 16, system=len(system)) for _ in range(8)]
 
-    def busy(self) -> list[Job]:
+    def busy(self) -> list[BenchRequest]:
         """A stream, which four long prompts interrupt, with a short one right behind them."""
-        arrivals = [Job(self.ids(length), 4, after=(0, 4)) for length in (450, 450, 450, 450, 24)]
+        arrivals = [
+            BenchRequest(self.ids(length), 4, after=(0, 4)) for length in (450, 450, 450, 450, 24)
+        ]
         return self.even(1, 64) + arrivals
 
-    def agents(self) -> list[Job]:
+    def agents(self) -> list[BenchRequest]:
         """Each conversation starts part of the way through the first reply of the one before."""
-        system, jobs = self.ids(256), list[Job]()
+        system, jobs = self.ids(256), list[BenchRequest]()
         for index in range(16):
             turn, reply = self.ids((24, 64, 40)[index % 3]), (16, 24, 12, 20, 16)[index % 5]
             if index % 4:
                 after = index - 1, jobs[-1].count
-                jobs.append(Job(turn, reply, after=after, continues=True, system=len(system)))
+                jobs.append(
+                    BenchRequest(turn, reply, after=after, continues=True, system=len(system))
+                )
             else:
                 start = (index - 4, 8) if index else None
-                jobs.append(Job(system + turn, reply, after=start, system=len(system)))
+                jobs.append(BenchRequest(system + turn, reply, after=start, system=len(system)))
         return jobs
 
-    def prose(self, rows: int, count: int) -> list[Job]:
-        return [Job(self._chat(self._essay()), count) for _ in range(rows)]
+    def prose(self, rows: int, count: int) -> list[BenchRequest]:
+        return [BenchRequest(self._chat(self._essay()), count) for _ in range(rows)]
 
-    def edit(self) -> list[Job]:
+    def edit(self) -> list[BenchRequest]:
         """The reply is begun as far as its first change, and gets the tokens to close its fence."""
         task = "Rename `minimum` to `limit` in this function. Change nothing else."
         request = f"{next(self._serial)}. {task}\n\n```python\n{_FUNCTION}"
         start, change, rest = _FUNCTION.replace("minimum", "limit").partition("limit):")
         prompt = self._chat(request) + self._encode(f"```python\n{start}{change}")
-        return [Job(prompt, len(self._encode(rest)))]
+        return [BenchRequest(prompt, len(self._encode(rest)))]
 
-    def extraction(self) -> list[Job]:
+    def extraction(self) -> list[BenchRequest]:
         columns = (self._random.sample(each, len(each)) for each in (_NAMES, _TRADES, _CITIES))
         text = " ".join(
             f"{name}, {self._random.randint(20, 70)}, works as a {trade} in {city}."
             for name, trade, city in zip(*columns, strict=True)
         )
         request = f"{text}\n\nList these people as JSON, with name, age, city and occupation."
-        return [Job(self._chat(request), 64, {"schema": PEOPLE})]
+        return [BenchRequest(self._chat(request), 64, {"schema": PEOPLE})]
 
-    def records(self) -> list[Job]:
+    def records(self) -> list[BenchRequest]:
         requests = (f"List six people who like {self._topic()}, as JSON." for _ in range(8))
-        return [Job(self._chat(request), 40, {"schema": PEOPLE}) for request in requests]
+        return [BenchRequest(self._chat(request), 40, {"schema": PEOPLE}) for request in requests]
 
-    def chats(self, rows: int = 8, count: int = 32, *, seeded: bool = False) -> list[Job]:
+    def chats(self, rows: int = 8, count: int = 32, *, seeded: bool = False) -> list[BenchRequest]:
         """Messages for servers. Not all can ignore the end token, so a bias keeps it undrawn."""
         bias = {"logit_bias": dict.fromkeys(self._tokenizer.eos_token_ids, -100)}
         return [
-            Job(self._messages(self._essay()), count, (bias | _sampling(row)) if seeded else {})
+            BenchRequest(
+                self._messages(self._essay()), count, (bias | _sampling(row)) if seeded else {}
+            )
             for row in range(rows)
         ]
 

@@ -13,7 +13,7 @@ from http.client import HTTPConnection, HTTPException, HTTPResponse, HTTPSConnec
 from typing import IO, Any
 from urllib.parse import urlsplit
 
-from mlxrt.bench.jobs import Job, Run, Trace
+from mlxrt.bench.jobs import BenchRequest, Run, Trace
 from mlxrt.errors import GenerationError, InvalidArgument
 
 _PATIENCE = 600  # seconds
@@ -43,7 +43,7 @@ class Server:
             return True
         return False
 
-    def _read(self, job: Job, trace: Trace) -> None:
+    def _read(self, job: BenchRequest, trace: Trace) -> None:
         body = {"model": self.model, "messages": trace.prompt, "max_tokens": job.count}
         body |= {"temperature": 0, "stream": True, "stream_options": {"include_usage": True}}
         # Servers differ in what they sample with by default, so the common stages are named.

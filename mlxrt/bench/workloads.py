@@ -15,7 +15,7 @@ from mlxrt.bench.figures import (
     TOTAL,
     Figure,
 )
-from mlxrt.bench.jobs import Job, Run, Side
+from mlxrt.bench.jobs import BenchRequest, Run, Side
 from mlxrt.bench.prompts import Prompts
 from mlxrt.bench.rig import Rig
 from mlxrt.errors import InvalidArgument
@@ -29,7 +29,7 @@ _PEER_CHUNK = 2048  # mlx-lm's default
 class Workload:
     name: str
     about: str
-    jobs: Callable[[Prompts], list[Job]]
+    jobs: Callable[[Prompts], list[BenchRequest]]
     sides: Callable[[Rig], Sides]
     figures: tuple[Figure, ...] = (DECODE,)
 
@@ -104,7 +104,7 @@ def _servers(rig: Rig) -> Sides:
     return {"mlxrt serve": rig.our_server(), **rig.their_server()}
 
 
-def _even(rows: int, count: int, length: int = 8) -> Callable[[Prompts], list[Job]]:
+def _even(rows: int, count: int, length: int = 8) -> Callable[[Prompts], list[BenchRequest]]:
     return lambda prompts: prompts.even(rows, count, length)
 
 

@@ -16,8 +16,8 @@ from mlxrt.cli.terminal import complain, notice, write
 from mlxrt.errors import InvalidArgument, MlxrtError
 
 if TYPE_CHECKING:
-    from mlxrt.engine.reply import Reply
-    from mlxrt.engine.stream import Stream
+    from mlxrt.api.reply import Reply
+    from mlxrt.api.stream import Stream
     from mlxrt.model import Model
 
 IN_FLIGHT = 64

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Protocol, TextIO
 from mlxrt.cli.terminal import notice, write
 
 if TYPE_CHECKING:
-    from mlxrt.engine.reply import Reply
-    from mlxrt.engine.stream import Stream
+    from mlxrt.api.reply import Reply
+    from mlxrt.api.stream import Stream
 
 
 class Writer(Protocol):

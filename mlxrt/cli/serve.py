@@ -125,8 +125,8 @@ def _pool(
     names: list[str], cached: bool, default: str | None, idle: float | None, loading: LoadFlags
 ) -> "Pool":
     import mlxrt
-    from mlxrt.engine.budget import MemoryBudget
     from mlxrt.loading import device, source
+    from mlxrt.memory.budget import MemoryBudget
     from mlxrt.server.pool import Pool
 
     limit = device.memory_limit() if loading.memory_limit is None else loading.memory_limit

@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 
-from mlxrt.engine.admission import Admission
-from mlxrt.engine.memory import Memory
-from mlxrt.engine.pacing import MIN_CHUNK, Pacing
+from mlxrt.api.stats import Totals
+from mlxrt.engine.chunk_size import MIN_CHUNK, Pacing
 from mlxrt.engine.request import Request
-from mlxrt.engine.stats import Totals
-from mlxrt.engine.step import Feed, Result, Stepper
+from mlxrt.engine.runner import Feed, Result, Runner
+from mlxrt.engine.scheduler import Admission
 from mlxrt.kv.store import Store
+from mlxrt.memory.ledger import Memory
 from mlxrt.sampling.draw import score
 from mlxrt.speculation.speculator import Draft, Speculator
 
@@ -16,7 +16,7 @@ from mlxrt.speculation.speculator import Draft, Speculator
 class Batcher:
     def __init__(
         self,
-        stepper: Stepper,
+        runner: Runner,
         admission: Admission,
         speculator: Speculator,
         pacing: Pacing,
@@ -24,7 +24,7 @@ class Batcher:
         store: Store,
         totals: Totals,
     ) -> None:
-        self._stepper = stepper
+        self._runner = runner
         self._admission = admission
         self._speculator = speculator
         self._pacing = pacing
@@ -48,7 +48,7 @@ class Batcher:
             self._run([], [(request, request.chunk(limit or MIN_CHUNK))], {})
         else:
             self._run([request], [], {})
-            self._stepper.settle()
+            self._runner.wait_for_pass()
             request.suspect = False
 
     def _run(
@@ -69,7 +69,7 @@ class Batcher:
         feeds = [Feed(each.session, 1, drafts.get(each), prefill=False) for each in known]
         feeds += [Feed(each.session, count, scored=each.scoring) for each, count in chunks]
 
-        result = self._stepper.step(lazy, feeds, ending, self._speculator.taps)
+        result = self._runner.step(lazy, feeds, ending, self._speculator.taps)
 
         for request, drawn in zip(lazy + ending, result.drawn, strict=True):
             request.commit(drawn)
@@ -78,7 +78,7 @@ class Batcher:
             self._hand_over_taps([*lazy, *known, *(each for each, _ in chunks)], result, kept)
         if chunks or drafts:
             # A long pass is waited for, so that whoever arrives meanwhile is in the next one.
-            self._stepper.settle()
+            self._runner.wait_for_pass()
             for request, _ in chunks:
                 self._after_chunk(request, result)
             self._admission.shrink_scratch()
@@ -88,10 +88,10 @@ class Batcher:
         if not chosen:
             return {}
         if undrawn := [request for request in chosen if not request.drawn]:
-            drawn = self._stepper.step([], ending=undrawn).drawn
+            drawn = self._runner.step([], ending=undrawn).drawn
             for request, token in zip(undrawn, drawn, strict=True):
                 request.commit(token)
-        self._stepper.settle()  # or a strategy might swallow the last pass's error as its own
+        self._runner.wait_for_pass()  # or a strategy might swallow the last pass's error as its own
         return self._speculator.propose([request for request in chosen if not request.ended])
 
     def _plan_chunks(

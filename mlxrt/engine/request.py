@@ -1,13 +1,13 @@
 """A request while the engine has it: a session, a sampler, and the rules for ending."""
 
-from mlxrt.engine.reply import FinishReason
-from mlxrt.engine.scheduler import PRIORITIES
+from mlxrt.api.options import PRIORITIES
+from mlxrt.api.reply import FinishReason
+from mlxrt.api.stats import Totals
+from mlxrt.api.stream import Mailbox
+from mlxrt.engine.output import ReplyWriter
 from mlxrt.engine.spec import RequestSpec
-from mlxrt.engine.state import SessionState
-from mlxrt.engine.stats import Totals
-from mlxrt.engine.stream import Mailbox
-from mlxrt.engine.writer import ReplyWriter
 from mlxrt.errors import GenerationError, MlxrtError
+from mlxrt.memory.sequence import SequenceState
 from mlxrt.sampling.draw import Drawn
 from mlxrt.sampling.sampler import Sampler
 from mlxrt.text.codec import Codec
@@ -18,7 +18,7 @@ class Request:
         self,
         spec: RequestSpec,
         mailbox: Mailbox,
-        session: SessionState,
+        session: SequenceState,
         sampler: Sampler,
         codec: Codec,
         totals: Totals,

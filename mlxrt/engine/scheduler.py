@@ -1,146 +1,231 @@
-"""Who is admitted, whose prompt is fed next, and who gives way. No arrays here.
+"""Requests joining and leaving the running set, within the memory budget.
 
-Each job gets a deadline on a clock that ticks once per prompt token served: now, plus a multiple
-of its own work, plus a delay for its priority. Earliest deadline first lets short and urgent
-prompts pass long ones, and since deadlines stand still while the clock runs, nobody starves.
+Under pressure, idle KV is evicted first, then newcomers queue, then a running request is
+preempted. It keeps its tokens and its sampler, so it resumes with the same reply.
 """
 
-import heapq
-import itertools
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Generic, Protocol, TypeVar
+from bisect import bisect_right
+from collections.abc import Sequence
+from functools import partial
 
-PRIORITIES = ("interactive", "default", "batch")
-PRIORITY_DELAYS = (0, 16_384, 131_072)
-WORK_WEIGHT = 4
-MAX_ROWS = 64
+from mlxrt.api.stats import Totals
+from mlxrt.api.stream import Mailbox
+from mlxrt.engine.chunk_size import MIN_CHUNK
+from mlxrt.engine.queue import Follow, Scheduler
+from mlxrt.engine.request import Request
+from mlxrt.engine.runner import Runner
+from mlxrt.engine.spec import RequestSpec
+from mlxrt.errors import MlxrtError, OutOfMemory
+from mlxrt.memory.ledger import MARGIN, Memory
+from mlxrt.memory.prefix_cache import Prefixes
+from mlxrt.sampling.pool import SamplerPool
+from mlxrt.speculation.speculator import Speculator
 
 
-class Job(Protocol):
+class Admission:
+    def __init__(
+        self,
+        memory: Memory,
+        prefixes: Prefixes,
+        runner: Runner,
+        speculator: Speculator,
+        samplers: SamplerPool,
+        totals: Totals,
+    ) -> None:
+        self.scheduler: Scheduler[Request] = Scheduler()
+        self.requests: dict[Mailbox, Request] = {}  # waiting and running
+        self._starting: Request | None = None  # the one to blame if `start` raises
+        self._samplers = samplers
+        self._memory = memory
+        self._prefixes = prefixes
+        self._runner = runner
+        self._speculator = speculator
+        self._totals = totals
+
+    def refusal(self, spec: RequestSpec) -> OutOfMemory | None:
+        """Why the prompt would not fit even alone, if so. Safe on any thread."""
+        length = len(spec.prompt.tokens)
+        needed, available = self._least_bytes(spec, length), self._room_alone
+        if spec.drafting and not spec.drafting.automatic:
+            needed += spec.drafting.bytes_for(length + 1)
+        if needed <= available:
+            return None
+        return OutOfMemory(f"beside the weights, a prompt of {length} tokens", needed, available)
+
+    def longest_sequence(self, context: int) -> int:
+        """How much of `context` the budget holds for a lone text request. Safe on any thread."""
+        memory = self._memory
+
+        def needed(length: int) -> int:
+            return memory.session_bytes(length) + memory.step_bytes(1 + MIN_CHUNK, 1, [length])
+
+        return bisect_right(range(1, context + 1), self._room_alone, key=needed)
+
+    def enqueue(self, request: Request) -> None:
+        self.requests[request.mailbox] = request
+        session, keys = request.session, request.session.keys()
+        self._prefixes.expect(session, keys)
+        hit = self._prefixes.find(session, keys, request.cacheable)
+        self.scheduler.add(request, len(keys) - hit.length)
+
+    def start(self, request: Request) -> bool | Follow[Request]:
+        """Give a waiting request its memory and the longest prefix that there is for it."""
+        self._starting = request
+        started = self._start(request)
+        self._starting = None
+        return started
+
+    def grow(self, request: Request) -> None:
+        """Make room for a running request's next tokens, or take it out of the running set."""
+        while request in self.scheduler.running and not self._reserve(request, 0):
+            victim = self.scheduler.victim()
+            assert victim is not None
+            if len(self.scheduler.running) > 1 or self._others_will_free_memory():
+                self.preempt(victim)
+            elif not _shed_drafting(request):
+                request.finish("length")
+                self.leave(request)
+
+    def affordable_chunk(self, wanted: int, draft_tokens: int = 0, extra: int = 0) -> int:
+        """Claim scratch for the largest step that fits. Returns its chunk; 0 if only plain rows."""
+        running = self.scheduler.running
+        specs = [request.spec for request in running]
+        lengths = [request.session.reserved for request in running]
+        chunk = max(wanted, MIN_CHUNK)
+        while not self._memory.set_scratch(
+            self._step_bytes(specs, lengths, chunk, draft_tokens) + extra
+        ):
+            if chunk == MIN_CHUNK:
+                return 0
+            chunk = max(chunk // 2, MIN_CHUNK)
+        return chunk
+
+    def shrink_scratch(self) -> None:
+        """Keep only what the smallest step over the running set needs."""
+        if not self.scheduler.running:
+            self._memory.set_scratch(0)
+        else:
+            self.affordable_chunk(MIN_CHUNK)
+
+    def preempt(self, request: Request) -> None:
+        self._totals.preemptions += 1
+        self._runner.wait_for_pass()
+        self._requeue(request)
+
+    def _requeue(self, request: Request) -> None:
+        self.scheduler.remove(request)
+        self._speculator.release(request)
+        self._prefixes.forget(request.session)
+        self._memory.drop(request.session)
+        self.shrink_scratch()
+        self.enqueue(request)
+
+    def leave(self, request: Request) -> None:
+        """Let go of a request that has ended. Unless it failed, its KV stays as a prefix."""
+        self._runner.wait_for_pass()
+        self.scheduler.remove(request)
+        self._speculator.release(request)
+        if request.failed:
+            self._prefixes.discard(request.session)
+        else:
+            self._prefixes.keep(request.session)
+            self._samplers.give_back(request.sampler)
+        del self.requests[request.mailbox]
+        self.shrink_scratch()
+
+    def rebuild(self, culprit: Request | None, error: MlxrtError) -> None:
+        """After a fault: fail `culprit`, if it is known, and else suspect all that were running."""
+        starting, self._starting = self._starting, None
+        involved = [*self.scheduler.running, *filter(None, [starting])]
+        involved += [each for each in self.requests.values() if each.ended and each not in involved]
+        if starting and starting.suspect:
+            culprit = starting
+        self._memory.discard([request.session for request in involved])
+        for request in involved:
+            self._speculator.release(request)
+            request.suspect |= culprit is None
+            if request is culprit or request.ended:
+                request.fail(error)
+                self.leave(request)
+            elif request is starting:
+                self._requeue(request)
+
     @property
-    def priority(self) -> int:
-        """An index into PRIORITIES."""
+    def _room_alone(self) -> int:
+        budget = self._memory.budget
+        return budget.limit - budget.weights - self._speculator.reserved_bytes
 
-    @property
-    def paced(self) -> bool:
-        """Whether somebody waits for each of its tokens."""
-
-    @property
-    def fed(self) -> int:
-        """How many of its tokens are in its cache."""
-
-    @property
-    def unread(self) -> int:
-        """How many tokens are left to prefill; none while it decodes."""
-
-    def chunk(self, limit: int) -> int:
-        """How many of those its next segment would take, given room for `limit`."""
-
-
-J = TypeVar("J", bound=Job)
-
-
-@dataclass(frozen=True)
-class Follow(Generic[J]):
-    """Wait until `leader` has been fed the `length` tokens that both prompts start with."""
-
-    leader: J
-    length: int
-
-
-Deadline = tuple[int, int]  # the clock, then the order of arrival
-
-
-class Scheduler(Generic[J]):
-    def __init__(self) -> None:
-        self.running: list[J] = []
-        self._deadlines: dict[J, Deadline] = {}
-        self._queue: list[tuple[Deadline, J]] = []
-        self._followers: dict[J, dict[J, int]] = {}
-        self._clock = 0
-        self._arrivals = itertools.count()
-
-    def __len__(self) -> int:
-        return len(self._deadlines)
-
-    def add(self, job: J, work: int) -> None:
-        """Queue a job that has about `work` tokens to prefill."""
-        due = self._clock + WORK_WEIGHT * work + PRIORITY_DELAYS[job.priority]
-        self._deadlines[job] = (due, next(self._arrivals))
-        self._enqueue(job)
-
-    def remove(self, job: J) -> None:
-        """Forget a job. Its place in the queue, if any, is skipped when it comes up."""
-        self._deadlines.pop(job, None)
-        if job in self.running:
-            self.running.remove(job)
-        for follower in self._followers.pop(job, ()):
-            self._enqueue(follower)
-
-    def admit(self, chunk: int, start: Callable[[J], bool | Follow[J]]) -> None:
-        """Offer waiting jobs to `start`, in order, until a chunk's worth of work is ahead.
-
-        `start` says whether the job could start. One that could not holds up those behind it,
-        or small jobs would take every byte that is freed and a large one would never run.
-        """
-        self._release_followers()
-        while self._queue:
-            deadline, job = entry = heapq.heappop(self._queue)
-            if self._deadlines.get(job) != deadline:
-                continue
-            started = self._has_turn(job, chunk) and start(job)
-            if isinstance(started, Follow):
-                self._followers.setdefault(started.leader, {})[job] = started.length
-            elif job not in self._deadlines:
-                continue  # `start` ended it
-            elif started:
-                self.running.append(job)
-            else:
-                heapq.heappush(self._queue, entry)
-                return
-
-    def chunks(self, idle_chunk: int, paced_chunk: int) -> list[tuple[J, int]]:
-        """The prefill segments of the next step."""
-        streaming = any(job.paced and not job.unread for job in self.running)
-        limit = paced_chunk if streaming else idle_chunk
-        chunks, taken = [], 0
-        for job in sorted((job for job in self.running if job.unread), key=self._urgency):
-            if taken >= limit:
+    def _start(self, request: Request) -> bool | Follow[Request]:
+        session, keys = request.session, request.session.keys()
+        limit = 0 if request.suspect else request.cacheable
+        while True:
+            hit = self._prefixes.find(session, keys, limit)
+            if coming := self._prefixes.coming(keys, limit, hit.length):
+                leader = next(r for r in self.scheduler.running if r.session is coming.source)
+                return Follow(leader, coming.length)
+            if self._prefixes.restore(session, keys, limit, hit, partial(self._reserve, request)):
                 break
-            count = job.chunk(limit - taken)
-            completes = count == job.unread
-            chunks.append((job, count))
-            taken += count
-            if completes and job.paced:
-                limit = paced_chunk  # its first token waits for the rest of this step
-        self._clock += taken
-        return chunks
+            if victim := self.scheduler.victim(below=request.priority):
+                self.preempt(victim)
+            elif self.scheduler.running or self._others_will_free_memory():
+                return False
+            elif not _shed_drafting(request):
+                self._end_hopeless(request)
+                return False
+        if request.cached_tokens is None:
+            request.cached_tokens = session.cache.length
+            self._totals.prompt_tokens += len(keys)
+            self._totals.cached_tokens += session.cache.length
+        return True
 
-    def victim(self, below: int = -1) -> J | None:
-        """The running job to preempt: the newest of the lowest priority, if that is `below`."""
-        candidates = [job for job in reversed(self.running) if job.priority > below]
-        return max(candidates, key=lambda job: job.priority, default=None)
+    def _reserve(self, request: Request, extra: int) -> bool:
+        """Claim the request's tokens and a margin; if it is alone, make do without the margin."""
+        others = [each for each in self.scheduler.running if each is not request]
+        specs = [request.spec, *(each.spec for each in others)]
+        margins = [max(min(MARGIN, request.tokens_left), 1)]
+        for margin in margins if others else [*margins, 1]:
+            tokens = len(request.tokens) + margin
+            lengths = [tokens, *(each.session.reserved for each in others)]
+            scratch = self._step_bytes(specs, lengths, MIN_CHUNK)
+            beside = extra + _draft_bytes(request.spec, tokens)
+            if self._memory.reserve(request.session, tokens, beside, scratch):
+                return True
+        return False
 
-    def _has_turn(self, job: J, chunk: int) -> bool:
-        deadline = self._deadlines[job]
-        rows = sum(other.priority <= job.priority for other in self.running)
-        ahead = sum(o.unread for o in self.running if self._deadlines[o] < deadline)
-        return rows < MAX_ROWS and ahead < chunk
+    def _least_bytes(self, spec: RequestSpec, length: int) -> int:
+        """What it takes to get one more token after `length`, alone and without drafts."""
+        held = self._memory.session_bytes(length + 1)
+        return held + self._step_bytes([spec], [length + 1], MIN_CHUNK)
 
-    def _urgency(self, job: J) -> Deadline:
-        """A leader is as urgent as the most urgent job that waits for it."""
-        waiting = (self._deadlines.get(follower) for follower in self._followers.get(job, ()))
-        return min([self._deadlines[job], *filter(None, waiting)])
+    def _step_bytes(
+        self, specs: Sequence[RequestSpec], lengths: list[int], chunk: int, draft_tokens: int = 0
+    ) -> int:
+        rows = len(specs) + draft_tokens
+        chunk += max(spec.longest_unsplittable for spec in specs)
+        scored = any(spec.options.prompt_logprobs is not None for spec in specs)
+        step = self._memory.step_bytes(rows + chunk, rows, lengths, chunk * scored)
+        return step + max(spec.insert_bytes for spec in specs)
 
-    def _release_followers(self) -> None:
-        for leader, followers in list(self._followers.items()):
-            for follower in [job for job, length in followers.items() if leader.fed >= length]:
-                del followers[follower]
-                self._enqueue(follower)
-            if not followers:
-                del self._followers[leader]
+    def _end_hopeless(self, request: Request) -> None:
+        """End a request that does not fit although nothing runs, as after another model loaded."""
+        if request.writer.tokens:
+            request.finish("length")
+        else:
+            length = len(request.tokens)
+            needed = self._least_bytes(request.spec, length)
+            available = self._memory.budget.obtainable
+            request.fail(OutOfMemory(f"a prompt of {length} tokens", needed, available))
+        self.leave(request)
 
-    def _enqueue(self, job: J) -> None:
-        if job in self._deadlines:
-            heapq.heappush(self._queue, (self._deadlines[job], job))
+    def _others_will_free_memory(self) -> bool:
+        others = (each for each in self._memory.budget.tenants if each is not self._memory)
+        return bool(self._prefixes.writing_bytes) or any(each.scratch for each in others)
+
+
+def _shed_drafting(request: Request) -> bool:
+    """Drafts must never cut a reply short, so their memory is the last thing to go."""
+    return bool(request.drafting and request.drafting.shed(len(request.tokens) + 1))
+
+
+def _draft_bytes(spec: RequestSpec, tokens: int) -> int:
+    return spec.drafting.bytes_for(tokens) if spec.drafting else 0

@@ -4,7 +4,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from mlxrt.engine.options import Options
+from mlxrt.api.options import Options
 from mlxrt.sampling.grammar import Constraint, Matcher
 from mlxrt.sampling.settings import Sampling
 from mlxrt.speculation.speculator import Drafting

@@ -8,11 +8,11 @@ import numpy as np
 
 from mlxrt.forward import mixers
 from mlxrt.forward.attention import attend
+from mlxrt.forward.batch import ForwardBatch
 from mlxrt.forward.mixers import Method
 from mlxrt.forward.shadow import Switch, hook, replace_helper, shadow
 from mlxrt.forward.standins import Current
-from mlxrt.forward.step import Step
-from mlxrt.forward.survey import Survey
+from mlxrt.forward.structure import ModelStructure
 
 
 class Plan(NamedTuple):
@@ -26,17 +26,17 @@ class Plan(NamedTuple):
 class Shadow:
     """The hooked model."""
 
-    def __init__(self, survey: Survey, plan: Plan, current: Current) -> None:
-        copies = _hooked_copies(survey, plan, current)
-        self._module, self._current = copies[id(survey.module)], current
-        self._ropes = [Switch(copies[rope], partial(_rope, current)) for rope in survey.ropes]
+    def __init__(self, structure: ModelStructure, plan: Plan, current: Current) -> None:
+        copies = _hooked_copies(structure, plan, current)
+        self._module, self._current = copies[id(structure.module)], current
+        self._ropes = [Switch(copies[rope], partial(_rope, current)) for rope in structure.ropes]
         self._layers = {
             index: Switch(copies[layer], partial(_layer, current, index))
-            for index, layer in enumerate(survey.layers)
+            for index, layer in enumerate(structure.layers)
             if layer is not None and callable(copies[layer])
         }
 
-    def __call__(self, step: Step, tokens: mx.array, caches: list[Any]) -> Any:
+    def __call__(self, step: ForwardBatch, tokens: mx.array, caches: list[Any]) -> Any:
         layers = {*step.taps, *(index for _, span in step.spans for index in span.additions)}
         switches = [self._layers[index] for index in layers if index in self._layers]
         switches += self._ropes if step.axes else ()
@@ -53,21 +53,25 @@ class Shadow:
             self._current.hoist = None
 
 
-def _hooked_copies(survey: Survey, plan: Plan, current: Current) -> dict[int, Any]:
-    copies = shadow(survey.module)
+def _hooked_copies(structure: ModelStructure, plan: Plan, current: Current) -> dict[int, Any]:
+    copies = shadow(structure.module)
     if plan.tier in ("routed", "hybrid"):
         for module in copies.values():
             replace_helper(module, attend)
-    for key, recurrent in survey.mixers.items():
+    for key, recurrent in structure.mixers.items():
         if plan.tier == "split" or (plan.tier == "hybrid" and recurrent):
             hook(copies[key], partial(mixers.split, current, recurrent))
-            for linear in survey.projections(key):
+            for linear in structure.projections(key):
                 hook(copies[linear], partial(mixers.project, current))
-    if survey.embedding is not None:
-        hook(copies[survey.embedding], partial(_embed, current))
-        if plan.slabs and hasattr(copies[survey.embedding], "as_linear"):
-            hook(copies[survey.embedding], partial(_head, current), "as_linear")
-    for part, wrapper in ((survey.trunk, _trunk), (survey.head, _head), (survey.last_mlp, _mlp)):
+    if structure.embedding is not None:
+        hook(copies[structure.embedding], partial(_embed, current))
+        if plan.slabs and hasattr(copies[structure.embedding], "as_linear"):
+            hook(copies[structure.embedding], partial(_head, current), "as_linear")
+    for part, wrapper in (
+        (structure.trunk, _trunk),
+        (structure.head, _head),
+        (structure.last_mlp, _mlp),
+    ):
         if plan.slabs and part is not None:
             hook(copies[part], partial(wrapper, current))
     return copies

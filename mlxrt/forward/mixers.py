@@ -10,7 +10,7 @@ import mlx.core as mx
 from mlxrt.forward.groups import Group, Rows, Run
 from mlxrt.forward.segment import Segment
 from mlxrt.forward.standins import Current, KVStandIn, Mask, StateStandIn, View
-from mlxrt.forward.survey import is_list
+from mlxrt.forward.structure import is_list
 from mlxrt.kv.cache import Cache
 
 Method = Callable[..., Any]

@@ -8,12 +8,12 @@ import mlx.core as mx
 
 from mlxrt.errors import InvalidArgument, LoadError
 from mlxrt.forward import probe
+from mlxrt.forward.batch import ForwardBatch
 from mlxrt.forward.hooks import Plan, Shadow
 from mlxrt.forward.scratch import Scratch
-from mlxrt.forward.segment import Output, Segment, Span
+from mlxrt.forward.segment import EmbeddedSpan, Output, Segment
 from mlxrt.forward.standins import Current, KVStandIn, StateStandIn, View
-from mlxrt.forward.step import Step
-from mlxrt.forward.survey import Survey, nest
+from mlxrt.forward.structure import ModelStructure, nest
 from mlxrt.kv.state import arrays_in, detached
 from mlxrt.kv.store import Cache, Store
 
@@ -37,8 +37,8 @@ def pack(
     if kv_bits not in (None, 4, 8):
         raise InvalidArgument(f"kv_bits must be 4 or 8, not {kv_bits!r}")
     try:
-        survey = Survey(module)
-        plan, reason = probe.choose(survey, partial(build, survey), fingerprint, agree)
+        structure = ModelStructure(module)
+        plan, reason = probe.choose(structure, partial(build, structure), fingerprint, agree)
     except Exception as error:
         # The probe survives the failure of any tier, so it is the stock model that failed.
         cause = str(error).partition("\n")[0]
@@ -46,44 +46,44 @@ def pack(
         raise LoadError(f"the model does not run on this device: {cause}{cure}") from error
     if kv_bits is not None:
         widths = {
-            part.width for leaf in survey.layout(plan.slabs, None).leaves for part in leaf.plain
+            part.width for leaf in structure.layout(plan.slabs, None).leaves for part in leaf.plain
         }
         if not widths or any(width % 32 or not width for width in widths):
             cause = "it keeps no plain keys and values"
             if widths:
                 cause = f"its head sizes, {sorted(widths)}, are not all positive multiples of 32"
             raise LoadError(f"this model cannot have kv_bits, since {cause}; load it without")
-    return build(survey, plan, reason, kv_bits)
+    return build(structure, plan, reason, kv_bits)
 
 
 class PackedModel:
     """A shadow of one model, with the store that holds its sessions' caches."""
 
     def __init__(
-        self, survey: Survey, plan: Plan, reason: str = "", kv_bits: int | None = None
+        self, structure: ModelStructure, plan: Plan, reason: str = "", kv_bits: int | None = None
     ) -> None:
-        layout = survey.layout(plan.slabs, kv_bits)
+        layout = structure.layout(plan.slabs, kv_bits)
         self.store = Store(layout, shares=plan.shares)
         self.tier, self.reason = plan.tier, reason
-        self.vocab_size: int = survey.vocab_size
-        self.hidden_size: int = survey.hidden_size
-        self.layer_count = len(survey.layers)
+        self.vocab_size: int = structure.vocab_size
+        self.hidden_size: int = structure.hidden_size
+        self.layer_count = len(structure.layers)
         self.verifies_trees = plan.tier == "routed" and not layout.rings
         kv_heads = min((leaf.plain[0].heads for leaf in layout.leaves if leaf.plain), default=0)
         # Metal's fast attention takes 8 queries at most, and 32 counting the heads that share keys.
-        self.max_verify_length = max(min(8, 32 * kv_heads // survey.heads), 1) if kv_heads else 8
-        self._survey, self._plan = survey, plan
-        self._scratch = Scratch(survey, plan, layout)
+        self.max_verify_length = max(min(8, 32 * kv_heads // structure.heads), 1) if kv_heads else 8
+        self._structure, self._plan = structure, plan
+        self._scratch = Scratch(structure, plan, layout)
         current = Current()
-        self._shadow = Shadow(survey, plan, current)
+        self._shadow = Shadow(structure, plan, current)
         leaves, states = enumerate(layout.leaves), iter(range(len(layout.blank_state)))
         self._stand_ins = [
             KVStandIn(current, *next(leaves))
             if slabbed and plan.slabs
             else StateStandIn(current, next(states))
-            for slabbed in survey.slabbed
+            for slabbed in structure.slabbed
         ]
-        self._caches = nest(survey.template, iter(self._stand_ins))
+        self._caches = nest(structure.template, iter(self._stand_ins))
 
     def run(
         self, segments: Sequence[Segment], tokens: mx.array, taps: Sequence[int] = ()
@@ -111,12 +111,12 @@ class PackedModel:
         held_twice = self.store.working_bytes(lengths)
         return self._scratch.bytes_for(tokens, logit_rows, max(lengths)) + held_twice
 
-    def check_span(self, span: Span) -> None:
+    def check_span(self, span: EmbeddedSpan) -> None:
         """Raise InvalidArgument unless this model can take `span`."""
         count = span.end - span.start
         if span.start < 0 or count < 1:
             raise InvalidArgument(f"a span from {span.start} to {span.end} covers no tokens")
-        if self._survey.embedding is None:
+        if self._structure.embedding is None:
             raise InvalidArgument("this model cannot take embeddings in place of tokens")
         arrays = {"embeddings": (span.embeddings, self.hidden_size)}
         for layer, addition in span.additions.items():
@@ -139,7 +139,7 @@ class PackedModel:
         widths = [leaf.plain[0].width for leaf in self.store.layout.leaves if leaf.plain]
         if self.tier not in ("routed", "hybrid"):
             raise InvalidArgument(f"in the {self.tier} tier, a span cannot have its own positions")
-        fits = self._survey.ropes and 2 * len(axes) <= min(widths, default=0)
+        fits = self._structure.ropes and 2 * len(axes) <= min(widths, default=0)
         if axes and (not fits or min(axes) < 0):
             raise InvalidArgument("a span's axes do not match this model's rotary frequencies")
         shape = (max(axes, default=0) + 1, count)
@@ -196,7 +196,7 @@ class PackedModel:
         tokens: mx.array,
         taps: Sequence[int],
     ) -> Output:
-        step = Step(segments, decoding, self.tier, self._plan.shares)
+        step = ForwardBatch(segments, decoding, self.tier, self._plan.shares)
         step.taps = dict.fromkeys(taps if step.chosen else ())
         caches = self._own_caches(step) if self.tier == "serial" else list(self._caches)
         logits = self._shadow(step, step.arrange(tokens), caches)
@@ -217,13 +217,13 @@ class PackedModel:
         tapped = {layer: rows for layer, rows in step.taps.items() if rows is not None}
         return Output(logits.squeeze(1 - step.axis), tapped, state)
 
-    def _own_caches(self, step: Step) -> list[Any]:
+    def _own_caches(self, step: ForwardBatch) -> list[Any]:
         run = step.runs[0]
         own = (
             View(stand_in, run) if isinstance(stand_in, KVStandIn) else run.state[stand_in.index]
             for stand_in in self._stand_ins
         )
-        return nest(self._survey.template, own)
+        return nest(self._structure.template, own)
 
     def _replay(self, cache: Cache, tokens: mx.array, count: int) -> None:
         self._call([Segment(cache, count, logits=0)], (), tokens[:count], ())

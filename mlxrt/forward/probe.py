@@ -14,7 +14,7 @@ from mlx_lm.models.cache import make_prompt_cache
 
 from mlxrt.forward.hooks import Plan
 from mlxrt.forward.segment import Output, Segment
-from mlxrt.forward.survey import Survey, leaves_of, nest
+from mlxrt.forward.structure import ModelStructure, leaves_of, nest
 from mlxrt.kv.state import arrays_in
 from mlxrt.kv.store import Store
 from mlxrt.loading import device, paths
@@ -47,20 +47,20 @@ class _Runner(Protocol):
 
 
 def choose(
-    survey: Survey,
+    structure: ModelStructure,
     build: Callable[[Plan], _Runner],
     fingerprint: str | None,
     agree: Callable[[bool], bool] = bool,
 ) -> tuple[Plan, str]:
     """The plan and the reason for it."""
     if fingerprint is None:
-        return _probe(survey, build, agree)
+        return _probe(structure, build, agree)
     path = verdict_path(fingerprint)
     with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
         saved = json.loads(path.read_text())
         if saved["version"] == VERSION and (plan := Plan(**saved["plan"])) in PLANS:
             return plan, str(saved["reason"])
-    plan, reason = _probe(survey, build, agree)
+    plan, reason = _probe(structure, build, agree)
     text = json.dumps({"version": VERSION, "plan": plan._asdict(), "reason": reason})
 
     def write(target: Path) -> None:
@@ -77,25 +77,25 @@ def verdict_path(fingerprint: str) -> Path:
 
 
 def _probe(
-    survey: Survey, build: Callable[[Plan], _Runner], agree: Callable[[bool], bool]
+    structure: ModelStructure, build: Callable[[Plan], _Runner], agree: Callable[[bool], bool]
 ) -> tuple[Plan, str]:
     *candidates, untouched = PLANS
-    unsuited = "routed" if not all(survey.slabbed) else "hybrid"
+    unsuited = "routed" if not all(structure.slabbed) else "hybrid"
     candidates = [plan for plan in candidates if plan.tier != unsuited]
-    if survey.picks_keys:  # padding could change what it picks
+    if structure.picks_keys:  # padding could change what it picks
         candidates = [plan for plan in candidates if plan != Plan("split", True)]
     faults: dict[str, str] = {}
-    far = max(min(_FAR, (survey.context or _FAR) - 16), 0)
-    if not survey.packable:
+    far = max(min(_FAR, (structure.context or _FAR) - 16), 0)
+    if not structure.packable:
         candidates, far = candidates[-1:], 0
         faults["packed"] = "it has a kind of cache of its own"
     try:
-        expected = _solo(survey, far)
+        expected = _solo(structure, far)
     except Exception:  # some models take their position for the number of their keys
-        expected = _solo(survey, far := 0)
+        expected = _solo(structure, far := 0)
     last = expected[-3:]
     control = min(_distance(last[i], last[i - 1]) for i in range(3))
-    bound = control * (0.01 if _is_float32(survey) else 0.25)
+    bound = control * (0.01 if _is_float32(structure) else 0.25)
     for plan in candidates:
         try:
             error = _distance(_packed(build(plan), far), expected)
@@ -118,10 +118,10 @@ def _describe(failure: Exception) -> str:
     return f"{type(failure).__name__}: {failure}".splitlines()[0][:100]
 
 
-def _is_float32(survey: Survey) -> bool:
+def _is_float32(structure: ModelStructure) -> bool:
     """Logits may be float32 although the layers are not."""
-    parts = [part for leaf in survey.layout(True, None).leaves for part in leaf.plain]
-    return all(dtype == mx.float32 for dtype in [survey.dtype, *(part.dtype for part in parts)])
+    parts = [part for leaf in structure.layout(True, None).leaves for part in leaf.plain]
+    return all(dtype == mx.float32 for dtype in [structure.dtype, *(part.dtype for part in parts)])
 
 
 def _distance(a: np.ndarray, b: np.ndarray) -> float:
@@ -145,19 +145,19 @@ class _Shifted:
         setattr(self._cache, name, value)
 
 
-def _solo(survey: Survey, far: int) -> np.ndarray:
+def _solo(structure: ModelStructure, far: int) -> np.ndarray:
     """The script's logits from the original model and its own caches, a session at a time."""
-    leaves = [leaves_of(make_prompt_cache(survey.module)) for _ in range(3)]
+    leaves = [leaves_of(make_prompt_cache(structure.module)) for _ in range(3)]
     shifted = [
         _Shifted(leaf, far) if far and slabbed else leaf
-        for leaf, slabbed in zip(leaves[0], survey.slabbed, strict=True)
+        for leaf, slabbed in zip(leaves[0], structure.slabbed, strict=True)
     ]
-    caches = [nest(survey.template, iter(own)) for own in (shifted, *leaves[1:])]
+    caches = [nest(structure.template, iter(own)) for own in (shifted, *leaves[1:])]
     rows = []
     for step in _SCRIPT:
         for session, ids in step.items():
-            tokens = mx.array([[token % survey.vocab_size for token in ids]])
-            logits = survey.module(tokens, cache=list(caches[session]))
+            tokens = mx.array([[token % structure.vocab_size for token in ids]])
+            logits = structure.module(tokens, cache=list(caches[session]))
             rows.append(logits[0, -1].astype(mx.float32))
             mx.eval(rows[-1], arrays_in(leaves[session]))
     return np.array(mx.stack(rows))

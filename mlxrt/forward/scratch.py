@@ -3,8 +3,8 @@
 import mlx.core as mx
 
 from mlxrt.forward.hooks import Plan
-from mlxrt.forward.survey import Survey
-from mlxrt.kv.layout import Layout
+from mlxrt.forward.structure import ModelStructure
+from mlxrt.kv.layout import KVLayout
 
 # From this head size on, Metal may prefill without its fused attention.
 _UNFUSED_WIDTH = 192
@@ -17,14 +17,14 @@ _SCAN_BLOCK = 256
 class Scratch:
     """Coefficients in bytes, worked out once: the bound is asked for often, from any thread."""
 
-    def __init__(self, survey: Survey, plan: Plan, layout: Layout) -> None:
-        size = survey.dtype.size
+    def __init__(self, structure: ModelStructure, plan: Plan, layout: KVLayout) -> None:
+        size = structure.dtype.size
         plain = [sum(h * w * t.size for h, w, t in leaf.plain) for leaf in layout.leaves]
         widths = [part.width for leaf in layout.leaves for part in leaf.plain]
-        logits = 3 * survey.vocab_size * size
+        logits = 3 * structure.vocab_size * size
         self._per_logit_row = logits if plan.slabs else 0
         self._per_token = (
-            (8 * survey.widest + 32 * survey.hidden_size) * size
+            (8 * structure.widest + 32 * structure.hidden_size) * size
             + sum(plain[index] for index in layout.rings)  # new keys wait to go into their rings
             + (0 if plan.slabs else logits)
         )
@@ -34,14 +34,14 @@ class Scratch:
             and max(widths, default=0) < _UNFUSED_WIDTH
         )
         # Fused attention builds only masks; otherwise there are scores, masked scores and weights.
-        self._per_score = 4 if fused else 4 + 4 * survey.heads * size
+        self._per_score = 4 if fused else 4 + 4 * structure.heads * size
         if not (widths or layout.state_bytes_per_token):
             self._per_score = 0
         # Quantised and latent keys are expanded in full, a layer at a time.
-        expanded = 0 if plan.tier in ("routed", "hybrid") else survey.heads * 256 * size
+        expanded = 0 if plan.tier in ("routed", "hybrid") else structure.heads * 256 * size
         quantised = any(leaf.bits for leaf in layout.leaves)
         self._per_key = 2 * (expanded + quantised * max(plain, default=0))
-        self._per_scan_pair = 16 * 4 * survey.scan_heads
+        self._per_scan_pair = 16 * 4 * structure.scan_heads
         self._layer_state = layout.state_bytes // max(len(layout.blank_state), 1)
 
     def bytes_for(self, tokens: int, logit_rows: int, context: int) -> int:

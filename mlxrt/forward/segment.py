@@ -9,7 +9,7 @@ from mlxrt.kv.cache import Cache
 
 
 @dataclass(frozen=True, eq=False)
-class Span:
+class EmbeddedSpan:
     """Ready embeddings, [n, hidden], that stand for the tokens from `start` up to `end`.
 
     `positions`, [axes, n], count from the span's first position; text resumes after the largest.
@@ -40,7 +40,7 @@ class Segment:
     logits: int = 1
     tentative: bool = False
     parents: tuple[int, ...] | None = None
-    spans: Sequence[Span] = ()
+    spans: Sequence[EmbeddedSpan] = ()
 
 
 @dataclass(slots=True)

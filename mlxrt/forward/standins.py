@@ -6,15 +6,15 @@ from typing import Any
 
 import mlx.core as mx
 
+from mlxrt.forward.batch import ForwardBatch
 from mlxrt.forward.groups import Group, MaskValue
-from mlxrt.forward.step import Step
 from mlxrt.kv.layout import Leaf
 
 
 class Current:
     """How hooks and stand-ins find the step being built. It holds nothing between steps."""
 
-    step: Step
+    step: ForwardBatch
     hoist: Any = None
 
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import mlx.core as mx
 
-from mlxrt.kv.layout import SLACK, Layout
+from mlxrt.kv.layout import SLACK, KVLayout
 
 if TYPE_CHECKING:
     from mlxrt.kv.slab import Slab
@@ -29,7 +29,7 @@ class Snapshot:
 
 
 @dataclass
-class Draft:
+class DraftUndo:
     """What it takes to keep only some rows of a tentative segment."""
 
     before: Snapshot  # has rings only if the segment is longer than their slack
@@ -40,7 +40,7 @@ class Draft:
 class Cache:
     """A passive handle: only `Store` and `PackedModel.run` change it."""
 
-    def __init__(self, cache_id: int, layout: Layout) -> None:
+    def __init__(self, cache_id: int, layout: KVLayout) -> None:
         self.id = cache_id
         self._layout = layout
         self.length = 0
@@ -48,7 +48,7 @@ class Cache:
         self.reach = 0  # how far the rings have been written, counting tokens since taken back
         self.shifts: list[tuple[int, int]] = []  # (offset, position minus offset from there on)
         self.snapshots: list[Snapshot] = []
-        self.draft: Draft | None = None
+        self.draft: DraftUndo | None = None
         self.slab: Slab | None = None
         self.slot = 0
         self.stack: Stack | None = None

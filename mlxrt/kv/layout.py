@@ -68,7 +68,7 @@ class Leaf:
         return keys, values
 
 
-class Layout:
+class KVLayout:
     """A model's attention leaves, which live in slabs, and its own cache objects, its "state"."""
 
     def __init__(

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import mlx.core as mx
 
 from mlxrt.kv.cache import Cache
-from mlxrt.kv.layout import Layout
+from mlxrt.kv.layout import KVLayout
 from mlxrt.kv.slab import Slab
 
 # Padding a session by this many tokens costs less than attending to it separately.
@@ -17,7 +17,7 @@ _COPY_BYTES = 8 << 20
 class Placement:
     """Keeps all slabs within `room()` bytes, provided that they would fit with no padding."""
 
-    def __init__(self, layout: Layout, room: Callable[[], int]) -> None:
+    def __init__(self, layout: KVLayout, room: Callable[[], int]) -> None:
         self._layout = layout
         self._room = room
         self.slabs: list[Slab] = []

@@ -7,14 +7,14 @@ from typing import Any
 import mlx.core as mx
 
 from mlxrt.kv.cache import Parts, Snapshot
-from mlxrt.kv.layout import SLACK, Layout
+from mlxrt.kv.layout import SLACK, KVLayout
 from mlxrt.kv.state import arrays_in, map_arrays
 
 VERSION = 1
 Shifts = list[tuple[int, int]]
 
 
-def format_of(layout: Layout) -> str:
+def format_of(layout: KVLayout) -> str:
     bits = next((f"{leaf.bits}bit" for leaf in layout.leaves if leaf.bits), "plain")
     return f"kv{VERSION}-{bits}-{len(layout.leaves)}+{len(layout.blank_state)}"
 
@@ -50,7 +50,7 @@ def export(
 
 
 def restore(
-    layout: Layout, arrays: Mapping[str, mx.array], meta: Mapping[str, Any]
+    layout: KVLayout, arrays: Mapping[str, mx.array], meta: Mapping[str, Any]
 ) -> tuple[list[Snapshot], Shifts]:
     """The inverse of `export`. Raises ValueError if anything does not suit `layout`."""
     try:
@@ -83,7 +83,7 @@ def _with_arrays(tree: Any, arrays: Mapping[str, mx.array]) -> Any:
     return {key: _with_arrays(value, arrays) for key, value in tree.items()}
 
 
-def _point(layout: Layout, saved: Mapping[str, Any], leaves: Iterable[int]) -> Snapshot:
+def _point(layout: KVLayout, saved: Mapping[str, Any], leaves: Iterable[int]) -> Snapshot:
     length, reach = saved["length"], saved["reach"]
     _expect(type(length) is type(reach) is int and 0 <= length <= reach, "length")
     ring = layout.smallest_ring

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 import mlx.core as mx
 
 from mlxrt.kv.cache import Cache, Parts
-from mlxrt.kv.layout import Layout
+from mlxrt.kv.layout import KVLayout
 
 
 class Slab:
@@ -15,7 +15,7 @@ class Slab:
     holds the object (a pass's output, say) does not keep the old buffer and force a copy.
     """
 
-    def __init__(self, layout: Layout, slots: int, capacity: int) -> None:
+    def __init__(self, layout: KVLayout, slots: int, capacity: int) -> None:
         self.layout = layout
         self.capacity = capacity
         self.slots: list[Cache | None] = [None] * slots

@@ -10,8 +10,8 @@ import mlx.core as mx
 
 from mlxrt.errors import InvalidArgument
 from mlxrt.kv import portable
-from mlxrt.kv.cache import Cache, Draft, Snapshot
-from mlxrt.kv.layout import SLACK, Layout
+from mlxrt.kv.cache import Cache, DraftUndo, Snapshot
+from mlxrt.kv.layout import SLACK, KVLayout
 from mlxrt.kv.placement import Placement
 from mlxrt.kv.state import Stack, arrays_in, compact, detached, leave_stack, stack_up, state_of
 
@@ -26,7 +26,7 @@ class Store:
     exportable = True
     keeps_order = False  # of the decoding rows, even where their slots are in another
 
-    def __init__(self, layout: Layout, *, shares: bool) -> None:
+    def __init__(self, layout: KVLayout, *, shares: bool) -> None:
         self.layout = layout
         self.shares = shares
         self.limit = sys.maxsize
@@ -203,7 +203,7 @@ class Store:
             self._placement.isolate(cache)
 
     def begin_draft(self, cache: Cache, length: int) -> None:
-        cache.draft = Draft(self._capture(cache, self.layout.rings if length > SLACK else ()))
+        cache.draft = DraftUndo(self._capture(cache, self.layout.rings if length > SLACK else ()))
 
     def _stack(self, running: Iterable[Cache], together: list[Cache]) -> None:
         old = {cache.stack: None for cache in running}

@@ -11,7 +11,7 @@ import numpy as np
 
 from mlxrt.errors import EngineFailure, InvalidArgument, LoadError
 from mlxrt.forward.packed import PackedModel, pack
-from mlxrt.forward.segment import Output, Segment, Span
+from mlxrt.forward.segment import EmbeddedSpan, Output, Segment
 from mlxrt.kv.state import arrays_in
 from mlxrt.kv.store import Cache
 from mlxrt.ranks.link import Link
@@ -46,7 +46,7 @@ class Shard(PackedModel):
             self.store.discard([segment.cache for segment in segments])
             raise PassRefused(f"{type(error).__name__}: {error}") from error
 
-    def check_span(self, span: Span) -> None:
+    def check_span(self, span: EmbeddedSpan) -> None:
         if self._staged and span.additions:
             raise InvalidArgument("in a pipeline, a span cannot add to the output of a layer")
         super().check_span(span)
@@ -91,14 +91,14 @@ def rebuild(described: Sequence[Any], caches: Mapping[int, Cache]) -> Segment:
     return replace(segment, parents=parents and tuple(parents), spans=list(map(_span, spans)))
 
 
-def _span(fields: dict[str, Any]) -> Span:
+def _span(fields: dict[str, Any]) -> EmbeddedSpan:
     arrays: dict[str, Any] = {
         "embeddings": _decode(*fields["embeddings"]),
         "positions": fields["positions"] and mx.array(fields["positions"]),
         "additions": {layer: _decode(*array) for layer, array in fields["additions"]},
         "axes": tuple(fields["axes"]),
     }
-    return Span(**fields | arrays)
+    return EmbeddedSpan(**fields | arrays)
 
 
 def _encode(rows: mx.array) -> list[Any]:

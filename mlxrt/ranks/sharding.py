@@ -8,7 +8,7 @@ import mlx.core as mx
 from mlx.utils import tree_flatten
 
 from mlxrt.errors import LoadError
-from mlxrt.forward.survey import Survey, leaves_of
+from mlxrt.forward.structure import ModelStructure, leaves_of
 from mlxrt.loading.config import text_section
 from mlxrt.loading.files import one_line
 from mlxrt.loading.source import Source
@@ -50,13 +50,15 @@ class Split:
         self.whole_bytes = _bytes(module)
         try:
             (self._by_tensor if self.method == "tensor" else self._by_layer)(module)
-            survey = Survey(module)  # a call that is never evaluated, which finds bad shapes
+            structure = ModelStructure(
+                module
+            )  # a call that is never evaluated, which finds bad shapes
         except _Unsuited:
             raise
         except Exception as error:
             raise _Unsuited(f"its sizes do not divide ({one_line(error)})") from error
         self.own_bytes = _bytes(module)
-        caches = leaves_of(survey.template)
+        caches = leaves_of(structure.template)
         self.cache_kinds = sorted({f"{type(c).__name__}{vars(c).get('max_size')}" for c in caches})
         check()
 

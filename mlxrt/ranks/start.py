@@ -14,7 +14,7 @@ from mlxrt.loading.weights import Weights
 from mlxrt.ranks.link import Link
 from mlxrt.ranks.shard import Shard, pack_shard
 from mlxrt.ranks.sharding import Split
-from mlxrt.vision.eyes import Vision
+from mlxrt.vision.model import Vision
 
 # Takes a dtype, and what to do with the model while it is lazy. Only rank 0 has a vision tower.
 Reader = Callable[[str, Callable[[Any], None]], tuple[Weights, Vision | None]]

@@ -9,9 +9,9 @@ import mlx.core as mx
 import numpy as np
 
 from mlxrt.errors import GenerationError
-from mlxrt.sampling.stages import Row, adjust, noise, on_rows, shape, take_rows
+from mlxrt.sampling.stages import SampleRow, adjust, noise, on_rows, shape, take_rows
 
-__all__ = ["Drawn", "Draws", "Logprobs", "Row", "draw", "guess", "score", "scratch_bytes"]
+__all__ = ["Drawn", "Draws", "Logprobs", "SampleRow", "draw", "guess", "score", "scratch_bytes"]
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class Draws:
     def __init__(
         self,
         logits: mx.array,
-        rows: Sequence[Row],
+        rows: Sequence[SampleRow],
         tokens: mx.array,
         peaks: mx.array,
         errors: dict[int, GenerationError],
@@ -62,7 +62,7 @@ class Draws:
         return drawn
 
 
-def draw(logits: mx.array, rows: Sequence[Row]) -> Draws:
+def draw(logits: mx.array, rows: Sequence[SampleRow]) -> Draws:
     """Sample `logits[i]` for `rows[i]`. A row's fault is reported in its `Drawn`, never raised."""
     masks, errors = _masks(rows)
     adjusted = adjust(logits, rows, masks)
@@ -80,7 +80,7 @@ def draw(logits: mx.array, rows: Sequence[Row]) -> Draws:
     return Draws(logits, rows, tokens, peaks, errors)
 
 
-def guess(logits: mx.array, rows: Sequence[Row]) -> mx.array:
+def guess(logits: mx.array, rows: Sequence[SampleRow]) -> mx.array:
     """What `draw` would choose from a draft model's logits. Host rows get their best token."""
     adjusted = adjust(logits, rows, _masks(rows)[0])
     peaks = adjusted.max(axis=1, keepdims=True)
@@ -101,7 +101,7 @@ def scratch_bytes(rows: int, vocab: int, *, scoring: bool = False) -> int:
     return copies * mx.float32.size * rows * vocab
 
 
-def _masks(rows: Sequence[Row]) -> tuple[list[bytes | None], dict[int, GenerationError]]:
+def _masks(rows: Sequence[SampleRow]) -> tuple[list[bytes | None], dict[int, GenerationError]]:
     masks: list[bytes | None] = [None] * len(rows)
     errors = {}
     for index, row in enumerate(rows):
@@ -113,7 +113,7 @@ def _masks(rows: Sequence[Row]) -> tuple[list[bytes | None], dict[int, Generatio
     return masks, errors
 
 
-def _choose(logits: mx.array, peaks: mx.array, rows: Sequence[Row]) -> mx.array:
+def _choose(logits: mx.array, peaks: mx.array, rows: Sequence[SampleRow]) -> mx.array:
     """Gumbel-max for rows that sample on the device, and the plain maximum for the others."""
     random = [not (row.sampler.settings.greedy or row.sampler.on_host) for row in rows]
     if any(random):
@@ -123,11 +123,11 @@ def _choose(logits: mx.array, peaks: mx.array, rows: Sequence[Row]) -> mx.array:
     return mx.argmax(logits, axis=1, keepdims=True)
 
 
-def _perturb(scores: mx.array, rows: list[Row]) -> mx.array:
+def _perturb(scores: mx.array, rows: list[SampleRow]) -> mx.array:
     return shape(scores, rows) + noise(rows, scores.shape[1])
 
 
-def _on_host(logits: mx.array, row: Row) -> int:
+def _on_host(logits: mx.array, row: SampleRow) -> int:
     logits = logits.astype(mx.float32)
     if row.sampler.settings.shaped:
         logits = shape(logits - logits.max(), [row])

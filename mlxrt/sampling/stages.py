@@ -16,7 +16,7 @@ _MASK_OF_BYTE = np.where(_BITS, 0, -np.inf).astype(np.float32)
 
 
 @dataclass(frozen=True)
-class Row:
+class SampleRow:
     """One position to sample. `ahead` are the uncommitted draft tokens that come before it."""
 
     sampler: Sampler
@@ -42,7 +42,7 @@ def take_rows(x: mx.array, chosen: Sequence[int]) -> mx.array:
     return x if len(chosen) == x.shape[0] else x[mx.array(list(chosen))]
 
 
-def adjust(logits: mx.array, rows: Sequence[Row], masks: Sequence[bytes | None]) -> mx.array:
+def adjust(logits: mx.array, rows: Sequence[SampleRow], masks: Sequence[bytes | None]) -> mx.array:
     """Apply the repetition penalty, then bias and the additive penalties, then grammar masks."""
     width = logits.shape[1]
     states = [(row.sampler.penalties, row.ahead) for row in rows]
@@ -54,7 +54,7 @@ def adjust(logits: mx.array, rows: Sequence[Row], masks: Sequence[bytes | None])
     return logits
 
 
-def shape(scores: mx.array, rows: Sequence[Row]) -> mx.array:
+def shape(scores: mx.array, rows: Sequence[SampleRow]) -> mx.array:
     """Apply temperature and the cut-offs to float32 scores whose rows peak at zero.
 
     Every cut-off is a threshold, so tied tokens stay or go together, whatever order a sort
@@ -76,7 +76,7 @@ def shape(scores: mx.array, rows: Sequence[Row]) -> mx.array:
     return on_rows(scores, _xtc, [row.sampler if _xtc_fires(row) else None for row in rows])
 
 
-def noise(rows: Sequence[Row], width: int) -> mx.array:
+def noise(rows: Sequence[SampleRow], width: int) -> mx.array:
     """Gumbel noise in token order. It is keyed block by block, so `width` does not change it."""
     blocks = -(-width // _NOISE_BLOCK)
     entropy = b"".join(row.sampler.entropy(len(row.ahead))[:8] for row in rows)
@@ -145,7 +145,7 @@ def _typical(scores: mx.array, ps: list[float]) -> mx.array:
     return _drop(scores, distance > limit)
 
 
-def _xtc_fires(row: Row) -> bool:
+def _xtc_fires(row: SampleRow) -> bool:
     chance = row.sampler.settings.xtc_probability
     if not chance:
         return False

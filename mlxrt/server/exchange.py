@@ -8,7 +8,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from mlxrt.engine.stream import Stream
+from mlxrt.api.stream import Stream
 from mlxrt.model import Model
 from mlxrt.server import limits
 from mlxrt.server.job import Writer

@@ -1,4 +1,4 @@
-"""The door: who may come in, and one log line for everyone who knocked."""
+"""API-key, Origin and Host checks, and one log line for each request."""
 
 import hmac
 import ipaddress

@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from mlxrt.engine.reply import Chunk, Reply, Usage
+from mlxrt.api.reply import Chunk, Reply, Usage
 from mlxrt.model import Model
 from mlxrt.server import limits
 from mlxrt.server.refusal import Json, Refusal, to_json
@@ -15,7 +15,7 @@ PromptLike = str | list[Json] | list[int]
 
 
 @dataclass(frozen=True)
-class Job:
+class Generation:
     """Generates `n` choices for each prompt. `options` are those of `Model.stream`."""
 
     model: str
@@ -45,7 +45,7 @@ class Writer(ABC):
     media_type = "text/event-stream"
     trailer = ""
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: Generation) -> None:
         self.job = job
         self.model = job.model
         self.prompt_tokens = 0  # known once the job has been submitted

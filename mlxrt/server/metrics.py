@@ -8,8 +8,8 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, Metric
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from mlxrt.engine.reply import Reply
-from mlxrt.engine.stats import Stats
+from mlxrt.api.reply import Reply
+from mlxrt.api.stats import Stats
 
 # Metric name: the field of Stats, and its help text.
 _COUNTERS = {

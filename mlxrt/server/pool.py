@@ -8,7 +8,7 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from mlxrt.engine.stats import Stats
+from mlxrt.api.stats import Stats
 from mlxrt.errors import OutOfMemory
 from mlxrt.loading.source import Source
 from mlxrt.model import Model

@@ -136,7 +136,9 @@ class DraftModel(Strategy):
         for depth in range(max(row.limit for row in rows)):
             # Without penalties or a grammar, a draw depends only on how many tokens are ahead.
             ahead = [self._readings[row].guessed if eager else [0] * depth for row in rows]
-            draws = [draw.Row(samplers[r], tuple(a)) for r, a in zip(rows, ahead, strict=True)]
+            draws = [
+                draw.SampleRow(samplers[r], tuple(a)) for r, a in zip(rows, ahead, strict=True)
+            ]
             tokens = draw.guess(logits[:, : rows[0].vocab_size], draws)
             unread.append((rows, tokens))
             if going := [index for index, row in enumerate(rows) if row.limit > depth + 1]:

@@ -16,7 +16,7 @@ from mlxrt.speculation.strategy import DraftRow
 log = logging.getLogger("mlxrt")
 
 
-class Row(Protocol):
+class DecodingRequest(Protocol):
     """A decoding request, as the engine lends it."""
 
     @property
@@ -40,7 +40,7 @@ class Row(Protocol):
     def commit(self, drawn: Drawn) -> bool: ...
 
 
-class Lane:
+class StrategyState:
     """One strategy at work for one request."""
 
     def __init__(self, entry: Entry, certificate: Certificate, vocab_size: int) -> None:
@@ -52,7 +52,7 @@ class Lane:
         self._vocab_size = vocab_size
         self._view: DraftRow | None = None
 
-    def view(self, row: Row) -> DraftRow:
+    def view(self, row: DecodingRequest) -> DraftRow:
         self._view = self._view or DraftRow(row.tokens, row.sampler, self._vocab_size)
         return self._view
 
@@ -75,40 +75,40 @@ class Lane:
 class Drafting:
     def __init__(self, grants: Sequence[Grant], vocab_size: int, automatic: bool) -> None:
         self.automatic = automatic  # if not, its one strategy drafts at every step
-        self.lanes = [Lane(*grant, vocab_size) for grant in grants]
-        self.current = self.lanes[0]  # the one whose draft awaits verification
+        self.states = [StrategyState(*grant, vocab_size) for grant in grants]
+        self.current = self.states[0]  # the one whose draft awaits verification
 
     @property
-    def working(self) -> list[Lane]:
-        return [lane for lane in self.lanes if not lane.retired]
+    def working(self) -> list[StrategyState]:
+        return [state for state in self.states if not state.retired]
 
     def bytes_for(self, tokens: int) -> int:
-        return sum(lane.bytes_for(tokens) for lane in self.working)
+        return sum(state.bytes_for(tokens) for state in self.working)
 
     def shed(self, tokens: int) -> bool:
         """Go on without the strategies that need memory. Returns whether there were any."""
-        costly = [lane for lane in self.working if lane.bytes_for(tokens)]
-        for lane in costly:
-            lane.retire()
+        costly = [state for state in self.working if state.bytes_for(tokens)]
+        for state in costly:
+            state.retire()
         return bool(costly)
 
     def report(self) -> Speculation:
-        best = max(self.lanes, key=lambda lane: (lane.accepted, lane.proposed))
+        best = max(self.states, key=lambda state: (state.accepted, state.proposed))
         return Speculation(
             best.entry.id,
             best.certificate.id,
             best.certificate.exactness,
-            sum(lane.proposed for lane in self.lanes),
-            sum(lane.accepted for lane in self.lanes),
+            sum(state.proposed for state in self.states),
+            sum(state.accepted for state in self.states),
         )
 
 
 @contextmanager
-def guarded(lanes: Sequence[Lane]) -> Iterator[None]:
+def guarded(states: Sequence[StrategyState]) -> Iterator[None]:
     """Run one strategy's code. If it fails, these requests go on without it."""
     try:
         yield
     except BaseException:
-        log.exception("strategy %r failed; its requests go on without it", lanes[0].entry.id)
-        for lane in lanes:
-            lane.retire()
+        log.exception("strategy %r failed; its requests go on without it", states[0].entry.id)
+        for state in states:
+            state.retire()

@@ -11,7 +11,7 @@ from mlxrt.sampling.settings import Sampling
 from mlxrt.speculation.certificate import Exactness
 from mlxrt.speculation.controller import Controller, Offer
 from mlxrt.speculation.draft import Draft
-from mlxrt.speculation.drafting import Drafting, Lane, Row, guarded
+from mlxrt.speculation.drafting import DecodingRequest, Drafting, StrategyState, guarded
 from mlxrt.speculation.forced import ForcedTokens
 from mlxrt.speculation.lookup import PromptLookup
 from mlxrt.speculation.registry import Entry, Registry
@@ -21,9 +21,9 @@ from mlxrt.speculation.verify import Check, verify
 if TYPE_CHECKING:
     from mlxrt.forward.packed import PackedModel
 
-__all__ = ["Draft", "Drafting", "Row", "Speculator"]
+__all__ = ["DecodingRequest", "Draft", "Drafting", "Speculator"]
 
-R = TypeVar("R", bound=Row)
+R = TypeVar("R", bound=DecodingRequest)
 HOPELESS = 0.25  # a draft whose first token is less likely than this is not even costed
 
 
@@ -86,28 +86,28 @@ class Speculator:
 
     def propose(self, rows: Sequence[R]) -> dict[R, Draft]:
         """Drafts for chosen rows. Their last tokens are known by now, so they are planned anew."""
-        batches: dict[Entry, dict[R, Lane]] = {}
-        for row, (lane, length) in self._plan(rows).items():
+        batches: dict[Entry, dict[R, StrategyState]] = {}
+        for row, (state, length) in self._plan(rows).items():
             assert row.drafting is not None
-            row.drafting.current, lane.view(row).limit = lane, length
-            batches.setdefault(lane.entry, {})[row] = lane
+            row.drafting.current, state.view(row).limit = state, length
+            batches.setdefault(state.entry, {})[row] = state
         began, drafts = time.perf_counter(), {}
-        for entry, lanes in batches.items():
-            drafts.update(self._ask(entry, lanes))
+        for entry, states in batches.items():
+            drafts.update(self._ask(entry, states))
         self._drafted = (began, time.perf_counter() - began)
         return {row: drafts[row] for row in rows if row in drafts}
 
     def verify(self, checks: Sequence[Check], logits: mx.array) -> list[list[int]]:
         return verify(checks, logits)
 
-    def tap(self, row: Row, hidden: Mapping[int, mx.array]) -> None:
+    def tap(self, row: DecodingRequest, hidden: Mapping[int, mx.array]) -> None:
         """Pass on the hidden states of the last token that the row has fed and kept."""
-        for lane in row.drafting.working if row.drafting else ():
-            if lane.entry.taps and lane.entry.taps <= hidden.keys():
+        for state in row.drafting.working if row.drafting else ():
+            if state.entry.taps and state.entry.taps <= hidden.keys():
                 # A copy, because a view would keep the whole step's states alive.
-                own = {layer: mx.array(hidden[layer]) for layer in lane.entry.taps}
-                with guarded([lane]):
-                    lane.entry.strategy.tap(lane.view(row), row.fed - 1, own)
+                own = {layer: mx.array(hidden[layer]) for layer in state.entry.taps}
+                with guarded([state]):
+                    state.entry.strategy.tap(state.view(row), row.fed - 1, own)
 
     def observe(
         self, decode_rows: int, prefill_tokens: int, draft_tokens: int, seconds: float
@@ -118,63 +118,63 @@ class Speculator:
                 seconds -= drafting
             self._controller.record_pass(decode_rows + draft_tokens, seconds)
 
-    def release(self, row: Row) -> None:
-        for lane in row.drafting.lanes if row.drafting else ():
-            lane.release()
+    def release(self, row: DecodingRequest) -> None:
+        for state in row.drafting.states if row.drafting else ():
+            state.release()
 
-    def _plan(self, rows: Sequence[R]) -> dict[R, tuple[Lane, int]]:
+    def _plan(self, rows: Sequence[R]) -> dict[R, tuple[StrategyState, int]]:
         """For each row that should draft, its strategy and length."""
         plan, offers = {}, {}
         for row in rows:
             room = row.room - (not row.drawn)
-            if not (row.drafting and room > 0 and (lanes := row.drafting.working)):
+            if not (row.drafting and room > 0 and (states := row.drafting.working)):
                 continue
             if not row.drafting.automatic:
-                plan[row] = (lanes[0], min(room, self._longest))
-            elif own := [(lane, o) for lane in lanes if (o := self._offer(row, lane, room))]:
+                plan[row] = (states[0], min(room, self._longest))
+            elif own := [(state, o) for state in states if (o := self._offer(row, state, room))]:
                 if len(own) > 1:
                     own.sort(key=lambda each: -self._controller.worth(each[1], self._rows))
                 offers[row] = own[0]
         if offers:
             lengths = self._controller.plan([offer for _, offer in offers.values()], self._rows)
-            for (row, (lane, _)), length in zip(offers.items(), lengths, strict=True):
+            for (row, (state, _)), length in zip(offers.items(), lengths, strict=True):
                 if length:
-                    plan[row] = (lane, length)
+                    plan[row] = (state, length)
         return plan
 
-    def _on_a_roll(self, row: Row) -> bool:
-        lanes = row.drafting.working if row.drafting and row.room > 1 else ()
-        return any(lane.acceptance.on_a_roll(len(row.tokens), self._rows) for lane in lanes)
+    def _on_a_roll(self, row: DecodingRequest) -> bool:
+        states = row.drafting.working if row.drafting and row.room > 1 else ()
+        return any(state.acceptance.on_a_roll(len(row.tokens), self._rows) for state in states)
 
     @property
     def _longest(self) -> int:
         return max(self._packed.max_verify_length - 1, 1)
 
-    def _offer(self, row: Row, lane: Lane, room: int) -> Offer | None:
-        with guarded([lane]):
-            forecast, available = lane.entry.strategy.forecast(lane.view(row))
+    def _offer(self, row: DecodingRequest, state: StrategyState, room: int) -> Offer | None:
+        with guarded([state]):
+            forecast, available = state.entry.strategy.forecast(state.view(row))
             if not 0 <= forecast <= 1:
                 raise ValueError(f"the forecast {forecast!r} is not a chance from 0 to 1")
-            chance = lane.acceptance.correct(float(forecast), len(row.tokens))
+            chance = state.acceptance.correct(float(forecast), len(row.tokens))
             # Only a row whose drafts are too short tries one that fast attention may not take.
-            outgrown = lane.acceptance.streak >= self._longest
+            outgrown = state.acceptance.streak >= self._longest
             longest = min(room, 2 * self._longest + 1 if outgrown else self._longest)
             if available is not None:
                 longest = min(longest, int(available) - (not row.drawn))
             if forecast and chance >= HOPELESS and longest > 0:
-                return Offer(id(lane.entry), chance, longest)
+                return Offer(id(state.entry), chance, longest)
         return None
 
-    def _ask(self, entry: Entry, lanes: Mapping[R, Lane]) -> dict[R, Draft]:
-        views = [lane.view(row) for row, lane in lanes.items()]
+    def _ask(self, entry: Entry, states: Mapping[R, StrategyState]) -> dict[R, Draft]:
+        views = [state.view(row) for row, state in states.items()]
         limits = [view.limit for view in views]
         began, answers, drafts = time.perf_counter(), [], {}
-        with guarded(list(lanes.values())):
-            answers = list(zip(lanes.items(), limits, entry.strategy.propose(views), strict=True))
+        with guarded(list(states.values())):
+            answers = list(zip(states.items(), limits, entry.strategy.propose(views), strict=True))
         masked = self._packed.verifies_trees and "ancestor-mask" in entry.capabilities
-        for (row, lane), limit, proposal in answers:
-            with guarded([lane]):
-                branch = masked and lane.certificate.shape == "tree"
+        for (row, state), limit, proposal in answers:
+            with guarded([state]):
+                branch = masked and state.certificate.shape == "tree"
                 vocab, matcher = self._packed.vocab_size, row.sampler.matcher
                 if (draft := Draft.of(proposal, limit, vocab, matcher, branch)).tokens:
                     drafts[row] = draft

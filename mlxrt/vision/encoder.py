@@ -8,7 +8,7 @@ import numpy as np
 from mlx.utils import tree_map
 
 from mlxrt.errors import ImageError
-from mlxrt.forward.segment import Span
+from mlxrt.forward.segment import EmbeddedSpan
 from mlxrt.loading import device, files
 from mlxrt.loading.config import text_section
 from mlxrt.loading.source import Source
@@ -29,7 +29,7 @@ class Encoder:
         self._dtype: mx.Dtype = getattr(mx, language.dtype)
         self._on_metal = device.is_metal()
 
-    def encode(self, image: Processed) -> Span:
+    def encode(self, image: Processed) -> EmbeddedSpan:
         """The image as an evaluated span that starts at 0."""
         model = self._model
         # Qwen finds images by the token before them, which the template writes.
@@ -52,7 +52,7 @@ class Encoder:
         layers = found.deepstack_visual_embeds
         additions = {} if layers is None else dict(enumerate(layers))
         mx.eval(embeddings, positions, additions)
-        return Span(
+        return EmbeddedSpan(
             0,
             image.end - image.start,
             embeddings,

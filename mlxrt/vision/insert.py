@@ -2,7 +2,7 @@
 
 from typing import Protocol
 
-from mlxrt.forward.segment import Span
+from mlxrt.forward.segment import EmbeddedSpan
 
 
 class Insert(Protocol):
@@ -25,5 +25,5 @@ class Insert(Protocol):
     def scratch_bytes(self) -> int:
         """The most memory that `span` needs."""
 
-    def span(self) -> Span:
+    def span(self) -> EmbeddedSpan:
         """The embeddings. Called on the engine's thread."""

@@ -9,8 +9,8 @@ from mlxrt.errors import ImageError
 from mlxrt.loading.source import Source
 from mlxrt.loading.weights import Module, Weights, load_weights
 from mlxrt.vision.encoder import Encoder
-from mlxrt.vision.eyes import Vision
 from mlxrt.vision.families import FAMILIES, family_of
+from mlxrt.vision.model import Vision
 from mlxrt.vision.processor import Processor
 
 _EXTRA = ("mlx_vlm", "PIL", "pillow_heif")

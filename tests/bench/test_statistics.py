@@ -5,12 +5,12 @@ from unittest.mock import MagicMock
 import pytest
 
 from mlxrt.bench import figures, measure
-from mlxrt.bench.jobs import Job, Run, Step, Trace
+from mlxrt.bench.jobs import BenchRequest, Round, Run, Trace
 from mlxrt.bench.workloads import Workload
 
 
 def run_of(*rows, sent=0):
-    run = Run([Job([1], len(times)) for times in rows])
+    run = Run([BenchRequest([1], len(times)) for times in rows])
     run.traces = {index: Trace([1], sent, times=list(times)) for index, times in enumerate(rows)}
     return run
 
@@ -33,8 +33,8 @@ def test_latencies():
 
 
 def test_step_costs_leave_out_partial_batches_and_the_ends():
-    run, edge = run_of([1], [1]), [Step(2, 900, 9)] * 2
-    run.steps = [Step(1, 5, 5), *edge, Step(2, 70, 0.001), Step(2, 70, 0.003), *edge]
+    run, edge = run_of([1], [1]), [Round(2, 900, 9)] * 2
+    run.steps = [Round(1, 5, 5), *edge, Round(2, 70, 0.001), Round(2, 70, 0.003), *edge]
     assert (figures.OPS.read(run), figures.PYTHON.read(run)) == (70, pytest.approx(2))
 
 
@@ -59,7 +59,7 @@ def test_rounds_alternate_share_their_jobs_and_drop_the_warm_up():
 
     sides = {"a": side("a", [99, 1, 2, 4]), "b": side("b", [1, 3, 4, 4])}
     workload = Workload(
-        "toy", "", lambda _: [Job([next(prompts)], 1)], lambda _: sides, (figures.TOTAL,)
+        "toy", "", lambda _: [BenchRequest([next(prompts)], 1)], lambda _: sides, (figures.TOTAL,)
     )
     (row,) = measure.compare(MagicMock(), workload, 3, lambda _: None)
     assert calls == ["a0", "b0", "b1", "a1", "a2", "b2", "b3", "a3"]

@@ -11,7 +11,7 @@ from mlx_lm import utils
 
 from mlxrt.bench import measure, stock
 from mlxrt.bench.figures import OPS
-from mlxrt.bench.jobs import Job, Run, Step
+from mlxrt.bench.jobs import BenchRequest, Round, Run
 from mlxrt.bench.probe import watching
 from mlxrt.bench.workloads import WORKLOADS
 from mlxrt.errors import GenerationError
@@ -62,7 +62,7 @@ def test_growth_compares_late_steps_with_early_ones(rig):
     with rig:
         run = measure.perform("mlxrt", workload.sides(rig)["mlxrt"], [replace(job, count=30)])
     assert [step.tokens for step in run.steps[:28]] == [1] * 28
-    run.steps = [Step(1, 1, 0.001 if index < 400 else 0.004) for index in range(job.count - 2)]
+    run.steps = [Round(1, 1, 0.001 if index < 400 else 0.004) for index in range(job.count - 2)]
     (row,) = measure.rows(workload, {"mlxrt": [run]})
     assert (row["baseline"], row["ratio"]) == ("token 400", pytest.approx(0.25))
 
@@ -88,7 +88,7 @@ def test_no_round_shares_a_first_token_with_another(rig):
 
 
 def test_the_probe_counts_each_op_once_however_a_step_is_submitted():
-    run, produced, value = Run([Job([1], 1)]), 0, mx.array(1.0)
+    run, produced, value = Run([BenchRequest([1], 1)]), 0, mx.array(1.0)
     with watching(run, lambda: produced):
         while produced < 8:
             mx.async_eval(value := mx.exp(value))

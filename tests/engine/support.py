@@ -10,7 +10,7 @@ from mlx_lm.generate import generate_step
 from mlx_lm.utils import load_model
 
 import mlxrt
-from mlxrt.engine.owner import owner
+from mlxrt.engine.thread import engine_thread
 
 FULL, SLIDING, RECURRENT = KINDS = ["llama", "gemma3_text", "qwen3_5"]
 GREEDY = mlxrt.Sampling(temperature=0)
@@ -59,7 +59,7 @@ def steps_since(model, before):
 def held_engine():
     """Keep the engine's thread waiting, so that what is submitted inside arrives together."""
     held, release = threading.Event(), threading.Event()
-    owner().post(lambda: (held.set(), release.wait(60)))
+    engine_thread().post(lambda: (held.set(), release.wait(60)))
     held.wait(60)
     try:
         yield

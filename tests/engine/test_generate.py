@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import mlxrt
-from mlxrt.engine.owner import owner
+from mlxrt.engine.thread import engine_thread
 from tests import tiny
 from tests.engine.support import (
     KINDS,
@@ -175,10 +175,10 @@ def test_closing_ends_requests_and_frees_memory(checkpoint):
 
 
 def test_a_chat_keeps_its_model_alive_and_a_forgotten_model_closes(checkpoint):
-    workers = len(owner().call(lambda: owner().workers))
+    workers = len(engine_thread().call(lambda: engine_thread().workers))
     chat = mlxrt.load(checkpoint()).chat()
     gc.collect()
     assert chat.send("hello", max_tokens=2).tokens
     del chat
-    owner().call(gc.collect)
-    assert len(owner().call(lambda: owner().workers)) == workers
+    engine_thread().call(gc.collect)
+    assert len(engine_thread().call(lambda: engine_thread().workers)) == workers

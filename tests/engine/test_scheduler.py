@@ -3,9 +3,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from mlxrt.engine.pacing import MAX_CHUNK, MIN_CHUNK, Pacing
-from mlxrt.engine.scheduler import MAX_ROWS, PRIORITIES, Follow, Scheduler
-from mlxrt.engine.stats import StepRecord
+from mlxrt.api.options import PRIORITIES
+from mlxrt.api.stats import StepRecord
+from mlxrt.engine.chunk_size import MAX_CHUNK, MIN_CHUNK, Pacing
+from mlxrt.engine.queue import MAX_ROWS, Follow, Scheduler
 from mlxrt.kv.prefix import PrefixIndex
 from tests.engine.support import greedy, held_engine, ids, steps_since
 

@@ -75,7 +75,7 @@ def test_the_probe_is_small_and_runs_once_a_checkpoint():
     assert max(sizes) <= 6
     sizes.clear()
     again = pack(counted_model(sizes), fingerprint="probed-once")
-    assert len(sizes) == 1  # the survey, which is never evaluated
+    assert len(sizes) == 1  # the call that finds its structure, which is never evaluated
     assert (again.tier, again.reason) == (first.tier, first.reason)
 
 

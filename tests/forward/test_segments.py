@@ -6,7 +6,7 @@ import pytest
 
 from mlxrt.errors import InvalidArgument
 from mlxrt.forward.packed import pack
-from mlxrt.forward.segment import Segment, Span
+from mlxrt.forward.segment import EmbeddedSpan, Segment
 from tests import tiny
 from tests.forward.harness import cache_free, distance, feed, to_numpy
 
@@ -92,7 +92,7 @@ def test_a_span_of_other_tokens_embeddings_acts_as_those_tokens(architecture):
     model, packed = packed_model(architecture)
     table = next(m for name, m in model.named_modules() if name.endswith(("embed_tokens", "wte")))
     others = list(range(200, 220))
-    span = Span(5, 25, table(mx.array(others)))
+    span = EmbeddedSpan(5, 25, table(mx.array(others)))
     logits, neighbour, _ = run_in_chunks(packed, [12, 13, 30], [span])
     assert distance(logits, cache_free(model, TOKENS[:5] + others + TOKENS[25:30])) < 1e-4
     assert distance(neighbour, cache_free(model, [5, 6, 7, 7, 7])[-1]) < 1e-4
@@ -104,7 +104,7 @@ def test_bidirectional_spans_and_additions(ends, causal_in_full_layers):
     model = tiny.build_model(layer_types=["sliding_attention", "full_attention"], sliding_window=16)
     packed = pack(model, fingerprint=None)
     embeddings, addition = noise(22, packed.hidden_size), noise(22, packed.hidden_size, seed=1)
-    span = Span(
+    span = EmbeddedSpan(
         32,
         54,
         embeddings,
@@ -130,7 +130,7 @@ def test_positions_on_several_axes_shift_the_text_after_them():
     grid = np.array([[0] * 6, [0, 0, 0, 1, 1, 1], [0, 1, 2, 0, 1, 2]])
     axes = tuple(frequency % 3 for frequency in range(16))
     embeddings = model.model.embed_tokens(mx.array(TOKENS[4:10]))
-    span = Span(4, 10, embeddings, positions=mx.array(grid), axes=axes)
+    span = EmbeddedSpan(4, 10, embeddings, positions=mx.array(grid), axes=axes)
     logits, _, cache = run_in_chunks(packed, [7, 12, 13], [span])
     forked = packed.store.fork(cache, 11)
     restored = packed.store.restore(*packed.store.export(cache))
@@ -177,7 +177,7 @@ def test_a_refused_pass_changes_nothing(options, span, message):
         fields = {"start": 3, "end": 5, "embeddings": (2, 64), **span}
         fields = {k: mx.zeros(v) if isinstance(v, tuple) else v for k, v in fields.items()}
         fields["additions"] = {i: mx.zeros(v) for i, v in span.get("additions", {}).items()}
-        options = {"spans": [Span(**fields)]}
+        options = {"spans": [EmbeddedSpan(**fields)]}
     with pytest.raises(InvalidArgument, match=message):
         packed.run([Segment(a, 1), Segment(b, 4, **options)], mx.array(TOKENS[:5]))
     expected = np.stack([cache_free(model, ids)[-1] for ids in ([5, 6, 9], [7, 8, 9])])

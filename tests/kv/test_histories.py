@@ -9,7 +9,7 @@ import pytest
 from mlxrt.forward.hooks import Plan
 from mlxrt.forward.packed import PackedModel, pack
 from mlxrt.forward.segment import Segment
-from mlxrt.forward.survey import Survey
+from mlxrt.forward.structure import ModelStructure
 from tests import tiny
 from tests.forward.harness import cache_free, distance, to_numpy
 
@@ -131,7 +131,7 @@ def test_any_history_gives_the_logits_of_its_tokens(architecture):
 )
 def test_the_slower_tiers_keep_the_same_promise(architecture, plan):
     model = tiny.build_model(architecture)
-    assert World(model, PackedModel(Survey(model), plan), seed=2).live(30) < 1e-3
+    assert World(model, PackedModel(ModelStructure(model), plan), seed=2).live(30) < 1e-3
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ import pytest
 
 from mlxrt.errors import InvalidArgument
 from mlxrt.forward.packed import pack
-from mlxrt.forward.segment import Segment, Span
+from mlxrt.forward.segment import EmbeddedSpan, Segment
 from tests import tiny
 from tests.forward.harness import cache_free, distance, feed
 
@@ -84,7 +84,7 @@ def test_discarding_empties_those_who_shared_storage_and_nobody_else():
 def test_a_nan_harms_neither_neighbours_nor_the_slots_next_owner():
     model, packed, healthy = filled("llama", length=40)
     sick, heir = packed.store.new(), packed.store.new()
-    feed(packed, {sick: TOKENS[:30]}, spans=[Span(20, 22, mx.full((2, 64), mx.nan))])
+    feed(packed, {sick: TOKENS[:30]}, spans=[EmbeddedSpan(20, 22, mx.full((2, 64), mx.nan))])
     logits = feed(packed, {healthy: [7], sick: [7]})
     assert (logits[1] != logits[1]).all()
     assert distance(logits[0], cache_free(model, [*TOKENS[:40], 7])[-1]) < 1e-4

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from scipy.special import log_softmax
 
-from mlxrt.sampling.draw import Row, draw, score, scratch_bytes
+from mlxrt.sampling.draw import SampleRow, draw, score, scratch_bytes
 from mlxrt.sampling.host import Mirostat, identity
 from mlxrt.sampling.pool import CAPACITY, SamplerPool
 from mlxrt.sampling.sampler import Sampler
@@ -16,7 +16,7 @@ LOGITS = np.random.default_rng(0).normal(0, 2, (8, 200)).astype(np.float32)
 
 
 def rows_of(*settings):
-    return [Row(Sampler(Sampling(**each))) for each in settings]
+    return [SampleRow(Sampler(Sampling(**each))) for each in settings]
 
 
 def operations(*arrays):
@@ -28,7 +28,7 @@ def operations(*arrays):
 def run(sampler, count=20, logits=LOGITS[:1]):
     tokens = []
     for _ in range(count):
-        (drawn,) = draw(mx.array(logits), [Row(sampler)]).read()
+        (drawn,) = draw(mx.array(logits), [SampleRow(sampler)]).read()
         assert drawn.error is None
         sampler.commit(drawn.token)
         tokens.append(drawn.token)
@@ -173,7 +173,7 @@ def test_a_stateful_host_sampler_is_copied_seeded_and_advanced_only_by_commits()
     first, second, other = (Sampler(Sampling(sampler=shared, seed=s)) for s in (1, 1, 2))
     expected = run(first)
     for _ in range(5):
-        draw(mx.array(LOGITS[1:2]), [Row(second)]).read()
+        draw(mx.array(LOGITS[1:2]), [SampleRow(second)]).read()
     assert run(second) == expected != run(other)
     assert identity(shared) == identity(Mirostat(3.0, 0.5)) != identity(Mirostat())
 

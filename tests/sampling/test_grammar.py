@@ -11,7 +11,7 @@ import pytest
 from transformers import AutoTokenizer
 
 from mlxrt.errors import GenerationError, GrammarError
-from mlxrt.sampling.draw import Row, draw
+from mlxrt.sampling.draw import SampleRow, draw
 from mlxrt.sampling.grammar import Constraint, Grammars
 from mlxrt.sampling.sampler import Sampler
 from mlxrt.sampling.settings import Sampling
@@ -56,7 +56,7 @@ def babble(matcher, tokenizer, seed, limit=150):
     sampler, tokens = Sampler(Sampling(seed=seed)), []
     sampler.begin([5], matcher=matcher)
     for _ in range(limit):
-        (drawn,) = draw(mx.zeros((1, WIDTH)), [Row(sampler)]).read()
+        (drawn,) = draw(mx.zeros((1, WIDTH)), [SampleRow(sampler)]).read()
         assert drawn.error is None
         sampler.commit(drawn.token)
         if drawn.token in ENDS:
@@ -250,7 +250,7 @@ def test_a_failed_matcher_fails_its_row_for_good_and_no_other(build, encode):
         broken.commit(*encode("b"))
     with pytest.raises(GenerationError):
         broken.commit(2)
-    bad, good = draw(mx.eye(WIDTH)[7:9], [Row(broken), Row(free)]).read()
+    bad, good = draw(mx.eye(WIDTH)[7:9], [SampleRow(broken), SampleRow(free)]).read()
     assert "grammar" in str(bad.error)
     assert not broken.matcher.finished
     assert (good.token, good.error) == (8, None)
@@ -261,7 +261,7 @@ def test_a_host_sampler_sees_the_mask_and_must_obey_it(build, encode):
     for pick in (np.argmax, np.argmin):
         sampler = Sampler(Sampling(sampler=lambda logits, _, pick=pick: pick(logits)))
         sampler.begin([5], matcher=build(regex="a"))
-        results += draw(mx.zeros((1, WIDTH)), [Row(sampler)]).read()
+        results += draw(mx.zeros((1, WIDTH)), [SampleRow(sampler)]).read()
     assert [results[0].token] == encode("a")
     assert "forbids" in str(results[1].error)
 

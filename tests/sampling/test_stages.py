@@ -6,7 +6,7 @@ import pytest
 from scipy.special import softmax
 from scipy.stats import chisquare
 
-from mlxrt.sampling.draw import Row, draw, guess
+from mlxrt.sampling.draw import SampleRow, draw, guess
 from mlxrt.sampling.sampler import Sampler
 from mlxrt.sampling.settings import Sampling
 from mlxrt.sampling.stages import adjust, shape
@@ -34,7 +34,7 @@ VARIANTS = [
 def row(prompt=(1,), generated=0, ends=(), choice=0, **settings):
     sampler = Sampler(Sampling(**settings), frozenset(ends))
     sampler.begin(prompt, generated=generated, choice=choice)
-    return Row(sampler)
+    return SampleRow(sampler)
 
 
 def tokens(logits, rows):
@@ -83,7 +83,7 @@ def test_shaping_matches_the_reference_with_all_variants_in_one_batch(seed, tied
 def test_frequencies_pass_a_chi_square_test(settings):
     logits, count = random_logits(3, 1, 24)[0] / 2, 3000
     sampler = row(seed=1, **settings).sampler
-    rows = [Row(sampler, (0,) * position) for position in range(count // 30)]
+    rows = [SampleRow(sampler, (0,) * position) for position in range(count // 30)]
     rows += [row(seed=seed, **settings) for seed in range(2, 2 + count - len(rows))]
     seen = np.bincount(tokens(mx.array(np.tile(logits, (count, 1))), rows), minlength=24)
     expected = reference(logits, **settings) * count
@@ -131,7 +131,7 @@ def test_bias_and_penalties_match_the_reference_for_committed_and_drafted_tokens
     stepped = row(prompt, logit_bias=bias, **settings).sampler
     for token in reply[:2]:
         stepped.commit(token)
-    rows = [replayed, row(), Row(stepped, tuple(reply[2:]))]
+    rows = [replayed, row(), SampleRow(stepped, tuple(reply[2:]))]
     batch = mx.array(np.tile(logits, (3, 1)))
     for _ in range(2):
         got = np.array(adjust(batch, rows, [None] * 3))
@@ -157,7 +157,7 @@ def test_draws_are_keyed_by_seed_choice_and_position():
     drawn = [tokens(flat, [each])[0] for each in rows]
     assert len(set(drawn[:6] + drawn[8:])) == 8
     assert rows[6].sampler.entropy() != rows[7].sampler.entropy()
-    assert tokens(flat, [Row(row(seed=0).sampler, (2,))]) == drawn[-1:]
+    assert tokens(flat, [SampleRow(row(seed=0).sampler, (2,))]) == drawn[-1:]
 
 
 def test_a_draft_model_of_another_width_gets_the_same_noise():

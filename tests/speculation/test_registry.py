@@ -16,7 +16,7 @@ WARM = Sampling(temperature=0.7)
 
 def admitted(owner, settings=GREEDY, constrained=False, **options):
     drafting = owner.admit(settings, constrained=constrained, **options)
-    return drafting and [lane.certificate.id for lane in drafting.lanes]
+    return drafting and [state.certificate.id for state in drafting.states]
 
 
 @pytest.mark.parametrize(

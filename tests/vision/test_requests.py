@@ -13,8 +13,8 @@ import pytest
 from PIL import Image
 
 import mlxrt
-from mlxrt.engine.budget import MemoryBudget
 from mlxrt.errors import ImageError, OutOfMemory
+from mlxrt.memory.budget import MemoryBudget
 from mlxrt.vision import families
 from tests.engine.support import around_passes
 from tests.vision.seeing import asking, encoded, picture

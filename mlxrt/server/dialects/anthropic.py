@@ -8,7 +8,7 @@ from mlxrt.model import Model
 from mlxrt.server.dialects.anthropic_request import MessagesRequest
 from mlxrt.server.dialects.blocks import Block, BlockWriter
 from mlxrt.server.exchange import respond, service_of
-from mlxrt.server.job import Job, check_countable, new_id
+from mlxrt.server.job import Generation, check_countable, new_id
 from mlxrt.server.parsing import post
 from mlxrt.server.refusal import Json, Refusal, json_response
 
@@ -23,7 +23,7 @@ _SIGNATURE = "unsigned"  # some clients drop a thinking block whose signature is
 
 
 class MessageWriter(BlockWriter):
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: Generation) -> None:
         super().__init__(job)
         self._id = new_id("msg_")
 

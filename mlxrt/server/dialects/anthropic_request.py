@@ -6,7 +6,7 @@ from typing import ClassVar, Literal, Self
 from pydantic import Field, model_validator
 
 from mlxrt.server.dialects import common
-from mlxrt.server.job import Job
+from mlxrt.server.job import Generation
 from mlxrt.server.parsing import Body, Count, Many, Messages, Schema, Stops, Tools, Unsupported
 from mlxrt.server.refusal import Json, Refusal
 
@@ -164,7 +164,7 @@ class MessagesRequest(common.Settings):
         "mcp_servers": ([],),
     }
 
-    def job(self) -> Job:
+    def job(self) -> Generation:
         messages = [message for each in self.messages for message in each.messages()]
         if not messages:
             raise Refusal("should hold at least one message", field="messages")
@@ -184,7 +184,7 @@ class MessagesRequest(common.Settings):
             context_management=self.context_management,
             hosted_tools=any(tool.type != "custom" for tool in self.tools or ()),
         )
-        return Job(self.model, [messages], options, self.stream, ignored=ignored)
+        return Generation(self.model, [messages], options, self.stream, ignored=ignored)
 
     def _system(self) -> str:
         parts = _parts(self.system)

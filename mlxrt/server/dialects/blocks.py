@@ -5,8 +5,8 @@ from abc import abstractmethod
 from dataclasses import dataclass, field
 from typing import Literal
 
-from mlxrt.engine.reply import Chunk
-from mlxrt.server.job import Job, Writer, new_id
+from mlxrt.api.reply import Chunk
+from mlxrt.server.job import Generation, Writer, new_id
 from mlxrt.server.refusal import Json, to_json
 
 Kind = Literal["reasoning", "text", "call"]
@@ -36,7 +36,7 @@ class Block:
 
 
 class BlockWriter(Writer):
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: Generation) -> None:
         super().__init__(job)
         self.blocks: list[Block] = []
 

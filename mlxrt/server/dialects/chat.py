@@ -8,11 +8,11 @@ from pydantic import model_validator
 from starlette.requests import Request
 from starlette.responses import Response
 
-from mlxrt.engine.reply import Chunk, TokenLogprob
+from mlxrt.api.reply import Chunk, TokenLogprob
 from mlxrt.server.dialects import common
 from mlxrt.server.dialects.choices import ChoicesRequest, ChoicesWriter
 from mlxrt.server.exchange import respond
-from mlxrt.server.job import Job
+from mlxrt.server.job import Generation
 from mlxrt.server.parsing import Body, Count, Many, Messages, Tools, TopCount, Unsupported, post
 from mlxrt.server.refusal import Json, Refusal
 from mlxrt.text.types import ToolCallDelta
@@ -107,7 +107,7 @@ class ChatRequest(ChoicesRequest):
         "web_search_options": (),
     }
 
-    def job(self) -> Job:
+    def job(self) -> Generation:
         if not self.add_generation_prompt and not self.continue_final_message:
             message = "can be false only with continue_final_message"
             raise Refusal(message, field="add_generation_prompt")
@@ -121,7 +121,7 @@ class ChatRequest(ChoicesRequest):
         options["reasoning"] = self.reasoning_effort
         options["continue_final_message"] = self.continue_final_message
         messages = [each.message() for each in self.messages]
-        return Job(self.model, [messages], options, self.stream, self.n)
+        return Generation(self.model, [messages], options, self.stream, self.n)
 
     def _tool_options(self) -> Json:
         tools = [tool.function.tool() for tool in self.tools or ()]

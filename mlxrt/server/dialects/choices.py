@@ -8,7 +8,7 @@ from pydantic import Field
 
 from mlxrt.server import limits
 from mlxrt.server.dialects.common import ANY_OBJECT, Settings
-from mlxrt.server.job import Job, Writer, new_id
+from mlxrt.server.job import Generation, Writer, new_id
 from mlxrt.server.parsing import Body, Count, Schema, Stops
 from mlxrt.server.refusal import Json, Refusal
 
@@ -57,7 +57,7 @@ class ChoicesWriter(Writer):
     chunk_object: str
     whole_object: str
 
-    def __init__(self, job: Job, request: ChoicesRequest) -> None:
+    def __init__(self, job: Generation, request: ChoicesRequest) -> None:
         super().__init__(job)
         self._include_usage = request.stream_options.include_usage
         self._id = new_id(self.id_prefix)

@@ -6,7 +6,7 @@ from typing import Annotated, ClassVar, Literal
 
 from pydantic import AfterValidator, Field, WithJsonSchema
 
-from mlxrt.engine.reply import TokenLogprob
+from mlxrt.api.reply import TokenLogprob
 from mlxrt.server.parsing import Body, Grammar, Schema, Unsupported
 from mlxrt.server.refusal import Json, Refusal
 
@@ -158,7 +158,7 @@ def image_part(image: object) -> Json:
 
 
 def sent(**settings: object) -> tuple[str, ...]:
-    """The names of the settings that a request gave, for `Job.ignored`."""
+    """The names of the settings that a request gave, for `Generation.ignored`."""
     return tuple(name for name, given in settings.items() if given)
 
 

@@ -8,13 +8,13 @@ from fastapi import APIRouter
 from starlette.requests import Request
 from starlette.responses import Response
 
-from mlxrt.engine.reply import Chunk, TokenLogprob
+from mlxrt.api.reply import Chunk, TokenLogprob
 from mlxrt.model import Model
 from mlxrt.server import limits
 from mlxrt.server.dialects import common
 from mlxrt.server.dialects.choices import ChoicesRequest, ChoicesWriter
 from mlxrt.server.exchange import respond
-from mlxrt.server.job import Job
+from mlxrt.server.job import Generation
 from mlxrt.server.parsing import Count, Many, TopCount, post
 from mlxrt.server.refusal import Json, Refusal
 
@@ -34,7 +34,7 @@ class CompletionRequest(ChoicesRequest):
         single = isinstance(self.prompt, str) or not self.prompt or isinstance(self.prompt[0], int)
         return cast(list[str | list[int]], [self.prompt] if single else self.prompt)
 
-    def job(self) -> Job:
+    def job(self) -> Generation:
         if self.best_of not in (None, 1, self.n):
             raise Refusal("is not supported by this server, unless it equals n", field="best_of")
         if len(self.prompts) * self.n > limits.WAITING:
@@ -45,7 +45,7 @@ class CompletionRequest(ChoicesRequest):
             "logprobs": logprobs,
             "prompt_logprobs": logprobs if self.echo else None,
         }
-        return Job(self.model, self.prompts, options, self.stream, self.n)
+        return Generation(self.model, self.prompts, options, self.stream, self.n)
 
 
 class CompletionWriter(ChoicesWriter):

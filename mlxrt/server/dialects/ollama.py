@@ -9,12 +9,12 @@ from pydantic import AfterValidator, ConfigDict, Field
 from starlette.requests import Request
 from starlette.responses import Response
 
-from mlxrt.engine.reply import Chunk
+from mlxrt.api.reply import Chunk
 from mlxrt.sampling.host import Mirostat
 from mlxrt.server import durations
 from mlxrt.server.dialects import common
 from mlxrt.server.exchange import respond, service_of
-from mlxrt.server.job import Job, PromptLike, Writer
+from mlxrt.server.job import Generation, PromptLike, Writer
 from mlxrt.server.parsing import (
     Body,
     Many,
@@ -91,14 +91,14 @@ class OllamaRequest(Body):
     def keep_seconds(self) -> float | None:
         return None if self.keep_alive is None else float(self.keep_alive)
 
-    def job_for(self, prompt: PromptLike, extra: Json) -> Job:
+    def job_for(self, prompt: PromptLike, extra: Json) -> Generation:
         options = self.options.settings() | {
             "schema": common.ANY_OBJECT if self.format == "json" else self.format or None,
             "reasoning": self.think,
             "logprobs": common.logprob_option(self.logprobs, self.top_logprobs),
         }
         unread = {*(self.model_extra or ()), *(self.options.model_extra or ())}
-        return Job(
+        return Generation(
             self.model,
             [prompt],
             options | extra,
@@ -136,7 +136,7 @@ class ChatRequest(OllamaRequest):
     messages: Messages[Message] = Field(default_factory=list)
     tools: Tools[common.FunctionTool] | None = None
 
-    def job(self) -> Job:
+    def job(self) -> Generation:
         messages = [each.message() for each in self.messages]
         extra = common.tool_options([tool.function.tool() for tool in self.tools or ()], None, None)
         if messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1]:
@@ -156,7 +156,7 @@ class GenerateRequest(OllamaRequest):
         "template": ("",),
     }
 
-    def job(self) -> Job:
+    def job(self) -> Generation:
         if self.raw and (self.system or self.images):
             raise Refusal("skips the template, so it cannot take system or images", field="raw")
         if not self.system and not self.images:  # a model without a template can take this too
@@ -169,7 +169,7 @@ class GenerateRequest(OllamaRequest):
 class OllamaWriter(Writer):
     media_type = "application/x-ndjson"
 
-    def __init__(self, job: Job, *, chat: bool) -> None:
+    def __init__(self, job: Generation, *, chat: bool) -> None:
         super().__init__(job)
         self._chat = chat
         self._began = time.monotonic()

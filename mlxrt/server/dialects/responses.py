@@ -8,7 +8,7 @@ from fastapi import APIRouter
 from starlette.requests import Request
 from starlette.responses import Response
 
-from mlxrt.engine.reply import Chunk
+from mlxrt.api.reply import Chunk
 from mlxrt.server.dialects import common
 from mlxrt.server.dialects.blocks import Block, BlockWriter
 from mlxrt.server.dialects.responses_request import ResponsesRequest

@@ -9,7 +9,7 @@ from pydantic import Field, model_validator
 from mlxrt.server import limits
 from mlxrt.server.dialects import common
 from mlxrt.server.dialects.choices import ResponseFormat
-from mlxrt.server.job import Job
+from mlxrt.server.job import Generation
 from mlxrt.server.parsing import (
     Body,
     Count,
@@ -228,7 +228,7 @@ class ResponsesRequest(common.Settings):
             raise Refusal(f"should hold at most {limits.TOOLS} tools in all", field="tools")
         return {_flat_name(tool.namespace, tool.name): tool for tool in tools}
 
-    def job(self) -> Job:
+    def job(self) -> Generation:
         messages: list[Json] = []
         if self.instructions:
             messages.append({"role": "system", "content": self.instructions})
@@ -246,7 +246,7 @@ class ResponsesRequest(common.Settings):
         if details == {"low"}:
             options["image_splitting"] = False
         options |= self._tool_options()
-        return Job(self.model, [messages], options, self.stream, ignored=self._ignored())
+        return Generation(self.model, [messages], options, self.stream, ignored=self._ignored())
 
     def _ignored(self) -> tuple[str, ...]:
         formats = [tool.format for tool in self.callables().values()]

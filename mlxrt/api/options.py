@@ -8,10 +8,10 @@ from numbers import Integral
 from pathlib import Path
 from typing import Any
 
-from mlxrt.engine.scheduler import PRIORITIES
 from mlxrt.errors import InvalidArgument
 from mlxrt.sampling.settings import Sampling
 
+PRIORITIES = ("interactive", "default", "batch")
 MAX_TOP_LOGPROBS = 20
 _SWITCHES = (
     "ignore_eos",

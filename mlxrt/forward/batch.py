@@ -7,14 +7,14 @@ import mlx.core as mx
 import numpy as np
 
 from mlxrt.forward.groups import Batch, Group, Rows, Run, ancestry
-from mlxrt.forward.segment import Segment, Span
+from mlxrt.forward.segment import EmbeddedSpan, Segment
 from mlxrt.kv.cache import Cache
 
 # Attending to more empty slots in a row than this costs more than a second attention call.
 _WIDEST_GAP = 2
 
 
-class Step:
+class ForwardBatch:
     """Rows are `decoding`, in that order, then the other segments.
 
     A packed step is [T, 1] and a serial one, which has one segment, is [1, T].
@@ -94,7 +94,7 @@ class Step:
         self.narrowed = True
         return self.choose(x)
 
-    def overlaps(self) -> Iterator[tuple[Span, slice, slice]]:
+    def overlaps(self) -> Iterator[tuple[EmbeddedSpan, slice, slice]]:
         """Each span, the rows that it covers, and the same rows counted within the span."""
         for run, span in self.spans:
             rows, inside = _overlap(run.segment, span)
@@ -117,7 +117,7 @@ def _neighbours(caches: Sequence[Cache], widest_gap: int | None) -> list[list[Ca
     return groups
 
 
-def _overlap(segment: Segment, span: Span) -> tuple[slice, slice]:
+def _overlap(segment: Segment, span: EmbeddedSpan) -> tuple[slice, slice]:
     start = segment.cache.length
     first, last = max(span.start, start), min(span.end, start + segment.length)
     return slice(first - start, last - start), slice(first - span.start, last - span.start)

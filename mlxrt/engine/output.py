@@ -3,9 +3,9 @@
 import time
 from collections.abc import Sequence
 
-from mlxrt.engine.reply import Chunk, FinishReason, Reply, Timing, TokenLogprob, Usage
+from mlxrt.api.reply import Chunk, FinishReason, Reply, Timing, TokenLogprob, Usage
+from mlxrt.api.stream import Mailbox
 from mlxrt.engine.spec import RequestSpec
-from mlxrt.engine.stream import Mailbox
 from mlxrt.errors import MlxrtError
 from mlxrt.sampling.draw import Logprobs
 from mlxrt.text.codec import Codec

@@ -11,14 +11,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import mlx.core as mx
 
-from mlxrt.engine.budget import MemoryBudget
-from mlxrt.engine.client import Client
-from mlxrt.engine.load_options import LoadOptions
-from mlxrt.engine.loop import Engine
-from mlxrt.engine.memory import Memory
-from mlxrt.engine.owner import owner
-from mlxrt.engine.pacing import Pacing
-from mlxrt.engine.prefixes import Prefixes
+from mlxrt.engine.chunk_size import Pacing
+from mlxrt.engine.core import Engine
+from mlxrt.engine.thread import engine_thread
 from mlxrt.errors import EngineFailure, InvalidArgument, OutOfMemory
 from mlxrt.forward.packed import PackedModel, pack
 from mlxrt.kv.disk import DEFAULT_LIMIT, DiskPrefixes
@@ -26,6 +21,11 @@ from mlxrt.loading import blas, device
 from mlxrt.loading.source import Source, locate
 from mlxrt.loading.tokenizer import load_tokenizer
 from mlxrt.loading.weights import Module, Weights, load_weights
+from mlxrt.local.backend import LocalBackend
+from mlxrt.local.load_options import LoadOptions
+from mlxrt.memory.budget import MemoryBudget
+from mlxrt.memory.ledger import Memory
+from mlxrt.memory.prefix_cache import Prefixes
 from mlxrt.ranks.launch import is_launched
 from mlxrt.sampling.settings import Sampling
 from mlxrt.speculation.draft_model import DraftModel, check_tokenizers
@@ -36,7 +36,7 @@ from mlxrt.vision import tower
 if TYPE_CHECKING:
     from mlxrt.ranks.link import Link
     from mlxrt.ranks.start import Share
-    from mlxrt.vision.eyes import Vision
+    from mlxrt.vision.model import Vision
 
 
 @dataclass(frozen=True)
@@ -61,26 +61,28 @@ class _Fetched(NamedTuple):
     codec: Codec
 
 
-def build(name: str | Path, options: LoadOptions) -> tuple[Client, Source, ModelInfo]:
+def build(name: str | Path, options: LoadOptions) -> tuple[LocalBackend, Source, ModelInfo]:
     """Fetch on the caller's thread, so that other models keep running; load on the owning one."""
     if is_launched():
         return _build_on_ranks(name, options)
     blas.warn_if_slow()
-    budget = owner().call(partial(_budget, options.memory_limit))
+    budget = engine_thread().call(partial(_budget, options.memory_limit))
     fetched = _fetch(name, options, budget.limit)
 
-    def load() -> tuple[Client, ModelInfo]:
-        owner().turn_to(None)
+    def load() -> tuple[LocalBackend, ModelInfo]:
+        engine_thread().turn_to(None)
         dtype = _make_room(fetched.source, budget, options)
         weights, vision = _read(fetched.source, options, dtype)
         packed = pack(weights.module, fingerprint=weights.fingerprint, kv_bits=options.kv_bits)
         return _assemble(fetched, weights, vision, packed, budget, options)
 
-    client, info = owner().call(load)
+    client, info = engine_thread().call(load)
     return client, fetched.source, info
 
 
-def _build_on_ranks(name: str | Path, options: LoadOptions) -> tuple[Client, Source, ModelInfo]:
+def _build_on_ranks(
+    name: str | Path, options: LoadOptions
+) -> tuple[LocalBackend, Source, ModelInfo]:
     """Returns on rank 0 only. The others follow it until it closes the model, then exit."""
     from mlxrt.ranks import start
     from mlxrt.ranks.follower import Follower
@@ -89,7 +91,7 @@ def _build_on_ranks(name: str | Path, options: LoadOptions) -> tuple[Client, Sou
     link = join()
     link.claim()
     blas.warn_if_slow()
-    limit = owner().call(partial(_budget, options.memory_limit)).limit
+    limit = engine_thread().call(partial(_budget, options.memory_limit)).limit
 
     def load(source: Source, read: "start.Reader") -> "start.Share":
         settings = start.Settings(
@@ -105,17 +107,17 @@ def _build_on_ranks(name: str | Path, options: LoadOptions) -> tuple[Client, Sou
         else:
             fetched = link.together(lambda: _fetch(name, options, None))
             source = fetched.source
-            share = owner().call(lambda: load(source, partial(_read, source, options)))
+            share = engine_thread().call(lambda: load(source, partial(_read, source, options)))
     if link.rank:
         Follower(link, share.shard, share.cache_scale).follow()
         raise SystemExit(0)
-    client, info = owner().call(lambda: _lead(link, share, fetched, options))
+    client, info = engine_thread().call(lambda: _lead(link, share, fetched, options))
     return client, source, info
 
 
 def _lead(
     link: "Link", share: "Share", fetched: _Fetched, options: LoadOptions
-) -> tuple[Client, ModelInfo]:
+) -> tuple[LocalBackend, ModelInfo]:
     from mlxrt.ranks.leader import Leader
 
     leader = Leader(link, share.shard)
@@ -133,10 +135,10 @@ def _lead(
     def halt(failure: EngineFailure) -> None:
         if running := engine():
             running.halt(failure)
-        owner().replace_thread(failure)
+        engine_thread().replace_thread(failure)
 
     link.on_failure = halt
-    leader.keep_time(owner().call)
+    leader.keep_time(engine_thread().call)
     how = f"rank 0 of {link.size} holds one of the {share.method} shards"
     return client, replace(info, tier_reason=f"{info.tier_reason}; {how}")
 
@@ -171,7 +173,7 @@ def _assemble(
     budget: MemoryBudget,
     options: LoadOptions,
     after_closing: Callable[[], None] = lambda: None,
-) -> tuple[Client, ModelInfo]:
+) -> tuple[LocalBackend, ModelInfo]:
     source, draft, codec = fetched
     identity = f"{weights.fingerprint} {packed.store.format}"
     memory = Memory(budget, packed, weights.nbytes)
@@ -190,7 +192,7 @@ def _assemble(
     pacing = Pacing(options.prefill_chunk)
     engine = Engine(packed, codec, memory, prefixes, speculator, pacing, overlap)
     _configure_device(budget, options.wire_memory)
-    client = Client(
+    client = LocalBackend(
         engine,
         codec,
         vision or tower.refusal(source),
@@ -261,11 +263,11 @@ def _closer(
     engines: list[Engine], budget: MemoryBudget, wire: bool, afterwards: Callable[[], None]
 ) -> Callable[[], None]:
     def close() -> None:
-        if (engine := engines.pop()) in owner().workers:
+        if (engine := engines.pop()) in engine_thread().workers:
             engine.close()
         del engine
         afterwards()
-        if not owner().is_stuck:
+        if not engine_thread().is_stuck:
             gc.collect()  # the weights hang on reference cycles
             _configure_device(budget, wire)
             mx.clear_cache()
@@ -274,7 +276,7 @@ def _closer(
 
 
 def _configure_device(budget: MemoryBudget, wire: bool) -> None:
-    engines = [worker for worker in owner().workers if isinstance(worker, Engine)]
+    engines = [worker for worker in engine_thread().workers if isinstance(worker, Engine)]
     weights = sum(engine.memory.weights for engine in engines)
     device.configure(weights, wire=wire, budget=budget.limit)
 

@@ -4,11 +4,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import islice
 
-from mlxrt.engine.memory import Memory
-from mlxrt.engine.state import SessionState
 from mlxrt.kv.disk import DiskPrefixes
 from mlxrt.kv.prefix import Keys, PrefixIndex
 from mlxrt.kv.store import Store
+from mlxrt.memory.ledger import Memory
+from mlxrt.memory.sequence import SequenceState
 
 DEFAULT_CAP = 4 * 2**30
 WORTH_WAITING = 32  # shared tokens that pay for a step's wait, a snapshot or a read from disk
@@ -19,7 +19,7 @@ STALE_TAIL = 8  # tokens that a finished conversation may lose by being moved ra
 @dataclass(frozen=True)
 class Hit:
     length: int = 0
-    source: SessionState | None = None
+    source: SequenceState | None = None
 
 
 class Prefixes:
@@ -31,10 +31,10 @@ class Prefixes:
         self._memory = memory
         self._cap = cap
         self._disk = disk
-        self._held: PrefixIndex[SessionState] = PrefixIndex()  # running and idle
-        self._expected: PrefixIndex[SessionState] = PrefixIndex()  # waiting
-        self._idle: dict[SessionState, None] = {}  # least recently used first
-        self._unwritten: dict[SessionState, None] = {}
+        self._held: PrefixIndex[SequenceState] = PrefixIndex()  # running and idle
+        self._expected: PrefixIndex[SequenceState] = PrefixIndex()  # waiting
+        self._idle: dict[SequenceState, None] = {}  # least recently used first
+        self._unwritten: dict[SequenceState, None] = {}
         self._writing = 0
 
     @property
@@ -45,7 +45,7 @@ class Prefixes:
     def can_write(self) -> bool:
         return bool(self._unwritten and self._disk and not self._disk.writing)
 
-    def expect(self, session: SessionState, keys: Keys) -> None:
+    def expect(self, session: SequenceState, keys: Keys) -> None:
         """Note a waiting prompt. Where it branches from another, both will take a snapshot."""
         if not self._store.needs_snapshots:
             return
@@ -56,7 +56,7 @@ class Prefixes:
                         each.marks.add(common)
         self._expected.insert(keys, session)
 
-    def find(self, session: SessionState, keys: Keys, limit: int) -> Hit:
+    def find(self, session: SequenceState, keys: Keys, limit: int) -> Hit:
         """The longest prefix, up to `limit`, that is ready in memory."""
         best = Hit()
         for common, other in self._held.matches(keys):
@@ -66,7 +66,7 @@ class Prefixes:
                 best = Hit(length, other)
         return best
 
-    def closest(self, keys: Keys) -> tuple[int, SessionState | None]:
+    def closest(self, keys: Keys) -> tuple[int, SequenceState | None]:
         """The sequence in memory that shares most with `keys`, and how much."""
         return next(self._held.matches(keys), (0, None))
 
@@ -82,7 +82,7 @@ class Prefixes:
 
     def restore(
         self,
-        session: SessionState,
+        session: SequenceState,
         keys: Keys,
         limit: int,
         hit: Hit,
@@ -102,7 +102,7 @@ class Prefixes:
             self._held.insert(keys, session)
         return started
 
-    def keep(self, session: SessionState) -> None:
+    def keep(self, session: SequenceState) -> None:
         """Take over the KV of a request that has left."""
         self.forget(session)
         del session.tokens[session.cache.length :]
@@ -122,13 +122,13 @@ class Prefixes:
     def evict(self) -> None:
         self.discard(next(iter(self._idle)))
 
-    def forget(self, session: SessionState) -> None:
+    def forget(self, session: SequenceState) -> None:
         self._set_idle(session, False)
         self._unwritten.pop(session, None)
         self._expected.remove(session)
         self._held.remove(session)
 
-    def discard(self, session: SessionState) -> None:
+    def discard(self, session: SequenceState) -> None:
         self.forget(session)
         self._memory.drop(session)
         self._store.release(session.cache)
@@ -149,8 +149,8 @@ class Prefixes:
 
     def _copy(
         self,
-        session: SessionState,
-        source: SessionState,
+        session: SequenceState,
+        source: SequenceState,
         length: int,
         reserve: Callable[[int], bool],
     ) -> bool:
@@ -160,8 +160,8 @@ class Prefixes:
 
     def _take_idle(
         self,
-        session: SessionState,
-        source: SessionState,
+        session: SequenceState,
+        source: SequenceState,
         length: int,
         reserve: Callable[[int], bool],
     ) -> bool:
@@ -183,7 +183,7 @@ class Prefixes:
         return True
 
     def _read_disk(
-        self, session: SessionState, keys: Keys, limit: int, reserve: Callable[[int], bool]
+        self, session: SequenceState, keys: Keys, limit: int, reserve: Callable[[int], bool]
     ) -> None:
         if not self._disk:
             return
@@ -196,7 +196,7 @@ class Prefixes:
             self._memory.replace_cache(session, cache)
         reserve(0)
 
-    def _write(self, session: SessionState, least_gain: int, done: Callable[[], None]) -> None:
+    def _write(self, session: SequenceState, least_gain: int, done: Callable[[], None]) -> None:
         if not self._disk or not self._disk.fits(session.cache):
             return
         self._disk.wait()
@@ -208,7 +208,7 @@ class Prefixes:
             self._writing = size
             self._disk.write(keys, session.cache, done)
 
-    def _supersede(self, session: SessionState, keys: Keys) -> bool:
+    def _supersede(self, session: SequenceState, keys: Keys) -> bool:
         """Drop an idle prefix that `session` covers; say whether one covers `session` instead."""
         common, other = self.closest(keys)
         if other is None or other not in self._idle:
@@ -226,7 +226,7 @@ class Prefixes:
         largest = max((session.claim for session in self._idle), default=0)
         return min(DEFAULT_CAP, (budget.limit - budget.weights) // 4) + largest
 
-    def _set_idle(self, session: SessionState, idle: bool) -> None:
+    def _set_idle(self, session: SequenceState, idle: bool) -> None:
         if session in self._idle:
             del self._idle[session]
             self.nbytes -= session.claim
@@ -235,6 +235,6 @@ class Prefixes:
             self.nbytes += session.claim
 
 
-def _swap_caches(a: SessionState, b: SessionState) -> None:
+def _swap_caches(a: SequenceState, b: SequenceState) -> None:
     a.cache, b.cache = b.cache, a.cache
     a.claim, b.claim = b.claim, a.claim

@@ -7,11 +7,11 @@ from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from mlxrt.engine.loop import Engine
-from mlxrt.engine.options import Options, checked_tokens
-from mlxrt.engine.owner import owner
+from mlxrt.api.options import Options, checked_tokens
+from mlxrt.api.stream import Mailbox, Stream
+from mlxrt.engine.core import Engine
 from mlxrt.engine.spec import RequestSpec
-from mlxrt.engine.stream import Mailbox, Stream
+from mlxrt.engine.thread import engine_thread
 from mlxrt.errors import ContextOverflow, GenerationError, ImageError, InvalidArgument, ModelClosed
 from mlxrt.sampling.grammar import Constraint, Grammars
 from mlxrt.sampling.settings import Sampling
@@ -20,13 +20,13 @@ from mlxrt.text.prompt import Prompt
 from mlxrt.vision.insert import Insert
 
 if TYPE_CHECKING:
-    from mlxrt.vision.eyes import Vision
+    from mlxrt.vision.model import Vision
 
 T = TypeVar("T")
 PromptLike = str | Sequence[Mapping[str, Any]] | Sequence[int]
 
 
-class Client:
+class LocalBackend:
     """Shared by a model and its chats, streams and sessions; the engine closes when all are gone.
 
     `identity` names everything that KV depends on besides its tokens.
@@ -51,7 +51,7 @@ class Client:
         self._engine: Engine | None = engine
         self._vision = vision
         self._closing = threading.Lock()
-        self._shut_down = weakref.finalize(self, owner().post, shut_down)
+        self._shut_down = weakref.finalize(self, engine_thread().post, shut_down)
         self._shut_down.atexit = False
 
     @property
@@ -63,22 +63,22 @@ class Client:
     def call(self, work: Callable[[Engine], T]) -> T:
         """Run `work` on the owning thread, between steps, and wait for it."""
         _refuse_on_engine_thread()
-        return owner().call(lambda: self.engine.attempt(partial(work, self.engine)))
+        return engine_thread().call(lambda: self.engine.attempt(partial(work, self.engine)))
 
     def call_if_open(self, work: Callable[[Engine], object]) -> None:
-        owner().call_unless_exiting(lambda: self._engine and work(self._engine))
+        engine_thread().call_unless_exiting(lambda: self._engine and work(self._engine))
 
     def post(self, work: Callable[[Engine], object]) -> None:
         """Queue `work`, unless the model closes first."""
-        owner().post(lambda: self._engine and work(self._engine))
+        engine_thread().post(lambda: self._engine and work(self._engine))
 
     def close(self) -> None:
         _refuse_on_engine_thread()
         with self._closing:
             if self._engine:
-                owner().call_unless_exiting(self._let_go)
+                engine_thread().call_unless_exiting(self._let_go)
                 self._shut_down()
-                owner().call_unless_exiting(lambda: None)  # wait for it
+                engine_thread().call_unless_exiting(lambda: None)  # wait for it
 
     def settings(self, sampling: Sampling) -> Sampling:
         settings = sampling.over(self.defaults)
@@ -89,7 +89,7 @@ class Client:
         self, prompt: PromptLike, options: Options, limit: int
     ) -> tuple[Prompt, list[Insert]]:
         if options.images:
-            self._eyes()
+            self._require_vision()
             prompt = _with_images(prompt, options)
         try:
             rendered = self.codec.prompt(
@@ -104,11 +104,11 @@ class Client:
                 chat_template_kwargs=options.chat_template_kwargs,
             )
         except ImageError:
-            self._eyes()  # a model that cannot see has the better explanation
+            self._require_vision()  # a model that cannot see has the better explanation
             raise
         if not rendered.images:
             return rendered, []
-        return self._eyes().place(rendered, splitting=options.image_splitting)
+        return self._require_vision().place(rendered, splitting=options.image_splitting)
 
     def prepare(self, prompt: PromptLike, options: Options, count: int = 1) -> list[RequestSpec]:
         """Check everything that can be checked, and make `count` requests for one prompt."""
@@ -152,15 +152,15 @@ class Client:
     def submit(self, specs: Sequence[RequestSpec]) -> list[Stream]:
         """Hand requests over together, so that they share their first step."""
         _refuse_on_engine_thread()
-        owner().check_serving()
+        engine_thread().check_serving()
         mailboxes = [Mailbox() for _ in specs]
-        owner().post(partial(self._submit, specs, mailboxes))
+        engine_thread().post(partial(self._submit, specs, mailboxes))
         return [
             Stream(mailbox, len(spec.prompt.tokens), partial(self._cancel, mailbox))
             for spec, mailbox in zip(specs, mailboxes, strict=True)
         ]
 
-    def _eyes(self) -> "Vision":
+    def _require_vision(self) -> "Vision":
         if isinstance(self._vision, ImageError):
             raise ImageError(*self._vision.args)
         return self._vision
@@ -182,7 +182,7 @@ class Client:
 
 
 def _refuse_on_engine_thread() -> None:
-    if owner().is_current:
+    if engine_thread().is_current:
         raise InvalidArgument(
             "a sampler or strategy cannot call the model: it would wait for itself"
         )

@@ -27,7 +27,7 @@ class Logits:
 
 
 @dataclass(eq=False)
-class SessionState:
+class SequenceState:
     """Tokens are the truth. The cache covers a prefix of them, and can be dropped at any time."""
 
     tokens: list[int]
@@ -72,7 +72,7 @@ def prefix_keys(tokens: Sequence[int], inserts: Sequence[Insert]) -> Keys:
     return keys
 
 
-def pending_logits(sessions: Sequence[SessionState]) -> mx.array:
+def pending_logits(sessions: Sequence[SequenceState]) -> mx.array:
     """The sessions' logits as one array; in steady decoding, the last pass's own."""
     rows = [session.logits for session in sessions if session.logits]
     assert len(rows) == len(sessions)

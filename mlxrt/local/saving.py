@@ -8,19 +8,19 @@ from pathlib import Path
 import mlx.core as mx
 import numpy as np
 
-from mlxrt.engine.client import Client
-from mlxrt.engine.loop import Engine
-from mlxrt.engine.options import checked_tokens
-from mlxrt.engine.sessions import HeldSession
-from mlxrt.engine.spans import Span, SpanInsert
-from mlxrt.engine.state import Logits, SessionState
+from mlxrt.api.options import checked_tokens
+from mlxrt.engine.core import Engine
+from mlxrt.engine.session_ops import HeldSession
 from mlxrt.errors import ContextOverflow, StorageError
 from mlxrt.kv.files import Contents, StoredFile
 from mlxrt.kv.prefix import Keys
+from mlxrt.local.backend import LocalBackend
+from mlxrt.local.spans import Span, SpanInsert
+from mlxrt.memory.sequence import Logits, SequenceState
 from mlxrt.sampling.grammar import Constraint
 
 
-def save_session(client: Client, open_state: Callable[[], HeldSession], path: Path) -> None:
+def save_session(client: LocalBackend, open_state: Callable[[], HeldSession], path: Path) -> None:
     def gather(engine: Engine) -> Contents:
         state = open_state()
         engine.sessions.refresh(state)
@@ -45,7 +45,7 @@ def save_session(client: Client, open_state: Callable[[], HeldSession], path: Pa
     contents.write(path, "session")
 
 
-def load_session(client: Client, path: Path) -> HeldSession:
+def load_session(client: LocalBackend, path: Path) -> HeldSession:
     file = StoredFile(path, "session")
     record, tokens = file.record, file.tensor("tokens").tolist()
     if record["vocabulary"] != _vocabulary(client, tokens):
@@ -72,7 +72,7 @@ def load_session(client: Client, path: Path) -> HeldSession:
     return client.call(restore)
 
 
-def add_prefix(client: Client, contents: Contents, keys: Keys) -> None:
+def add_prefix(client: LocalBackend, contents: Contents, keys: Keys) -> None:
     """Add as much KV for `keys` as the prefix cache still has."""
 
     def gather(engine: Engine) -> None:
@@ -93,7 +93,7 @@ def add_prefix(client: Client, contents: Contents, keys: Keys) -> None:
     client.call(gather)
 
 
-def load_prefix(client: Client, file: StoredFile) -> Keys | None:
+def load_prefix(client: LocalBackend, file: StoredFile) -> Keys | None:
     """Put the file's KV, if it is this model's and is whole, into the prefix cache."""
     try:
         keys = file.tensor("keys")
@@ -101,7 +101,7 @@ def load_prefix(client: Client, file: StoredFile) -> Keys | None:
         return None
 
     def restore(engine: Engine) -> None:
-        state = SessionState(keys.tolist(), engine.store.new())
+        state = SequenceState(keys.tolist(), engine.store.new())
         _restore_cache(engine, client, file, state)
         engine.prefixes.keep(state)
 
@@ -109,7 +109,9 @@ def load_prefix(client: Client, file: StoredFile) -> Keys | None:
     return keys
 
 
-def _restore_cache(engine: Engine, client: Client, file: StoredFile, state: SessionState) -> bool:
+def _restore_cache(
+    engine: Engine, client: LocalBackend, file: StoredFile, state: SequenceState
+) -> bool:
     if not file.has_cache(client.identity):
         return False
     if engine.memory.reserve(state, 0, extra=file.nbytes) and (cache := file.cache(engine.store)):
@@ -128,7 +130,7 @@ def _span(
     return SpanInsert(Span(start, end, embeddings, bidirectional, positions, additions))
 
 
-def _vocabulary(client: Client, tokens: list[int]) -> str:
+def _vocabulary(client: LocalBackend, tokens: list[int]) -> str:
     """A hash of what these ids mean, so that another tokenizer never reads them as other text."""
     tokenizer = client.codec.hf_tokenizer
     pieces = [tokenizer.convert_ids_to_tokens(token) for token in sorted(set(tokens))]

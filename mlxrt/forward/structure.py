@@ -10,7 +10,7 @@ import mlx.core as mx
 from mlx_lm.models.cache import make_prompt_cache
 
 from mlxrt.forward.shadow import hook, shadow
-from mlxrt.kv.layout import Layout, Leaf, Part
+from mlxrt.kv.layout import KVLayout, Leaf, Part
 from mlxrt.kv.state import arrays_in, detached
 
 _TOKENS = 3
@@ -41,7 +41,7 @@ def nest(template: Iterable[Any], leaves: Iterator[Any]) -> list[Any]:
     return [type(c)(*nest(c.caches, leaves)) if is_list(c) else next(leaves) for c in template]
 
 
-class Survey:
+class ModelStructure:
     """Modules are identified by the ids of the originals, which key any shadow's copies."""
 
     def __init__(self, module: Any) -> None:
@@ -84,7 +84,7 @@ class Survey:
         }
         del self._used
 
-    def layout(self, slabs: bool, bits: int | None) -> Layout:
+    def layout(self, slabs: bool, bits: int | None) -> KVLayout:
         return self._layouts[slabs, bits]
 
     def projections(self, mixer: int) -> list[int]:
@@ -147,7 +147,7 @@ class Survey:
                 return call.module
         return None
 
-    def _layout(self, slabs: bool, bits: int | None) -> Layout:
+    def _layout(self, slabs: bool, bits: int | None) -> KVLayout:
         leaves, blank, used = [], [], []
         for fresh, cache in zip(leaves_of(self.template), self._used, strict=True):
             if slabs and (leaf := _leaf(cache, bits)) is not None:
@@ -158,7 +158,7 @@ class Survey:
         sizes = [_state_bytes(cache) for cache in used]
         shapes = [(tuple(array.shape), array.dtype) for array in arrays_in(used)]
         fixed, growing = sum(size[0] for size in sizes), sum(size[1] for size in sizes)
-        return Layout(leaves, detached(blank), shapes, fixed, growing)
+        return KVLayout(leaves, detached(blank), shapes, fixed, growing)
 
 
 def _is_recurrent(cache: Any) -> bool:

@@ -7,17 +7,17 @@ from typing import Protocol
 
 import mlx.core as mx
 
-from mlxrt.engine.state import Logits, SessionState, pending_logits
 from mlxrt.forward.packed import PackedModel
 from mlxrt.forward.segment import Segment
-from mlxrt.sampling.draw import Drawn, Row, draw
+from mlxrt.memory.sequence import Logits, SequenceState, pending_logits
+from mlxrt.sampling.draw import Drawn, SampleRow, draw
 from mlxrt.sampling.sampler import Sampler
 from mlxrt.speculation.speculator import Draft
 
 
 class Decoder(Protocol):
     @property
-    def session(self) -> SessionState: ...
+    def session(self) -> SequenceState: ...
 
     @property
     def sampler(self) -> Sampler: ...
@@ -27,7 +27,7 @@ class Decoder(Protocol):
 class Feed:
     """The next `count` tokens of a session's backlog, then any draft."""
 
-    session: SessionState
+    session: SequenceState
     count: int
     draft: Draft | None = None
     scored: bool = False  # wants logits for every token
@@ -57,10 +57,10 @@ class Result:
     drawn: list[Drawn]
     logits: mx.array | None
     taps: dict[int, mx.array]
-    rows: dict[SessionState, range]  # each session's rows of `logits` and `taps`
+    rows: dict[SequenceState, range]  # each session's rows of `logits` and `taps`
 
 
-class Stepper:
+class Runner:
     """Runs steps, and tells `report` each pass's decode rows, prefill, drafts and seconds."""
 
     def __init__(
@@ -92,7 +92,7 @@ class Stepper:
         draws, parts = None, []
         if sampled:
             logits = pending_logits([row.session for row in sampled])
-            draws = draw(logits, [Row(row.sampler) for row in sampled])
+            draws = draw(logits, [SampleRow(row.sampler) for row in sampled])
             del logits
             if decoding:
                 parts.append(draws.tokens[: len(decoding)] if ending else draws.tokens)
@@ -102,7 +102,7 @@ class Stepper:
             parts.append(mx.array([token for feed in feeds for token in feed.tokens()], mx.int32))
         if not parts:
             drawn = draws.read() if draws else []
-            self.settle()
+            self.wait_for_pass()
             return Result(drawn, None, {}, {})
         segments = [Segment(row.session.cache, 1) for row in decoding]
         segments += [feed.segment() for feed in feeds]
@@ -113,7 +113,7 @@ class Stepper:
         if draws:
             mx.async_eval(draws.arrays)
         if not (self._overlap and draws):
-            self.settle()  # on the CPU, a pass in flight makes the next one copy the KV
+            self.wait_for_pass()  # on the CPU, a pass in flight makes the next one copy the KV
         mx.async_eval(output.logits, output.state, output.taps)
         drawn = draws.read() if draws else []
         self._record_last_pass()
@@ -130,7 +130,7 @@ class Stepper:
                 session.logits = Logits(output.logits, end - 1)
         return Result(drawn, output.logits, output.taps, rows)
 
-    def settle(self) -> None:
+    def wait_for_pass(self) -> None:
         """Wait for the pass in flight. An error inside it is raised here."""
         if self._in_flight:
             mx.eval(self._in_flight[1])

@@ -31,7 +31,7 @@ class Worker(Protocol):
     def close(self) -> None: ...
 
 
-class Owner:
+class EngineThread:
     """Runs calls from other threads between the steps of its workers."""
 
     def __init__(self) -> None:
@@ -161,9 +161,9 @@ def _survive(function: Callable[[], object]) -> None:
 
 
 _creating = threading.Lock()
-_create = cache(Owner)
+_create = cache(EngineThread)
 
 
-def owner() -> Owner:
+def engine_thread() -> EngineThread:
     with _creating:
         return _create()

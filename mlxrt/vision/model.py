@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 
 from mlxrt.errors import ImageError
-from mlxrt.forward.segment import Span
+from mlxrt.forward.segment import EmbeddedSpan
 from mlxrt.text.prompt import Prompt
 from mlxrt.text.vocabulary import Vocabulary
 from mlxrt.vision.encoder import Encoder
@@ -50,7 +50,7 @@ class _ImageInsert:
     def digest(self) -> bytes:
         return self.image.digest
 
-    def span(self) -> Span:
+    def span(self) -> EmbeddedSpan:
         return replace(self.vision._encode(self.image), start=self.start, end=self.end)
 
 
@@ -61,7 +61,7 @@ class Vision:
         self._processor, self._encoder = processor, encoder
         self._layouts = Recent[_Layout](_KEPT_LAYOUT_TOKENS, lambda layout: len(layout.tokens))
         self._pixels = Recent[Processed](_KEPT_PIXEL_BYTES, lambda image: image.nbytes)
-        self._spans = Recent[Span](_KEPT_SPAN_BYTES, _span_bytes)
+        self._spans = Recent[EmbeddedSpan](_KEPT_SPAN_BYTES, _span_bytes)
 
     @property
     def nbytes(self) -> int:
@@ -117,7 +117,7 @@ class Vision:
             image.digest, lambda: self._processor.process(image.data, image.splitting)
         )
 
-    def _encode(self, image: _Image) -> Span:
+    def _encode(self, image: _Image) -> EmbeddedSpan:
         return self._spans.get(image.digest, lambda: self._encoder.encode(self._process(image)))
 
     def _lay_out(self, image: Processed) -> _Layout:
@@ -158,6 +158,6 @@ def _extend(tokens: list[int], more: list[int], vocabulary: Vocabulary) -> None:
     tokens += more
 
 
-def _span_bytes(span: Span) -> int:
+def _span_bytes(span: EmbeddedSpan) -> int:
     arrays = [span.embeddings, span.positions, *span.additions.values()]
     return sum(array.nbytes for array in arrays if array is not None)

@@ -1,6 +1,6 @@
 """How many prompt tokens a step takes on, from the times of earlier steps."""
 
-from mlxrt.engine.stats import StepRecord
+from mlxrt.api.stats import StepRecord
 
 MIN_CHUNK = 16
 FIRST_CHUNK = 256  # before anything has been measured

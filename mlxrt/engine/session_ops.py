@@ -4,12 +4,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from mlxrt.engine.memory import MARGIN, Memory
-from mlxrt.engine.pacing import MAX_CHUNK
-from mlxrt.engine.state import SessionState
-from mlxrt.engine.step import Feed, Stepper
+from mlxrt.engine.chunk_size import MAX_CHUNK
+from mlxrt.engine.runner import Feed, Runner
 from mlxrt.errors import OutOfMemory
 from mlxrt.kv.store import Store
+from mlxrt.memory.ledger import MARGIN, Memory
+from mlxrt.memory.sequence import SequenceState
 from mlxrt.sampling.grammar import Matcher
 from mlxrt.sampling.pool import SamplerPool
 from mlxrt.sampling.sampler import Sampler
@@ -24,7 +24,7 @@ REWIND_ROOM = 32  # tokens before the end of a rewind that had far to go
 
 
 @dataclass(eq=False)
-class HeldSession(SessionState):
+class HeldSession(SequenceState):
     """A caller's session. Its sampler and matcher follow from `tokens[reply_start:]`."""
 
     reply_start: int = 0
@@ -41,10 +41,10 @@ class _Row:
 
 
 class Sessions:
-    def __init__(self, store: Store, memory: Memory, stepper: Stepper, pool: SamplerPool) -> None:
+    def __init__(self, store: Store, memory: Memory, runner: Runner, pool: SamplerPool) -> None:
         self._store = store
         self._memory = memory
-        self._stepper = stepper
+        self._runner = runner
         self._pool = pool
         self._open: dict[HeldSession, None] = {}  # least recently used first
         self._active: dict[HeldSession, int] = {}  # not parked, and the pass that each was last in
@@ -58,7 +58,7 @@ class Sessions:
         return sum(session.claim for session in self._open if session not in self._in_use)
 
     def evict(self) -> None:
-        self._stepper.settle()
+        self._runner.wait_for_pass()
         session = next(each for each in self._open if each.claim and each not in self._in_use)
         self._active.pop(session, None)
         self._memory.drop(session)
@@ -86,14 +86,14 @@ class Sessions:
             self._reserve(sessions, ahead=1)
             rows = [_Row(each, self._sampler(each, settings[each])) for each in sessions]
             with self._scratch(self._memory.step_bytes(len(rows), len(rows), self._lengths())):
-                drawn = self._stepper.step(rows).drawn
+                drawn = self._runner.step(rows).drawn
             if error := next((each.error for each in drawn if each.error), None):
                 raise error
             for row, each in zip(rows, drawn, strict=True):
                 row.session.tokens.append(each.token)
                 row.sampler.commit(each.token)
                 if self._store.needs_snapshots and not len(row.session.tokens) % SNAPSHOT_EVERY:
-                    self._stepper.settle()
+                    self._runner.wait_for_pass()
                     self._memory.snapshot(row.session)
         return [each.token for each in drawn]
 
@@ -101,7 +101,7 @@ class Sessions:
         """Have the session's KV and logits ready and evaluated."""
         with self._using([session]):
             self._catch_up([session])
-            self._stepper.settle()
+            self._runner.wait_for_pass()
 
     def fork(self, parent: HeldSession) -> HeldSession:
         self.refresh(parent)
@@ -121,7 +121,7 @@ class Sessions:
 
     def rewind(self, session: HeldSession, count: int) -> None:
         with self._using([session]):
-            self._stepper.settle()
+            self._runner.wait_for_pass()
             length = len(session.tokens) - count
             session.tokens, session.logits = session.tokens[:length], None
             session.inserts = [insert for insert in session.inserts if insert.start < length]
@@ -138,7 +138,7 @@ class Sessions:
 
     def close(self, session: HeldSession) -> None:
         if not session.closed:
-            self._stepper.settle()
+            self._runner.wait_for_pass()
             self.restart_reply(session, 0)
             self._memory.drop(session)
             self._store.release(session.cache)
@@ -151,9 +151,9 @@ class Sessions:
             self.close(session)
 
     def park_idle(self) -> None:
-        now = self._stepper.passes
+        now = self._runner.passes
         for session in [each for each, last in self._active.items() if now - last >= IDLE_STEPS]:
-            self._stepper.settle()
+            self._runner.wait_for_pass()
             self._memory.park(session)
             del self._active[session]
 
@@ -171,10 +171,10 @@ class Sessions:
         self._in_use.update(sessions)
         for session in sessions:
             self._open[session] = self._open.pop(session)
-            self._active[session] = self._stepper.passes
+            self._active[session] = self._runner.passes
         try:
             yield
-            self._active.update(dict.fromkeys(sessions, self._stepper.passes))
+            self._active.update(dict.fromkeys(sessions, self._runner.passes))
             self.park_idle()
         except BaseException:
             for session, (tokens, length, inserts) in zip(sessions, before, strict=True):
@@ -200,8 +200,8 @@ class Sessions:
             spans = max((i.scratch_bytes for each in stale for i in each.inserts), default=0)
             feeds = self._fitting_feeds(stale, spans)
             with self._scratch(self._step_bytes(feeds) + spans):
-                self._stepper.step([], feeds)
-                self._stepper.settle()
+                self._runner.step([], feeds)
+                self._runner.wait_for_pass()
             for session in stale:
                 if session.backlog:
                     self._memory.snapshot(session)

@@ -2,10 +2,10 @@
 
 from collections.abc import Callable, Sequence
 
-from mlxrt.engine.budget import MemoryBudget, Spare
-from mlxrt.engine.state import SessionState
 from mlxrt.forward.packed import PackedModel
 from mlxrt.kv.store import Cache
+from mlxrt.memory.budget import MemoryBudget, Spare
+from mlxrt.memory.sequence import SequenceState
 from mlxrt.sampling import draw
 
 MARGIN = 64  # tokens set aside beyond a session's length, so that it asks only now and then
@@ -47,7 +47,9 @@ class Memory:
     def snapshot_bytes(self, cache: Cache) -> int:
         return max(cache.nbytes - self._store.bytes_for(cache.length), 0)
 
-    def reserve(self, session: SessionState, tokens: int, extra: int = 0, scratch: int = 0) -> bool:
+    def reserve(
+        self, session: SequenceState, tokens: int, extra: int = 0, scratch: int = 0
+    ) -> bool:
         """Claim room for `session` to reach `tokens`, and at least `scratch`: all or nothing."""
         claim = self.session_bytes(tokens) + self.snapshot_bytes(session.cache) + extra
         scratch = max(scratch, self.scratch)
@@ -65,12 +67,12 @@ class Memory:
             self.budget.rebalance()
         return True
 
-    def set_claim(self, session: SessionState, nbytes: int) -> None:
+    def set_claim(self, session: SequenceState, nbytes: int) -> None:
         self.kv += nbytes - session.claim
         session.claim = nbytes
         self.budget.rebalance()
 
-    def snapshot(self, session: SessionState) -> None:
+    def snapshot(self, session: SequenceState) -> None:
         """Keep the session's sliding and recurrent state as it is now, if there is room."""
         size = self._store.snapshot_bytes
         if self._store.needs_snapshots and self.budget.make_room(size):
@@ -79,7 +81,7 @@ class Memory:
             self._store.snapshot(session.cache)
             self.set_claim(session, claim + self.snapshot_bytes(session.cache) - held)
 
-    def park(self, session: SessionState) -> None:
+    def park(self, session: SequenceState) -> None:
         """Shrink an idle session to what it holds."""
         self._store.park(session.cache)
         if session.logits:
@@ -88,17 +90,17 @@ class Memory:
         logits = session.logits.batch.nbytes if session.logits else 0
         self.set_claim(session, session.cache.nbytes + logits)
 
-    def replace_cache(self, session: SessionState, cache: Cache) -> None:
+    def replace_cache(self, session: SequenceState, cache: Cache) -> None:
         self._store.release(session.cache)
         session.cache, session.logits = cache, None
 
-    def drop(self, session: SessionState) -> None:
+    def drop(self, session: SequenceState) -> None:
         """Free the session's KV and its claim. Its tokens stay."""
         self.replace_cache(session, self._store.new())
         session.reserved = 0
         self.set_claim(session, 0)
 
-    def discard(self, sessions: Sequence[SessionState]) -> None:
+    def discard(self, sessions: Sequence[SequenceState]) -> None:
         """Empty caches that a failed pass may have touched. Their claims stand."""
         self._store.discard([session.cache for session in sessions])
         for session in sessions:

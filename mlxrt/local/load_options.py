@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from mlxrt.engine.budget import MemoryBudget
-from mlxrt.engine.options import checked_count, checked_path
+from mlxrt.api.options import checked_count, checked_path
 from mlxrt.errors import InvalidArgument
+from mlxrt.memory.budget import MemoryBudget
 from mlxrt.ranks.launch import is_launched
 from mlxrt.speculation.registry import check_default
 

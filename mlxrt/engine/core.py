@@ -10,21 +10,21 @@ from typing import TypeVar
 
 import mlx.core as mx
 
-from mlxrt.engine.admission import Admission
+from mlxrt.api.stats import Stats, StepRecord, Totals
+from mlxrt.api.stream import Mailbox
 from mlxrt.engine.batch import Batcher
-from mlxrt.engine.memory import Memory
-from mlxrt.engine.owner import owner
-from mlxrt.engine.pacing import Pacing
-from mlxrt.engine.prefixes import Prefixes
+from mlxrt.engine.chunk_size import Pacing
 from mlxrt.engine.request import Request
-from mlxrt.engine.sessions import Sessions
+from mlxrt.engine.runner import Runner
+from mlxrt.engine.scheduler import Admission
+from mlxrt.engine.session_ops import Sessions
 from mlxrt.engine.spec import RequestSpec
-from mlxrt.engine.state import SessionState
-from mlxrt.engine.stats import Stats, StepRecord, Totals
-from mlxrt.engine.step import Stepper
-from mlxrt.engine.stream import Mailbox
+from mlxrt.engine.thread import engine_thread
 from mlxrt.errors import EngineFailure, GenerationError, MlxrtError, ModelClosed, OutOfMemory
 from mlxrt.forward.packed import PackedModel
+from mlxrt.memory.ledger import Memory
+from mlxrt.memory.prefix_cache import Prefixes
+from mlxrt.memory.sequence import SequenceState
 from mlxrt.sampling.pool import SamplerPool
 from mlxrt.speculation.speculator import Speculator
 from mlxrt.speculation.strategy import Strategy
@@ -59,16 +59,16 @@ class Engine:
         self._recent: deque[StepRecord] = deque(maxlen=256)
         self._progressed = time.monotonic()
         self._samplers = SamplerPool(codec.end_tokens)
-        self._stepper = stepper = Stepper(packed, overlap, self._record)
-        self.sessions = Sessions(self.store, memory, stepper, self._samplers)
-        self.admission = Admission(memory, prefixes, stepper, speculator, self._samplers, totals)
+        self._runner = runner = Runner(packed, overlap, self._record)
+        self.sessions = Sessions(self.store, memory, runner, self._samplers)
+        self.admission = Admission(memory, prefixes, runner, speculator, self._samplers, totals)
         self._scheduler = self.admission.scheduler
         self._batcher = Batcher(
-            stepper, self.admission, speculator, pacing, memory, self.store, totals
+            runner, self.admission, speculator, pacing, memory, self.store, totals
         )
         memory.spares = [prefixes, *memory.spares, self.sessions]
         memory.extras += [lambda: speculator.reserved_bytes, lambda: prefixes.writing_bytes]
-        owner().workers.append(self)
+        engine_thread().workers.append(self)
 
     @property
     def busy(self) -> bool:
@@ -80,7 +80,7 @@ class Engine:
             return
         if not self._scheduler:
             self._progressed = time.monotonic()
-        session = SessionState(list(spec.prompt.tokens), self.store.new(), list(spec.inserts))
+        session = SequenceState(list(spec.prompt.tokens), self.store.new(), list(spec.inserts))
         if self.store.needs_snapshots:
             bounds = spec.prompt.boundaries
             session.marks = {*bounds[:1], *bounds[-2:], len(session.tokens) - 1}
@@ -90,7 +90,7 @@ class Engine:
     def cancel(self, mailbox: Mailbox) -> None:
         if request := self.admission.requests.get(mailbox):
             request.finish("cancelled")
-            owner().turn_to(self)
+            engine_thread().turn_to(self)
             try:
                 self.admission.leave(request)
             except Exception as error:
@@ -102,7 +102,7 @@ class Engine:
         suspect = next((request for request in running if request.suspect), None)
         try:
             if self.prefixes.can_write:
-                self.prefixes.write_one(done=lambda: owner().post(lambda: None))
+                self.prefixes.write_one(done=lambda: engine_thread().post(lambda: None))
             if suspect is None:
                 self._scheduler.admit(self._pacing.idle_chunk, self.admission.start)
             for request in [r for r in running if len(r.tokens) >= r.session.reserved]:
@@ -121,7 +121,7 @@ class Engine:
 
     def attempt(self, work: Callable[[], T]) -> T:
         """Do a caller's own work on sessions. After a fault, rebuild and try once more."""
-        owner().turn_to(self)
+        engine_thread().turn_to(self)
         faults: list[GenerationError] = []
         while len(faults) < 2 and not self.failure:
             try:
@@ -137,7 +137,7 @@ class Engine:
         if self.failure:
             return
         try:
-            self._stepper.settle()
+            self._runner.wait_for_pass()
         except Exception as error:
             self._recover(error, None)
 
@@ -175,8 +175,8 @@ class Engine:
         )
 
     def close(self) -> None:
-        owner().turn_to(None)
-        owner().workers.remove(self)
+        engine_thread().turn_to(None)
+        engine_thread().workers.remove(self)
         try:
             for request in list(self.admission.requests.values()):
                 if not request.ended:
@@ -203,7 +203,7 @@ class Engine:
         try:
             if isinstance(error, EngineFailure):
                 raise error
-            self._stepper.abandon()
+            self._runner.abandon()
             self.sessions.drop_active()
             self.admission.rebuild(alone, error if isinstance(error, MlxrtError) else fault)
         except Exception as fatal:

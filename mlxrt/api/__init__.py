@@ -1,0 +1,1 @@
+"""What callers and a backend exchange: plain data, and no MLX."""

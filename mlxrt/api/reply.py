@@ -1,0 +1,74 @@
+"""What a request gives back: plain values, safe on any thread."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from mlxrt.speculation.report import Speculation
+from mlxrt.text.types import ToolCall, ToolCallDelta
+
+FinishReason = Literal["stop", "length", "tool_calls", "cancelled"]
+
+
+@dataclass(frozen=True)
+class Usage:
+    prompt_tokens: int
+    cached_tokens: int
+    completion_tokens: int
+
+
+@dataclass(frozen=True)
+class Timing:
+    """Seconds from submission to the first token, and to the end."""
+
+    first_token: float
+    total: float
+
+
+@dataclass(frozen=True)
+class TokenLogprob:
+    token: int
+    text: str
+    bytes: bytes
+    logprob: float
+    top: tuple["TokenLogprob", ...] = ()
+
+
+@dataclass(frozen=True)
+class Reply:
+    """A finished reply. `tokens` leaves out the end token."""
+
+    text: str
+    tokens: list[int]
+    finish_reason: FinishReason
+    usage: Usage
+    timing: Timing
+    stop_sequence: str | None = None
+    reasoning: str = ""
+    tool_calls: list[ToolCall] = field(default_factory=list)
+    parsed: Any = None
+    logprobs: list[TokenLogprob] | None = None
+    prompt_logprobs: list[TokenLogprob | None] | None = None
+    speculation: Speculation | None = None
+
+    @property
+    def message(self) -> dict[str, Any]:
+        """The reply as an assistant message, ready to append to a history."""
+        message: dict[str, Any] = {"role": "assistant", "content": self.text}
+        if self.reasoning:
+            message["reasoning_content"] = self.reasoning
+        if self.tool_calls:
+            message["tool_calls"] = [call.to_message() for call in self.tool_calls]
+        return message
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """A piece of a streamed reply. The last one carries the whole `reply`."""
+
+    text: str = ""
+    reasoning: str = ""
+    tool_calls: tuple[ToolCallDelta, ...] = ()
+    tokens: tuple[int, ...] = ()
+    logprobs: tuple[TokenLogprob, ...] = ()
+    prompt_logprobs: list[TokenLogprob | None] | None = None
+    reply: Reply | None = None

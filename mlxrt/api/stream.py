@@ -1,0 +1,113 @@
+"""A reply on its way from the engine's thread to its reader."""
+
+import asyncio
+import contextlib
+import threading
+from collections import deque
+from collections.abc import AsyncIterator, Callable, Iterator
+from typing import Self
+
+from mlxrt.api.reply import Chunk, Reply
+from mlxrt.errors import MlxrtError
+
+
+class Mailbox:
+    """An unbounded queue of chunks, so that a slow reader never holds up a step."""
+
+    def __init__(self) -> None:
+        self.cancelled = False
+        self.outcome: Reply | MlxrtError | None = None
+        self.ended = threading.Event()
+        self._chunks: deque[Chunk] = deque()
+        self._changed = threading.Condition()
+        self._wake_task: Callable[[], object] | None = None
+
+    def put(self, item: Chunk | MlxrtError) -> None:
+        with self._changed:
+            if isinstance(item, Chunk):
+                self._chunks.append(item)
+            self.outcome = item.reply if isinstance(item, Chunk) else item
+            if self.outcome is not None:
+                self.ended.set()
+            self._changed.notify_all()
+            wake, self._wake_task = self._wake_task, None
+        if wake:
+            with contextlib.suppress(RuntimeError):  # its event loop has closed
+                wake()
+
+    def get(self) -> Chunk | None:
+        """The next chunk, or None after the last."""
+        with self._changed:
+            self._changed.wait_for(self._ready)
+            if self._chunks:
+                return self._chunks.popleft()
+        if isinstance(self.outcome, MlxrtError):
+            raise self.outcome
+        return None
+
+    async def wait(self) -> None:
+        """Return once `get` would not block."""
+        with self._changed:
+            if self._ready():
+                return
+            arrived, loop = asyncio.Event(), asyncio.get_running_loop()
+            self._wake_task = lambda: loop.call_soon_threadsafe(arrived.set)
+        await arrived.wait()
+
+    def _ready(self) -> bool:
+        return bool(self._chunks) or self.outcome is not None
+
+
+class Stream:
+    """The chunks of one reply, for `for` or `async for`. Leaving the loop cancels the request."""
+
+    def __init__(self, mailbox: Mailbox, prompt_tokens: int, cancel: Callable[[], None]) -> None:
+        self.prompt_tokens = prompt_tokens
+        self._mailbox = mailbox
+        self._cancel = cancel
+
+    def result(self) -> Reply:
+        """Wait for the whole reply; after `close`, for as much as there was."""
+        try:
+            self._mailbox.ended.wait()
+        finally:
+            self.close()
+        if isinstance(self._mailbox.outcome, MlxrtError):
+            raise self._mailbox.outcome
+        assert self._mailbox.outcome is not None
+        return self._mailbox.outcome
+
+    def close(self) -> None:
+        """Cancel the request, if it still runs. Does not wait."""
+        if self._mailbox.outcome is None and not self._mailbox.cancelled:
+            self._mailbox.cancelled = True
+            self._cancel()
+
+    def __next__(self) -> Chunk:
+        if (chunk := self._mailbox.get()) is None:
+            raise StopIteration
+        return chunk
+
+    def __iter__(self) -> Iterator[Chunk]:
+        with self:
+            yield from iter(self._mailbox.get, None)
+
+    async def __anext__(self) -> Chunk:
+        await self._mailbox.wait()
+        if (chunk := self._mailbox.get()) is None:
+            raise StopAsyncIteration
+        return chunk
+
+    async def __aiter__(self) -> AsyncIterator[Chunk]:
+        with self:
+            while chunk := await anext(self, None):
+                yield chunk
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __del__(self) -> None:
+        self.close()

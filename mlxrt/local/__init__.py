@@ -1,0 +1,1 @@
+"""The backend in this process. Its code runs on the caller's thread."""

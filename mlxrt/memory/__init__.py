@@ -1,0 +1,1 @@
+"""What sequences hold, the budget that they share, and the prefix cache."""

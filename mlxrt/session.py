@@ -1,0 +1,221 @@
+"""`Session`: the level below requests, where the caller drives each step."""
+
+import weakref
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from numbers import Integral
+from pathlib import Path
+from typing import Any, Self
+
+import mlx.core as mx
+import numpy as np
+from numpy.typing import NDArray
+
+from mlxrt.api.options import checked_count, checked_path, checked_tokens
+from mlxrt.engine.core import Engine
+from mlxrt.engine.session_ops import HeldSession
+from mlxrt.errors import (
+    ContextOverflow,
+    InvalidArgument,
+    InvalidDecodeBatch,
+    NoPendingDecode,
+    PendingTokenMismatch,
+    SessionClosed,
+)
+from mlxrt.local import saving
+from mlxrt.local.backend import LocalBackend
+from mlxrt.local.spans import Span, SpanInsert
+from mlxrt.sampling.grammar import Constraint
+from mlxrt.sampling.settings import Sampling
+from mlxrt.vision.insert import Insert
+
+
+@dataclass(frozen=True)
+class Pending:
+    """The last token fed, and the logits that feeding it gave."""
+
+    token: int
+    _read: Callable[[], NDArray[np.float32]] = field(repr=False, compare=False)
+
+    @property
+    def logits(self) -> NDArray[np.float32]:
+        """A float32 copy."""
+        return self._read()
+
+
+class Session:
+    """One sequence's tokens, KV cache and pending pair. Made by `Model.session`."""
+
+    def __init__(self, client: LocalBackend, state: HeldSession) -> None:
+        self._client = client
+        self._state = state
+        self._release = weakref.finalize(self, client.post, partial(_close, state))
+        self._release.atexit = False
+
+    @property
+    def tokens(self) -> list[int]:
+        return list(self._state.tokens)
+
+    @property
+    def pending(self) -> Pending | None:
+        state = self._open_state()
+        tokens, length, logits = state.tokens, len(state.tokens), state.logits
+
+        def read(engine: Engine) -> NDArray[np.float32]:
+            found = logits
+            if state.tokens is tokens and len(tokens) == length and not state.closed:
+                engine.sessions.refresh(state)
+                found = state.logits
+            if found is None:
+                raise NoPendingDecode("these logits are gone: the session has moved on")
+            return np.array(found.batch[found.row].astype(mx.float32))
+
+        return Pending(tokens[-1], lambda: self._client.call(read)) if tokens else None
+
+    def fork(self) -> "Session":
+        """An independent copy, grammar state included."""
+        state = self._client.call(lambda engine: engine.sessions.fork(self._open_state()))
+        return Session(self._client, state)
+
+    def rewind(self, count: int) -> None:
+        """Drop the last `count` tokens."""
+
+        def rewind(engine: Engine) -> None:
+            state = self._open_state()
+            length = len(state.tokens) - checked_count("count", count, 0, len(state.tokens))
+            if any(insert.start < length < insert.end for insert in state.inserts):
+                raise InvalidArgument("cannot rewind to the middle of a span")
+            if count:
+                engine.sessions.rewind(state, count)
+
+        self._client.call(rewind)
+
+    def constrain(
+        self,
+        *,
+        schema: Any = None,
+        regex: str | None = None,
+        grammar: str | None = None,
+        choices: Sequence[str] | None = None,
+    ) -> None:
+        """Decode under a grammar from here, and afresh after each prefill. No argument lifts it."""
+        constraint = Constraint.of(schema=schema, regex=regex, grammar=grammar, choices=choices)
+        matcher = self._client.grammars.matcher(constraint, None)
+
+        def attach(engine: Engine) -> None:
+            state = self._open_state()
+            state.matcher, state.grammar = matcher, constraint.lark if constraint else None
+            engine.sessions.restart_reply(state, len(state.tokens))
+
+        self._client.call(attach)
+
+    def save(self, path: str | Path) -> None:
+        saving.save_session(self._client, self._open_state, checked_path(path))
+
+    def close(self) -> None:
+        if self._release.detach():
+            self._client.call_if_open(partial(_close, self._state))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _open_state(self) -> HeldSession:
+        if self._state.closed:
+            raise SessionClosed("the session is closed")
+        return self._state
+
+
+@dataclass(frozen=True)
+class DecodeInput:
+    """One row of `Model.decode`. `token` must be the session's pending token."""
+
+    session: Session
+    token: int
+    sampling: Sampling = field(default_factory=Sampling)
+
+
+def prefill(
+    client: LocalBackend,
+    chunks: Mapping[Session, Sequence[int]],
+    spans: Mapping[Session, Sequence[Span]],
+) -> None:
+    if not isinstance(chunks, Mapping) or not isinstance(spans, Mapping):
+        raise InvalidArgument("prefill takes dicts keyed by session")
+    if spans.keys() - chunks.keys():
+        raise InvalidArgument("spans names a session that has no tokens in this prefill")
+
+    def run(engine: Engine) -> None:
+        work = {}
+        for state, (session, chunk) in zip(_states(client, chunks), chunks.items(), strict=True):
+            if not (tokens := checked_tokens(chunk, client.vocab_size)):
+                raise InvalidArgument("a session's chunk is empty")
+            _check_context(client, state, len(tokens))
+            inserts = _inserts(engine, spans.get(session, ()), len(state.tokens), len(tokens))
+            work[state] = (tokens, inserts)
+        engine.sessions.prefill(work)
+
+    client.call(run)
+
+
+def decode(client: LocalBackend, inputs: Iterable[DecodeInput]) -> list[int]:
+    rows = list(inputs) if isinstance(inputs, Iterable) else [inputs]
+    if not isinstance(inputs, Iterable) or not all(isinstance(row, DecodeInput) for row in rows):
+        raise InvalidDecodeBatch("decode takes a list of DecodeInput")
+
+    def run(engine: Engine) -> list[int]:
+        settings: dict[HeldSession, Sampling] = {}
+        for state, row in zip(_states(client, [row.session for row in rows]), rows, strict=True):
+            if not state.tokens:
+                raise NoPendingDecode("a session has nothing pending: prefill it first")
+            if not isinstance(row.token, Integral) or row.token != state.tokens[-1]:
+                raise PendingTokenMismatch(state.tokens[-1], row.token)
+            if not isinstance(row.sampling, Sampling):
+                raise InvalidDecodeBatch("a row's sampling must be an mlxrt.Sampling")
+            _check_context(client, state, 1)
+            settings[state] = client.settings(row.sampling)
+        return engine.sessions.decode(settings)
+
+    return client.call(run)
+
+
+def _states(client: LocalBackend, sessions: Iterable[Session]) -> list[HeldSession]:
+    states = []
+    for session in sessions:
+        if not isinstance(session, Session) or session._client is not client:
+            raise InvalidDecodeBatch("the batch holds something that is not this model's session")
+        states.append(session._open_state())
+    if not states:
+        raise InvalidDecodeBatch("the batch is empty")
+    if len(set(states)) < len(states):
+        raise InvalidDecodeBatch("the batch holds a session twice")
+    return states
+
+
+def _check_context(client: LocalBackend, state: HeldSession, added: int) -> None:
+    if (length := len(state.tokens) + added) > client.context_length:
+        raise ContextOverflow(length, client.context_length)
+
+
+def _inserts(engine: Engine, spans: Sequence[Span], offset: int, length: int) -> list[Insert]:
+    if not isinstance(spans, Sequence) or not all(isinstance(span, Span) for span in spans):
+        raise InvalidArgument("spans must map each session to a list of mlxrt.Span")
+    inserts: list[Insert] = []
+    end = 0
+    for span in sorted(spans, key=lambda span: span.start):
+        if span.start < end or span.end > length:
+            raise InvalidArgument(
+                f"span {span.start} to {span.end} overlaps another, or leaves its {length} tokens"
+            )
+        inserts.append(SpanInsert.at(span, offset))
+        engine.packed.check_span(inserts[-1].span())
+        end = span.end
+    return inserts
+
+
+def _close(state: HeldSession, engine: Engine) -> None:
+    if not engine.failure:
+        engine.attempt(lambda: engine.sessions.close(state))
