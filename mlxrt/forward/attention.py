@@ -28,32 +28,37 @@ def attend(
     """Attention for queries [T, heads, 1, width], with one call for each group of rows."""
     if type(keys) is not Handle or values is not keys or not (mask is None or type(mask) is Mask):
         raise TypeError("the model builds its own keys, values or mask")
-    leaf, window = keys.leaf, None if mask is None else mask.window
+    leaf = keys.leaf
+    window = (mask and mask.window) or leaf.window
     outputs = []
     for group, parts in zip(keys.groups, keys.parts, strict=True):
         own = group.take(queries, 2)
         if leaf.bits is not None and group.length <= _LONGEST_QUANTISED_QUERY:
             output = _quantised(own * scale, parts, leaf, group.mask(leaf, window, True), sinks)
-        elif group.length > _CPU_QUERY_BLOCK and _is_causal_on_cpu(group.mask(leaf, window)):
-            output = _in_blocks(own, *leaf.decode(parts), scale=scale, sinks=sinks)
+        elif isinstance(visible := group.mask(leaf, window), str):
+            output = _causal(own, *leaf.decode(parts), window, scale=scale, sinks=sinks)
         else:
             output = mx.fast.scaled_dot_product_attention(
-                own, *leaf.decode(parts), scale=scale, mask=group.mask(leaf, window), sinks=sinks
+                own, *leaf.decode(parts), scale=scale, mask=visible, sinks=sinks
             )
         outputs.append(group.give(output, 2))
     return outputs[0] if len(outputs) == 1 else mx.concatenate(outputs)
 
 
-def _is_causal_on_cpu(mask: MaskValue) -> bool:
-    return isinstance(mask, str) and device.is_cpu()
-
-
-def _in_blocks(queries: mx.array, keys: mx.array, values: mx.array, **how: Any) -> mx.array:
-    """Causal attention, in which each block of queries gets only the keys that it can see."""
-    earlier, outputs = keys.shape[2] - queries.shape[2], []
-    for start in range(0, queries.shape[2], _CPU_QUERY_BLOCK):
+def _causal(
+    queries: mx.array, keys: mx.array, values: mx.array, window: int | None, **how: Any
+) -> mx.array:
+    """Given no mask array, Metal skips the keys that are hidden. On a CPU we leave them out."""
+    length, earlier = queries.shape[2], keys.shape[2] - queries.shape[2]
+    if window is not None and window < keys.shape[2]:
+        how["window_size"] = window
+    if length <= _CPU_QUERY_BLOCK or not device.has_cpu_settings():
+        return mx.fast.scaled_dot_product_attention(queries, keys, values, mask="causal", **how)
+    outputs = []
+    for start in range(0, length, _CPU_QUERY_BLOCK):
         end = start + _CPU_QUERY_BLOCK
-        seen = (x[:, :, : earlier + end] for x in (keys, values))
+        oldest = 0 if window is None else max(earlier + start - window + 1, 0)
+        seen = (x[:, :, oldest : earlier + end] for x in (keys, values))
         own = queries[:, :, start:end]
         outputs.append(mx.fast.scaled_dot_product_attention(own, *seen, mask="causal", **how))
     return mx.concatenate(outputs, axis=2)
@@ -83,7 +88,10 @@ def _quantised(
     weights = mx.softmax(scores, axis=-1, precise=True)
     if sinks is not None:
         weights = weights[..., 1:]
-    output = mx.quantized_matmul(
-        weights.reshape(folded), values, scales, biases, transpose=False, **how
-    )
+    weights = weights.reshape(folded)
+    if not device.has_cpu_settings():  # the CPU would copy what is broadcast
+        # Metal splits a long context among threadgroups only in products of very few rows.
+        weights = mx.expand_dims(weights, 3)
+        values, scales, biases = (mx.expand_dims(part, 2) for part in (values, scales, biases))
+    output = mx.quantized_matmul(weights, values, scales, biases, transpose=False, **how)
     return output.reshape(rows, heads, length, -1)

@@ -6,7 +6,7 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from mlxrt.forward.groups import Batch, Group, Rows, Run, ancestry
+from mlxrt.forward.groups import DecodeGroup, Group, Rows, SegmentGroup, ancestry
 from mlxrt.forward.segment import EmbeddedSpan, Segment
 from mlxrt.kv.cache import Cache
 
@@ -28,14 +28,14 @@ class ForwardBatch:
         self.groups: list[Group] = []
         first = 0
         for caches in _neighbours(decoding, _WIDEST_GAP if routed else None):
-            self.groups.append(Batch(first, caches, routed))
+            self.groups.append(DecodeGroup(first, caches, routed))
             first += len(caches)
         firsts = {cache: row for row, cache in enumerate(decoding)}
-        self.runs: list[Run] = []
+        self.runs: list[SegmentGroup] = []
         for segment in segments:
             if segment.cache not in firsts:
                 firsts[segment.cache] = first
-                self.runs.append(Run(first, segment, routed))
+                self.runs.append(SegmentGroup(first, segment, routed))
                 first += segment.length
         self.groups += self.runs
         self.size = first

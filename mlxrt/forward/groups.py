@@ -11,6 +11,7 @@ from mlxrt.forward.segment import Segment
 from mlxrt.kv.cache import Cache
 from mlxrt.kv.layout import SLACK, Leaf
 from mlxrt.kv.slab import Slab
+from mlxrt.loading import device
 
 MaskValue = mx.array | str | None
 
@@ -54,6 +55,7 @@ class Group(Rows):
         self.slab: Slab = caches[0].slab
         self.slots = slice(caches[0].slot, caches[-1].slot + 1)
         self.fetched: dict[int, tuple[mx.array, mx.array]] = {}
+        self.joined: dict[int, Sequence[mx.array]] = {}  # rings as read before they were written
         self._masks: dict[tuple[int | None, int | None, bool], MaskValue] = {}
 
     def write(self, index: int, leaf: Leaf, parts: Sequence[mx.array]) -> None:
@@ -63,7 +65,10 @@ class Group(Rows):
         raise NotImplementedError
 
     def mask(self, leaf: Leaf, window: int | None, as_array: bool = False) -> MaskValue:
-        """The mask for what `read` returns. Layers of a kind share it."""
+        """The mask for what `read` returns. Layers of a kind share it.
+
+        Our own attention is told "causal" also where it must add the window itself.
+        """
         key = (leaf.window, window, as_array)
         if key not in self._masks:
             self._masks[key] = self._mask(leaf, window or leaf.window, as_array)
@@ -73,7 +78,7 @@ class Group(Rows):
         raise NotImplementedError
 
 
-class Batch(Group):
+class DecodeGroup(Group):
     """One token each for caches in ascending slots. Slots between are attended to in vain.
 
     With `routed`, only our own attention sees the keys.
@@ -81,7 +86,8 @@ class Batch(Group):
 
     def __init__(self, first: int, caches: Sequence[Cache], routed: bool) -> None:
         super().__init__(first, len(caches), caches)
-        self._routed = routed
+        # The CPU's quantised product copies an operand that is not contiguous.
+        self._reads_slack = routed and device.has_cpu_settings()
         self._starts = [cache.length for cache in caches]
         self._end = max(self._starts) + 1
         self._spread = self._pick = None
@@ -122,8 +128,7 @@ class Batch(Group):
         return [array[cut] for array in self.slab.arrays[index]]
 
     def _extent(self, leaf: Leaf) -> int:
-        # A quantised product copies an operand that is not contiguous, so it gets the slack too.
-        whole = leaf.bits is not None and self._routed
+        whole = leaf.bits is not None and self._reads_slack
         return self.slab.layout.capacity(self._end) if whole else self._end
 
     def _cells(self, ring: int | None, heads: int) -> tuple[mx.array, ...]:
@@ -149,7 +154,7 @@ class Batch(Group):
         return mx.array(visible)
 
 
-class Run(Group):
+class SegmentGroup(Group):
     """The tokens of one segment, as a [1, n] sequence.
 
     Unless `routed`, a ring's keys are read oldest first, as a model that sees them may assume.
@@ -160,8 +165,8 @@ class Run(Group):
         self.segment, self.length = segment, segment.length
         self._start = segment.cache.length
         self._end = self._start + segment.length
+        self._routed = routed
         self._joins = segment.length > (SLACK if routed else 1)
-        self._joined: dict[int, Sequence[mx.array]] = {}
 
     def cut(self, x: mx.array, axis: int) -> mx.array:
         return self.give(super().cut(x, axis), axis)
@@ -175,7 +180,7 @@ class Run(Group):
             oldest = self._oldest(leaf)
             cell, count = oldest % leaf.ring, self._start - oldest
             cuts = (slice(cell, cell + count), slice(max(cell + count - leaf.ring, 0)))
-            self._joined[index] = [
+            self.joined[index] = [
                 mx.concatenate([*(array[self.slots, :, cut] for cut in cuts), part], axis=2)
                 for array, part in zip(self.slab.arrays[index], parts, strict=True)
             ]
@@ -185,8 +190,8 @@ class Run(Group):
         self.slab.write(index, self.slots.start, self._start, parts)
 
     def read(self, index: int, leaf: Leaf) -> Sequence[mx.array]:
-        if index in self._joined:
-            return self._joined[index]
+        if index in self.joined:
+            return self.joined[index]
         cells = slice(None) if self._wraps(leaf) else slice(self._oldest(leaf), self._end)
         return [array[self.slots, :, cells] for array in self.slab.arrays[index]]
 
@@ -205,10 +210,11 @@ class Run(Group):
             if s.bidirectional and (window or not s.causal_in_full_layers)
         ]
         parents = self.segment.parents
-        if not (blocks or parents or self._wraps(leaf)) and end - oldest <= (window or end):
-            if self.length == 1:
+        if not (blocks or parents or self._wraps(leaf)):
+            within_window = end - oldest <= (window or end)
+            if within_window and self.length == 1:
                 return None
-            if not as_array:
+            if (within_window or self._routed) and not as_array:
                 return "causal"
         keys = mx.arange(oldest, end)
         if leaf.ring is not None and self._wraps(leaf):

@@ -7,7 +7,7 @@ from typing import Any
 
 import mlx.core as mx
 
-from mlxrt.forward.groups import Group, Rows, Run
+from mlxrt.forward.groups import Group, Rows, SegmentGroup
 from mlxrt.forward.segment import Segment
 from mlxrt.forward.standins import Current, KVStandIn, Mask, StateStandIn, View
 from mlxrt.forward.structure import is_list
@@ -35,7 +35,7 @@ class _Call:
         return self.method(self.mixer, *args, **kwargs)
 
     def replay(self, cache: Cache, first: int, count: int) -> None:
-        self.run(Run(first, Segment(cache, count), routed=False))
+        self.run(SegmentGroup(first, Segment(cache, count), routed=False))
 
     def _localise(self, value: Any, group: Rows) -> Any:
         if isinstance(value, mx.array):

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import compress
 from typing import Any
 
 import mlx.core as mx
@@ -13,7 +14,7 @@ from mlxrt.forward.hooks import Plan, Shadow
 from mlxrt.forward.scratch import Scratch
 from mlxrt.forward.segment import EmbeddedSpan, Output, Segment
 from mlxrt.forward.standins import Current, KVStandIn, StateStandIn, View
-from mlxrt.forward.structure import ModelStructure, nest
+from mlxrt.forward.structure import ModelStructure, is_plain_kv, nest
 from mlxrt.kv.state import arrays_in, detached
 from mlxrt.kv.store import Cache, Store
 
@@ -68,6 +69,8 @@ class PackedModel:
         self.vocab_size: int = structure.vocab_size
         self.hidden_size: int = structure.hidden_size
         self.layer_count = len(structure.layers)
+        # A shorter prompt chunk misses Metal's fast kernel for a mixture of experts.
+        self.min_prefill_chunk = structure.min_prefill_chunk
         self.verifies_trees = plan.tier == "routed" and not layout.rings
         kv_heads = min((leaf.plain[0].heads for leaf in layout.leaves if leaf.plain), default=0)
         # Metal's fast attention takes 8 queries at most, and 32 counting the heads that share keys.
@@ -84,6 +87,9 @@ class PackedModel:
             for slabbed in structure.slabbed
         ]
         self._caches = nest(structure.template, iter(self._stand_ins))
+        indexes = list(compress(self._stand_ins, structure.is_index))
+        self._unread_leaves = {each.index for each in indexes if isinstance(each, KVStandIn)}
+        self._unread_states = {each.index for each in indexes if isinstance(each, StateStandIn)}
 
     def run(
         self, segments: Sequence[Segment], tokens: mx.array, taps: Sequence[int] = ()
@@ -200,13 +206,7 @@ class PackedModel:
         step.taps = dict.fromkeys(taps if step.chosen else ())
         caches = self._own_caches(step) if self.tier == "serial" else list(self._caches)
         logits = self._shadow(step, step.arrange(tokens), caches)
-        state = step.kept
-        for slab in {group.slab: None for group in step.groups}:
-            state += [array for arrays in slab.arrays for array in arrays]
-        for rows in step.state_groups if self.store.layout.blank_state else ():
-            if rows.length > 1:
-                rows.state[:] = detached(rows.state)
-            state += arrays_in(rows.state)
+        state = step.kept + self._unread_kv(step) + self._unread_state(step)
         for segment in segments:
             cache = segment.cache
             cache.length += segment.length
@@ -216,6 +216,31 @@ class PackedModel:
         logits = logits if step.narrowed else step.choose(logits)
         tapped = {layer: rows for layer, rows in step.taps.items() if rows is not None}
         return Output(logits.squeeze(1 - step.axis), tapped, state)
+
+    def _unread_kv(self, step: ForwardBatch) -> list[mx.array]:
+        """The slabs' arrays that the logits may not depend on.
+
+        MLX holds what it is asked to evaluate until the pass ends, and the next pass's write to
+        an array that is held copies it. So the other arrays must not be asked for.
+        """
+        arrays = []
+        for group in step.groups:
+            every = range(len(group.slab.arrays))
+            unread = sorted({*self._unread_leaves, *group.joined}) if step.chosen else every
+            arrays += [array for index in unread for array in group.slab.arrays[index]]
+        return arrays
+
+    def _unread_state(self, step: ForwardBatch) -> list[mx.array]:
+        """Likewise, for the model's own cache objects."""
+        arrays = []
+        for rows in step.state_groups if self.store.layout.blank_state else ():
+            if rows.length > 1:
+                rows.state[:] = detached(rows.state)
+            decodes = rows.length == 1 and step.chosen
+            for index, item in enumerate(rows.state):
+                if not (decodes and is_plain_kv(item)) or index in self._unread_states:
+                    arrays += arrays_in([item])
+        return arrays
 
     def _own_caches(self, step: ForwardBatch) -> list[Any]:
         run = step.runs[0]

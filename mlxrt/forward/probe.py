@@ -37,6 +37,8 @@ _SCRIPT = (
 )
 # Session 0 starts here, since faults in positions hide at small ones.
 _FAR = 40_000
+# What MLX raises when the device fails, as for want of memory. The next load may fare better.
+_DEVICE_ERRORS = (RuntimeError, MemoryError)
 
 
 class _Runner(Protocol):
@@ -54,13 +56,15 @@ def choose(
 ) -> tuple[Plan, str]:
     """The plan and the reason for it."""
     if fingerprint is None:
-        return _probe(structure, build, agree)
+        return _probe(structure, build, agree)[:2]
     path = verdict_path(fingerprint)
     with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
         saved = json.loads(path.read_text())
         if saved["version"] == VERSION and (plan := Plan(**saved["plan"])) in PLANS:
             return plan, str(saved["reason"])
-    plan, reason = _probe(structure, build, agree)
+    plan, reason, failures = _probe(structure, build, agree)
+    if any(issubclass(failure, _DEVICE_ERRORS) for failure in failures):
+        return plan, reason
     text = json.dumps({"version": VERSION, "plan": plan._asdict(), "reason": reason})
 
     def write(target: Path) -> None:
@@ -78,11 +82,13 @@ def verdict_path(fingerprint: str) -> Path:
 
 def _probe(
     structure: ModelStructure, build: Callable[[Plan], _Runner], agree: Callable[[bool], bool]
-) -> tuple[Plan, str]:
+) -> tuple[Plan, str, set[type[Exception]]]:
+    """The plan, the reason for it, and the kinds of error met on the way."""
+    failures: set[type[Exception]] = set()
     *candidates, untouched = PLANS
     unsuited = "routed" if not all(structure.slabbed) else "hybrid"
     candidates = [plan for plan in candidates if plan.tier != unsuited]
-    if structure.picks_keys:  # padding could change what it picks
+    if any(structure.is_index):  # padding could change what it picks
         candidates = [plan for plan in candidates if plan != Plan("split", True)]
     faults: dict[str, str] = {}
     far = max(min(_FAR, (structure.context or _FAR) - 16), 0)
@@ -91,7 +97,8 @@ def _probe(
         faults["packed"] = "it has a kind of cache of its own"
     try:
         expected = _solo(structure, far)
-    except Exception:  # some models take their position for the number of their keys
+    except Exception as failure:  # some models take their position for the number of their keys
+        failures.add(type(failure))
         expected = _solo(structure, far := 0)
     last = expected[-3:]
     control = min(_distance(last[i], last[i - 1]) for i in range(3))
@@ -100,6 +107,7 @@ def _probe(
         try:
             error = _distance(_packed(build(plan), far), expected)
         except Exception as failure:
+            failures.add(type(failure))
             faults[plan.tier] = _describe(failure)
             continue
         if agree(error <= bound):
@@ -108,7 +116,7 @@ def _probe(
     else:
         plan = untouched
     rejected = [f"not {tier} ({why})" for tier, why in faults.items() if tier != plan.tier]
-    return plan, "; ".join([PLANS[plan], *rejected])
+    return plan, "; ".join([PLANS[plan], *rejected]), failures
 
 
 def _describe(failure: Exception) -> str:

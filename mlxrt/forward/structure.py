@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import filterfalse
 from typing import Any
 
 import mlx.core as mx
@@ -14,6 +15,10 @@ from mlxrt.kv.layout import KVLayout, Leaf, Part
 from mlxrt.kv.state import arrays_in, detached
 
 _TOKENS = 3
+# mlx-lm sorts a pass's rows by expert from this many on. Metal then reads each expert once for
+# all its rows, provided that it has this many on average.
+_SORTED_ROWS = 64
+_ROWS_PER_EXPERT = 4
 _HEADS = ("num_attention_heads", "n_heads", "n_head", "num_heads")
 _CONTEXT = ("max_position_embeddings", "n_positions", "max_seq_len", "max_sequence_length")
 
@@ -34,6 +39,11 @@ def leaves_of(caches: Iterable[Any]) -> list[Any]:
 
 def is_list(cache: Any) -> bool:
     return type(cache).__name__ == "CacheList"
+
+
+def is_plain_kv(cache: Any) -> bool:
+    """Does `cache` hand back the very arrays that it writes to?"""
+    return type(cache).__name__ in ("KVCache", "RotatingKVCache", "ChunkedKVCache")
 
 
 def nest(template: Iterable[Any], leaves: Iterator[Any]) -> list[Any]:
@@ -63,7 +73,9 @@ class ModelStructure:
         self.widest = max(math.prod(c.shape) for c in calls if c.shape != logits.shape) // _TOKENS
         self.mixers = {c.module: any(map(_is_recurrent, c.caches)) for c in in_layers if c.caches}
         # A second cache is an index that picks keys, and only at lengths that no probe reaches.
-        self.picks_keys = any(sum(not _is_recurrent(x) for x in c.caches) > 1 for c in in_layers)
+        indexes = {id(x) for c in in_layers for x in [*filterfalse(_is_recurrent, c.caches)][1:]}
+        self.is_index = [id(cache) in indexes for cache in self._used]
+        self.min_prefill_chunk = max(map(self._tokens_to_batch_experts, calls))
         scans = [m["D"] for m in self._modules.values() if "D" in m and "dt_bias" in m]
         self.scan_heads: int = max((heads.size for heads in scans), default=0)
         self.trunk = next(
@@ -95,6 +107,14 @@ class ModelStructure:
         names = [base.__name__ for base in type(self._modules[module]).__mro__]
         batched = any(word in names[0] for word in ("Multi", "Switch", "Rotary"))
         return not batched and any(name.endswith(kind) for name in names)
+
+    def _tokens_to_batch_experts(self, call: _Call) -> int:
+        module = self._modules[call.module]
+        if not type(module).__name__.endswith("SwitchLinear") or "weight" not in module:
+            return 1
+        experts_per_token = math.prod(call.shape[:-1]) / _TOKENS
+        rows = max(_SORTED_ROWS, _ROWS_PER_EXPERT * len(module.weight))
+        return math.ceil(rows / experts_per_token)
 
     def _setting(self, names: Sequence[str]) -> Any:
         for module in self._modules.values():

@@ -1,5 +1,6 @@
 """The device that MLX computes on, and its memory."""
 
+import os
 import platform
 from pathlib import Path
 
@@ -7,6 +8,8 @@ from pathlib import Path
 
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 _SMALLEST_FREE_POOL = 256 << 20
+# The share of Metal's recommended working set at which MLX itself starts to free buffers.
+_WORKING_SET_SHARE = 0.95
 
 
 def default_model() -> str:
@@ -27,6 +30,11 @@ def is_cpu() -> bool:
     return mx.default_device().type == mx.cpu
 
 
+def has_cpu_settings() -> bool:
+    """Should passes run as suits a CPU? `MLXRT_METAL_SETTINGS=1` runs them as on a Mac."""
+    return is_cpu() and os.environ.get("MLXRT_METAL_SETTINGS") != "1"
+
+
 def is_metal() -> bool:
     import mlx.core as mx
 
@@ -34,25 +42,28 @@ def is_metal() -> bool:
 
 
 def memory_limit() -> int:
-    """The default memory budget: what Metal recommends, or else three quarters of the RAM."""
+    """The default memory budget: nearly what Metal recommends, or three quarters of the RAM."""
     import mlx.core as mx
     import psutil
 
     if is_metal():
-        return int(mx.device_info()["max_recommended_working_set_size"])
+        return int(int(mx.device_info()["max_recommended_working_set_size"]) * _WORKING_SET_SHARE)
     return min([psutil.virtual_memory().total, *_container_limits()]) * 3 // 4
 
 
 def configure(weight_bytes: int, *, wire: bool, budget: int) -> None:
-    """Bound MLX's pool of free buffers and, on Metal, keep the loaded weights resident."""
+    """Bound MLX's pool of free buffers and, on Metal, keep what the budget holds resident."""
     import mlx.core as mx
 
     mx.set_cache_limit(max((budget - weight_bytes) // 8, _SMALLEST_FREE_POOL))
     if is_metal():
-        # The wired limit must not change under running work. It covers only the weights because
-        # wired memory cannot be reclaimed, however short of it macOS gets.
-        mx.synchronize()
-        mx.set_wired_limit(min(weight_bytes, memory_limit()) if wire else 0)
+        mx.synchronize()  # the wired limit must not change under running work
+        # A lower limit unwires buffers in no order, so dead ones must go before it is set.
+        mx.clear_cache()
+        # Any buffer counts towards the limit, so one of just the weights would leave some out.
+        mx.set_wired_limit(min(budget, memory_limit()) if wire and weight_bytes else 0)
+        # Not a cap: beyond it MLX empties its pool, and stops running ahead of the device.
+        mx.set_memory_limit(max(budget, memory_limit()))
 
 
 def _container_limits() -> list[int]:

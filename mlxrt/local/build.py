@@ -188,7 +188,7 @@ def _assemble(
         disk = _disk(packed, identity, options)
         prefixes = Prefixes(packed.store, memory, options.prefix_cache_limit, disk)
         undo.pop_all()
-    overlap = not device.is_cpu() if options.overlap is None else options.overlap
+    overlap = not device.has_cpu_settings() if options.overlap is None else options.overlap
     pacing = Pacing(options.prefill_chunk)
     engine = Engine(packed, codec, memory, prefixes, speculator, pacing, overlap)
     _configure_device(budget, options.wire_memory)
@@ -278,7 +278,8 @@ def _closer(
 def _configure_device(budget: MemoryBudget, wire: bool) -> None:
     engines = [worker for worker in engine_thread().workers if isinstance(worker, Engine)]
     weights = sum(engine.memory.weights for engine in engines)
-    device.configure(weights, wire=wire, budget=budget.limit)
+    budgets = {engine.memory.budget for engine in engines} or {budget}
+    device.configure(weights, wire=wire, budget=sum(each.limit for each in budgets))
 
 
 def _budget(limit: int | MemoryBudget | None) -> MemoryBudget:

@@ -153,7 +153,7 @@ class DraftModel(Strategy):
     def _run(self, segments: list[Segment], tokens: mx.array) -> Output:
         output = self._packed.run(segments, tokens)
         mx.async_eval(tokens)
-        if device.is_cpu():
+        if device.has_cpu_settings():
             mx.synchronize()  # a pass in flight would make this one copy the KV
         mx.async_eval(output.logits, output.state)
         return output

@@ -1,12 +1,17 @@
 """The work in a pass, counted in graph ops, which is the proxy here for Metal's dispatches."""
 
+import importlib
+
 import mlx.core as mx
 import pytest
 from mlx_lm.models.cache import make_prompt_cache
 
-from mlxrt.forward.packed import pack
+from mlxrt.forward.hooks import Plan
+from mlxrt.forward.packed import PackedModel, pack
 from mlxrt.forward.segment import Segment
+from mlxrt.forward.structure import ModelStructure
 from tests import tiny
+from tests.architectures import config_for
 from tests.forward.harness import feed, ops
 
 
@@ -73,3 +78,17 @@ def test_work_that_a_model_ties_to_its_cache_is_evaluated_with_the_pass():
     assert packed.tier == "hybrid"
     found = ops(*packed.run([Segment(packed.store.new(), 2, 0)], mx.array([5, 6])).state)
     assert found["ArcTan"] == found["Cosh"] == 1
+
+
+@pytest.mark.parametrize(
+    ("architecture", "overrides", "tokens"),
+    [
+        ("llama", {}, 1),
+        ("qwen3_moe", {"num_experts": 512, "num_experts_per_tok": 10}, 205),
+        ("gpt_oss", {"num_local_experts": 128, "num_experts_per_tok": 4}, 128),
+    ],
+)
+def test_a_chunk_gives_each_expert_four_rows(architecture, overrides, tokens):
+    module = importlib.import_module(f"mlx_lm.models.{architecture}")
+    model = module.Model(module.ModelArgs.from_dict(config_for(architecture, **overrides)))
+    assert PackedModel(ModelStructure(model), Plan("routed", True)).min_prefill_chunk == tokens
