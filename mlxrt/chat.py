@@ -2,39 +2,31 @@
 
 import copy
 import threading
-from bisect import bisect_left
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 
-import numpy as np
-
-from mlxrt.api.options import Options, checked_path
+from mlxrt.api.backend import Backend, Message, SavedChat
+from mlxrt.api.messages import has_system, map_images, turn_starts, with_images
+from mlxrt.api.options import Keywords, Options, checked_path
 from mlxrt.api.reply import Reply
 from mlxrt.api.stream import Mailbox, Stream
-from mlxrt.engine.spec import RequestSpec
-from mlxrt.errors import ContextOverflow, InvalidArgument, OutOfMemory
-from mlxrt.kv.files import Contents, StoredFile
-from mlxrt.kv.prefix import Keys
-from mlxrt.local import saving
-from mlxrt.local.backend import LocalBackend, with_images
-from mlxrt.memory.sequence import prefix_keys
+from mlxrt.errors import InvalidArgument
 from mlxrt.vision.images import to_bytes
 
-Message = dict[str, Any]
 Content = str | Mapping[str, Any] | Sequence[Mapping[str, Any]]
 
-REPLY_ROOM = 2048  # of the context, kept for a reply of unknown length; at most a quarter
 GRAMMARS = {"schema", "regex", "grammar", "choices"}
 
 
 @dataclass(frozen=True)
-class _Turn:
+class _InFlight:
     sent: list[Message]
-    spec: RequestSpec
-    mailbox: Mailbox
+    continues: bool
+    cache_keys: list[int]
+    mailbox: Mailbox  # not its stream, which cancels the turn when its reader drops it
 
 
 class Chat:
@@ -42,7 +34,7 @@ class Chat:
 
     def __init__(
         self,
-        client: LocalBackend,
+        backend: Backend,
         system: str | None,
         messages: Sequence[Mapping[str, Any]],
         options: Mapping[str, Any],
@@ -50,11 +42,11 @@ class Chat:
         if Options.of(options).images:
             raise InvalidArgument("images belong to one turn: pass them to send or stream")
         self.dropped_turns = 0
-        self._client = client
+        self._backend = backend
         self._options = dict(options)
         self._messages = _own(messages)
-        self._turn: _Turn | None = None
-        self._keys: Keys | None = None  # of the last prompt and its reply
+        self._turn: _InFlight | None = None
+        self._keys: list[int] | None = None  # the cache's, for the last prompt and its reply
         self._lock = threading.RLock()
         if system is not None:
             self.system = system
@@ -68,7 +60,7 @@ class Chat:
 
     @property
     def system(self) -> Any:
-        return self._messages[0].get("content") if self._has_system else None
+        return self._messages[0].get("content") if has_system(self._messages) else None
 
     @system.setter
     def system(self, text: str | None) -> None:
@@ -76,27 +68,30 @@ class Chat:
             raise InvalidArgument(f"system must be text or None, not {type(text).__name__}")
         with self._between_turns():
             opening = [] if text is None else [{"role": "system", "content": text}]
-            self._messages[: self._has_system] = opening
+            self._messages[: has_system(self._messages)] = opening
             self._keys = None
 
-    def send(self, content: Content, **options: Any) -> Reply:
+    def send(self, content: Content, **options: Unpack[Keywords]) -> Reply:
         """Take a turn: text, a list of content parts, or whole messages such as tool results."""
         return self.stream(content, **options).result()
 
-    def stream(self, content: Content, **options: Any) -> Stream:
+    def stream(self, content: Content, **options: Unpack[Keywords]) -> Stream:
         """A cancelled reply is kept as far as it got. A turn that fails leaves no trace."""
         checked = _over(options, self._options)
         sent = _own(_as_messages(content, checked.images))
         with self._between_turns():
-            spec = self._fit([*self._messages, *sent], replace(checked, images=()))
-            [stream] = self._client.submit([spec])
-            self._turn = _Turn(sent, spec, stream._mailbox)
-        return stream
+            turn = self._backend.submit_turn(
+                [*self._messages, *sent], replace(checked, images=()), self.dropped_turns
+            )
+            self.dropped_turns = turn.dropped_turns
+            continues = checked.continue_final_message
+            self._turn = _InFlight(sent, continues, turn.cache_keys, turn.stream._mailbox)
+        return turn.stream
 
     def undo(self) -> Message | None:
         """Remove the last user message and all that followed it, and return that message."""
         with self._between_turns():
-            if not (starts := _turn_starts(self._messages)):
+            if not (starts := turn_starts(self._messages)):
                 return None
             removed = self._messages[starts[-1]]
             self._cut(starts[-1])
@@ -105,42 +100,26 @@ class Chat:
     def clear(self) -> None:
         """Remove everything but the system prompt."""
         with self._between_turns():
-            self._cut(self._has_system)
+            self._cut(has_system(self._messages))
 
     def fork(self) -> "Chat":
         with self._between_turns():
-            other = Chat(self._client, None, self._messages, self._options)
+            other = Chat(self._backend, None, self._messages, self._options)
             other.dropped_turns, other._keys = self.dropped_turns, self._keys
             return other
 
     def save(self, path: str | Path, kv: bool = True) -> None:
         """Write the messages and, unless `kv` is false, the KV that spares their next prefill."""
-        contents = Contents()
-
-        def store(image: bytes) -> str:
-            name = f"image.{len(contents.tensors)}"
-            contents.tensors[name] = np.frombuffer(image, np.uint8)
-            return name
-
         with self._lock:
-            contents.record["messages"] = _map_images(self.messages, store)
-            keys = self._keys
-        if kv and keys is not None:
-            saving.add_prefix(self._client, contents, keys)
-        contents.write(checked_path(path), "chat")
+            saved = SavedChat(self.messages, self._keys if kv else None)
+        self._backend.save_chat(checked_path(path), saved)
 
     @classmethod
-    def _load(cls, client: LocalBackend, path: Path, options: Mapping[str, Any]) -> "Chat":
-        file = StoredFile(path, "chat")
-        messages = _map_images(file.record["messages"], lambda name: file.tensor(name).tobytes())
-        chat = cls(client, None, messages, options)
-        if file.has_cache(client.identity):
-            chat._keys = saving.load_prefix(client, file)
+    def _load(cls, backend: Backend, path: Path, options: Mapping[str, Any]) -> "Chat":
+        saved = backend.load_chat(path)
+        chat = cls(backend, None, saved.messages, options)
+        chat._keys = saved.cache_keys
         return chat
-
-    @property
-    def _has_system(self) -> bool:
-        return bool(self._messages) and self._messages[0].get("role") in ("system", "developer")
 
     def _cut(self, length: int) -> None:
         del self._messages[length:]
@@ -168,38 +147,10 @@ class Chat:
         if isinstance(outcome, Reply):
             self._messages += turn.sent
             message = outcome.message
-            if turn.spec.options.continue_final_message:
+            if turn.continues:
                 message = _continued(self._messages.pop(), message)
             self._messages.append(message)
-            self._keys = prefix_keys(turn.spec.prompt.tokens + outcome.tokens, turn.spec.inserts)
-
-    def _fit(self, messages: list[Message], options: Options) -> RequestSpec:
-        """Prepare a turn, leaving out the oldest ones if the reply would have too little room."""
-        starts, client = _turn_starts(messages), self._client
-        context = client.engine.admission.longest_sequence(client.context_length)
-        room = min(options.max_tokens or REPLY_ROOM, context // 4)
-
-        def prepare(dropped: int, limit: int) -> RequestSpec | None:
-            kept = (
-                messages[: self._has_system] + messages[starts[dropped] :] if dropped else messages
-            )
-            last_resort = dropped >= len(starts) - 1
-            with suppress(*(() if last_resort else (ContextOverflow, OutOfMemory))):
-                [spec] = client.prepare(kept, options)
-                if last_resort or len(spec.prompt.tokens) <= limit:
-                    return spec
-            return None
-
-        dropped = self.dropped_turns
-        if not (spec := prepare(dropped, context - room)):
-            # Each drop changes the prompt's start and costs a whole prefill, so drop a few at once.
-            limit = (context - room) * 3 // 4
-            choices = range(len(starts) - 1)
-            dropped = bisect_left(choices, True, dropped, key=lambda n: bool(prepare(n, limit)))
-            spec = prepare(dropped, limit)
-        assert spec
-        self.dropped_turns = dropped
-        return spec
+            self._keys = turn.cache_keys + outcome.tokens
 
 
 def _over(turn: Mapping[str, Any], chat: Mapping[str, Any]) -> Options:
@@ -216,10 +167,6 @@ def _continued(start: Message, rest: Message) -> Message:
     before, text = start.get("content") or "", rest.get("content") or ""
     whole = before + text if isinstance(before, str) else [*before, {"type": "text", "text": text}]
     return {**start, **rest, "content": whole}
-
-
-def _turn_starts(messages: list[Message]) -> list[int]:
-    return [index for index, message in enumerate(messages) if message.get("role") == "user"]
 
 
 def _as_messages(content: Content, images: Sequence[object]) -> Sequence[Any]:
@@ -239,22 +186,6 @@ def _own(messages: Sequence[Any]) -> list[Message]:
     if not isinstance(messages, list | tuple) or not all(isinstance(m, Mapping) for m in messages):
         raise InvalidArgument("messages must be a list of dicts")
     try:
-        return copy.deepcopy(_map_images(messages, to_bytes))
+        return copy.deepcopy(map_images(messages, to_bytes))
     except TypeError as error:
         raise InvalidArgument(f"messages must be plain data: {error}") from None
-
-
-def _map_images(messages: Sequence[Any], change: Callable[[Any], object]) -> list[Message]:
-    def convert(part: Any) -> Any:
-        if not isinstance(part, Mapping) or part.get("type") not in ("image", "image_url"):
-            return part
-        image = part.get(part["type"])
-        image = image.get("url") if isinstance(image, Mapping) else image
-        return {"type": "image", "image": change(image)}
-
-    return [
-        {**message, "content": [convert(part) for part in message["content"]]}
-        if isinstance(message.get("content"), list | tuple)
-        else dict(message)
-        for message in messages
-    ]

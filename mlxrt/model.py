@@ -1,22 +1,21 @@
 """`load`, and the `Model` that it gives."""
 
-import sys
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, Unpack
 
 from mlxrt import session
-from mlxrt.api.options import Options, checked_count, checked_path, checked_tokens
+from mlxrt.api.backend import ModelInfo, PromptLike
+from mlxrt.api.options import Keywords, Options, checked_count, checked_path
 from mlxrt.api.reply import Reply
 from mlxrt.api.stats import Stats
 from mlxrt.api.stream import Stream
 from mlxrt.chat import Chat
 from mlxrt.errors import InvalidArgument
 from mlxrt.local import saving
-from mlxrt.local.backend import LocalBackend, PromptLike
-from mlxrt.local.build import ModelInfo, build
+from mlxrt.local.backend import LocalBackend
+from mlxrt.local.build import build
 from mlxrt.local.load_options import LoadOptions
 from mlxrt.local.spans import Span
 from mlxrt.memory.budget import MemoryBudget
@@ -47,17 +46,16 @@ def load(
 ) -> "Model":
     """Load a hub id or a folder. Limits are in bytes; docs/python.md describes each option."""
     options = LoadOptions(**{name: value for name, value in locals().items() if name != "model"})
-    client, source, info = build(model, options)
-    return Model(client, source.name, info)
+    return Model(build(model, options))
 
 
 class Model:
     """A loaded model. Any thread may use it, and all of them share its forward passes."""
 
-    def __init__(self, client: LocalBackend, name: str, info: ModelInfo) -> None:
-        self.name = name
-        self.info = info
-        self._client = client
+    def __init__(self, backend: LocalBackend) -> None:
+        self.name = backend.name
+        self.info: ModelInfo = backend.info
+        self._client = backend
 
     @property
     def context_length(self) -> int:
@@ -68,52 +66,53 @@ class Model:
         """The checkpoint's sampling settings."""
         return self._client.defaults
 
-    def generate(self, prompt: PromptLike, **options: Any) -> Reply:
+    def generate(self, prompt: PromptLike, **options: Unpack[Keywords]) -> Reply:
         """Answer a user turn, a list of messages or a list of token ids."""
         return self.stream(prompt, **options).result()
 
-    def stream(self, prompt: PromptLike, **options: Any) -> Stream:
+    def stream(self, prompt: PromptLike, **options: Unpack[Keywords]) -> Stream:
         """Start a reply, and give it in chunks as it comes."""
-        return self._client.submit(self._client.prepare(prompt, Options.of(options)))[0]
+        return self._client.submit([prompt], Options.of(options))[0]
 
-    def stream_choices(self, prompt: PromptLike, n: int, **options: Any) -> list[Stream]:
+    def stream_choices(
+        self, prompt: PromptLike, n: int, **options: Unpack[Keywords]
+    ) -> list[Stream]:
         """Start `n` replies to one prompt, which is prefilled once."""
-        specs = self._client.prepare(prompt, Options.of(options), checked_count("n", n, 1))
-        return self._client.submit(specs)
+        return self._client.submit([prompt], Options.of(options), checked_count("n", n, 1))
 
-    def generate_many(self, prompts: Iterable[PromptLike], **options: Any) -> list[Reply]:
+    def generate_many(
+        self, prompts: Iterable[PromptLike], **options: Unpack[Keywords]
+    ) -> list[Reply]:
         """Answer all the prompts in shared passes. If any is refused, none is run."""
         if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable):
             raise InvalidArgument("generate_many takes a list of prompts")
-        checked = Options.of(options)
-        specs = [spec for prompt in prompts for spec in self._client.prepare(prompt, checked)]
+        started = self._client.submit(list(prompts), Options.of(options), streaming=False)
         with ExitStack() as streams:
-            started = self._client.submit([replace(spec, paced=False) for spec in specs])
             return [stream.result() for stream in list(map(streams.enter_context, started))]
 
     def chat(
         self,
         system: str | None = None,
         messages: Sequence[Mapping[str, Any]] | None = None,
-        **options: Any,
+        **options: Unpack[Keywords],
     ) -> Chat:
         """Begin a conversation. `options` apply to each of its turns."""
         return Chat(self._client, system, messages or (), options)
 
-    def load_chat(self, path: str | Path, **options: Any) -> Chat:
+    def load_chat(self, path: str | Path, **options: Unpack[Keywords]) -> Chat:
         """Open a chat saved by any model."""
         return Chat._load(self._client, checked_path(path), options)
 
     def encode(self, text: str) -> list[int]:
         """Tokens for raw text, with no chat template."""
-        return self._client.codec.encode(text)
+        return self._client.encode(text)
 
     def detokenize(self, tokens: Sequence[int]) -> str:
-        return self._client.codec.decode(checked_tokens(tokens, self.info.vocab_size))
+        return self._client.detokenize(tokens)
 
-    def count_tokens(self, prompt: PromptLike, **options: Any) -> int:
+    def count_tokens(self, prompt: PromptLike, **options: Unpack[Keywords]) -> int:
         """The length of the prompt that `generate` would run."""
-        return len(self._client.tokenize(prompt, Options.of(options), sys.maxsize)[0].tokens)
+        return self._client.count_tokens(prompt, Options.of(options))
 
     def session(self) -> Session:
         return Session(self._client, self._client.call(lambda engine: engine.sessions.open()))
@@ -138,7 +137,7 @@ class Model:
         self._client.call(lambda engine: engine.register(strategy))
 
     def stats(self) -> Stats:
-        return self._client.engine.stats()
+        return self._client.stats()
 
     def close(self) -> None:
         """End the requests in flight with an error, and give all memory back."""

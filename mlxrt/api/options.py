@@ -6,10 +6,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from numbers import Integral
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 from mlxrt.errors import InvalidArgument
-from mlxrt.sampling.settings import Sampling
+from mlxrt.sampling.settings import HostSampler, Sampling
+from mlxrt.speculation.certificate import Exactness
 
 PRIORITIES = ("interactive", "default", "batch")
 MAX_TOP_LOGPROBS = 20
@@ -23,8 +24,55 @@ _SWITCHES = (
 _WORDS = ("priority", "speculation", "certificate", "reasoning", "tool_choice")
 
 
+class Keywords(TypedDict, total=False):
+    """What `generate`, `stream` and `chat` take, as a caller may write it. `None` is not given."""
+
+    max_tokens: int | None
+    stop: str | Sequence[str] | None
+    ignore_eos: bool | None
+    priority: str | None
+    logprobs: bool | int | None
+    prompt_logprobs: bool | int | None
+    # Sampling: each field by itself wins over `sampling`
+    sampling: Sampling | None
+    temperature: float | None
+    top_k: int | None
+    top_p: float | None
+    min_p: float | None
+    typical_p: float | None
+    xtc_probability: float | None
+    xtc_threshold: float | None
+    repetition_penalty: float | None
+    frequency_penalty: float | None
+    presence_penalty: float | None
+    logit_bias: Mapping[int, float] | None
+    seed: int | None
+    sampler: HostSampler | None
+    # The prompt
+    raw: bool | None
+    tools: Sequence[Mapping[str, Any]] | None
+    tool_choice: str | Mapping[str, Any] | None
+    parallel_tool_calls: bool | None
+    reasoning: bool | str | None
+    continue_final_message: bool | None
+    chat_template_kwargs: Mapping[str, Any] | None
+    images: object  # one or a list: paths, bytes or PIL images
+    image_splitting: bool | None
+    # The grammar
+    schema: Mapping[str, Any] | type | None
+    regex: str | None
+    grammar: str | None
+    choices: Sequence[str] | None
+    # Speculation
+    speculation: str | None
+    min_exactness: Exactness | str | None
+    certificate: str | None
+
+
 @dataclass(frozen=True)
 class Options:
+    """`Keywords` once they are checked, each in one form and with its default."""
+
     sampling: Sampling
     max_tokens: int | None = None
     stop: tuple[str, ...] = ()
@@ -55,10 +103,10 @@ class Options:
     @classmethod
     def of(cls, keywords: Mapping[str, Any]) -> "Options":
         """Check a caller's keywords. `None` means not given."""
-        own, sampling = {each.name for each in fields(cls)}, [f.name for f in fields(Sampling)]
+        known, sampling = Keywords.__annotations__, [each.name for each in fields(Sampling)]
         for name in keywords:
-            if name not in own and name not in sampling:
-                close = difflib.get_close_matches(name, [*own, *sampling], n=1)
+            if name not in known:
+                close = difflib.get_close_matches(name, known, n=1)
                 hint = f"; did you mean {close[0]}?" if close else ""
                 raise InvalidArgument(f"unknown option {name!r}{hint}")
         given = {name: value for name, value in keywords.items() if value is not None}

@@ -23,7 +23,10 @@ class Mailbox:
         self._wake_task: Callable[[], object] | None = None
 
     def put(self, item: Chunk | MlxrtError) -> None:
+        """Add a chunk or an error. The first outcome stands: nothing is taken after it."""
         with self._changed:
+            if self.outcome is not None:
+                return
             if isinstance(item, Chunk):
                 self._chunks.append(item)
             self.outcome = item.reply if isinstance(item, Chunk) else item

@@ -16,9 +16,9 @@ from mlxrt.cli.terminal import complain, notice, write
 from mlxrt.errors import InvalidArgument, MlxrtError
 
 if TYPE_CHECKING:
+    from mlxrt.api.backend import Backend
     from mlxrt.api.reply import Reply
     from mlxrt.api.stream import Stream
-    from mlxrt.model import Model
 
 IN_FLIGHT = 64
 _CONSTRAINTS = ("schema", "regex", "grammar", "choices")
@@ -71,12 +71,12 @@ def with_system(prompt: Any, system: str | None, *, raw: bool) -> Any:
     return [{"role": "system", "content": system}, *messages]
 
 
-def _start(model: "Model", fields: Record, system: str | None, defaults: Record) -> "Stream":
+def _start(backend: "Backend", fields: Record, system: str | None, defaults: Record) -> "Stream":
+    from mlxrt.api.options import Options
+
     if ("prompt" in fields) == ("messages" in fields):
         raise InvalidArgument('the line needs either "prompt" or "messages"')
     prompt = fields.pop("prompt" if "prompt" in fields else "messages")
-    if clashes := fields.keys() & {"n", "self"}:  # Python itself would refuse these keywords.
-        raise InvalidArgument(f"unknown option {clashes.pop()!r}")
     if isinstance(biases := fields.get("logit_bias"), dict):  # JSON's keys are always strings.
         fields["logit_bias"] = {
             int(k) if _TOKEN_ID.fullmatch(k) else k: v for k, v in biases.items()
@@ -86,7 +86,7 @@ def _start(model: "Model", fields: Record, system: str | None, defaults: Record)
     if any(name in fields for name in _CONSTRAINTS):
         defaults = defaults | dict.fromkeys(_CONSTRAINTS)
     options = defaults | fields
-    return model.stream(with_system(prompt, system, raw=options["raw"]), **options)
+    return backend.submit([with_system(prompt, system, raw=options["raw"])], Options.of(options))[0]
 
 
 def _describe(reply: "Reply") -> Record:
@@ -102,7 +102,7 @@ def _describe(reply: "Reply") -> Record:
 
 
 def _results(
-    model: "Model", lines: list[Line], system: str | None, defaults: Record
+    backend: "Backend", lines: list[Line], system: str | None, defaults: Record
 ) -> Generator[Record]:
     waiting = lines[::-1]
     running: dict[Future[Reply], tuple[Record, Stream]] = {}
@@ -115,7 +115,7 @@ def _results(
                     try:
                         fields = line.fields()
                         record |= {"id": fields.pop("id")} if "id" in fields else {}
-                        stream = _start(model, fields, system, defaults)
+                        stream = _start(backend, fields, system, defaults)
                         running[pool.submit(stream.result)] = record, stream
                     except MlxrtError as error:
                         yield record | {"error": str(error)}
@@ -136,11 +136,11 @@ def _show_progress(text: str) -> None:
         print(f"\r\x1b[2K{text}", end="", file=sys.stderr, flush=True)
 
 
-def run(model: "Model", lines: list[Line], system: str | None, defaults: Record) -> int:
+def run(backend: "Backend", lines: list[Line], system: str | None, defaults: Record) -> int:
     """Write a JSON line for each request, and return how many failed."""
     failed = cut = 0
     _show_progress(f"0/{len(lines)} lines")
-    with closing(_results(model, lines, system, defaults)) as records:
+    with closing(_results(backend, lines, system, defaults)) as records:
         for done, record in enumerate(records, 1):
             _show_progress("")
             write(sys.stdout, json.dumps(record, ensure_ascii=False, default=list) + "\n")

@@ -36,8 +36,8 @@ def chat(
     options = sampling.keywords() | {"image_splitting": image_splitting}
     if model is None and name is not None and (model := saved.model_of(name)):
         notice(f"Continuing with {model}; --model picks another.")
-    with loading.load(model) as loaded:
-        conversation = Conversation(loaded, options, autosave=save, markdown=piped is None)
+    with loading.open(model) as backend:
+        conversation = Conversation(backend, options, autosave=save, markdown=piped is None)
         if name is not None:
             conversation.open(name)
         if system is not None:

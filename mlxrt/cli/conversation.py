@@ -2,25 +2,24 @@
 
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from mlxrt.api.backend import Backend
+from mlxrt.chat import Chat
 from mlxrt.cli import saved
-from mlxrt.cli.reply import PlainWriter, Writer, show, summarise
+from mlxrt.cli.reply import PlainWriter, TextWriter, show, summarise
 from mlxrt.cli.terminal import complain, notice
 from mlxrt.errors import InvalidArgument, StorageError
-
-if TYPE_CHECKING:
-    from mlxrt.model import Model
 
 
 class Conversation:
     def __init__(
-        self, model: "Model", options: dict[str, Any], *, autosave: bool, markdown: bool
+        self, backend: Backend, options: dict[str, Any], *, autosave: bool, markdown: bool
     ) -> None:
-        self.model = model
+        self.backend = backend
         self.options = options
         self.autosave = autosave
-        self.chat = model.chat()
+        self.chat = Chat(backend, None, (), {})
         self.name = saved.fresh_name()
         self.images: list[Path] = []  # For the next message.
         self._markdown = markdown and sys.stdout.isatty()
@@ -37,7 +36,7 @@ class Conversation:
                 count = self.chat.dropped_turns
                 notice(f"The context is full: dropped the oldest {count} turn(s) from the prompt.")
             reply = show(stream, self._writer())
-            summarise(reply, self.model.context_length, self.options.get("max_tokens"))
+            summarise(reply, self.backend.context_length, self.options.get("max_tokens"))
         finally:
             self.changed()
 
@@ -78,7 +77,7 @@ class Conversation:
                 notice(f"Another program changed {self.name}; this chat goes on as {name}.")
             path = saved.chat_path(name)
             saved.make_folder(path.parent)
-            saved.remember_model(name, self.model.name)
+            saved.remember_model(name, self.backend.name)
             self.chat.save(path, kv=kv)
         except OSError as error:
             raise StorageError(str(error)) from error
@@ -94,7 +93,7 @@ class Conversation:
     def open(self, name: str) -> None:
         if self._unsaved:
             self.save(kv=False)  # If this fails again, stay: nothing else holds these turns.
-        self.chat = self.model.load_chat(saved.chat_path(saved.find(name)))
+        self.chat = Chat._load(self.backend, saved.chat_path(saved.find(name)), {})
         self.name, self._saved_at = name, self._modified(name)
 
     def fork(self, name: str | None) -> None:
@@ -108,7 +107,7 @@ class Conversation:
         self.chat.clear()
         self.name, self._saved_at, self._unsaved, self.images = saved.fresh_name(), None, False, []
 
-    def _writer(self) -> Writer:
+    def _writer(self) -> TextWriter:
         if not self._markdown:
             return PlainWriter(sys.stdout)
         from mlxrt.cli.markdown import MarkdownWriter

@@ -68,16 +68,19 @@ def generate(
     loading: LoadFlags,
 ) -> None:
     """Answer one prompt, or a file of them."""
+    from mlxrt.api.options import Options
+
     if bool(words) + (prompt is not None) + (batch is not None) > 1:
         raise InvalidArgument("give only one of PROMPT, --prompt and --batch")
     options = request.keywords() | sampling.keywords()
     if batch is not None:
         lines = batches.read_lines(batch)
-        with loading.load(model) as loaded:
-            failures = batches.run(loaded, lines, system, options)
+        with loading.open(model) as backend:
+            failures = batches.run(backend, lines, system, options)
         raise Exit(1 if failures else 0)
     text = _read_prompt((words or []) if prompt is None else [prompt])
     messages = batches.with_system(text, system, raw=request.raw)
-    with loading.load(model) as loaded:
-        reply = show(loaded.stream(messages, **options), PlainWriter(sys.stdout))
-        summarise(reply, loaded.context_length, sampling.max_tokens)
+    with loading.open(model) as backend:
+        [stream] = backend.submit([messages], Options.of(options))
+        reply = show(stream, PlainWriter(sys.stdout))
+        summarise(reply, backend.context_length, sampling.max_tokens)

@@ -11,7 +11,7 @@ from mlxrt.cli.terminal import notice, print_table, write
 from mlxrt.errors import InvalidArgument, format_bytes
 
 if TYPE_CHECKING:
-    from mlxrt.model import Model
+    from mlxrt.api.backend import Backend
 
 
 def _version(package: str) -> str:
@@ -43,7 +43,7 @@ def _describe_machine() -> list[tuple[str, str]]:
     ]
 
 
-def _describe_model(model: "Model") -> list[tuple[str, str]]:
+def _describe_model(model: "Backend") -> list[tuple[str, str]]:
     info = model.info
     abilities = {"chat": info.has_template, "reasoning": info.reasoning, "images": info.vision}
     return [
@@ -68,9 +68,9 @@ def doctor(
         raise InvalidArgument("flags for loading need --model")
     print_table(_describe_machine())
     if model is not None:
-        with loading.load(model) as loaded:
+        with loading.open(model) as backend:
             write(sys.stdout, "\n")
-            print_table(_describe_model(loaded))
+            print_table(_describe_model(backend))
 
 
 def models(

@@ -5,7 +5,7 @@ import gc
 import inspect
 import re
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import asdict, dataclass, is_dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
@@ -15,7 +15,7 @@ import typer
 from mlxrt.errors import InvalidArgument
 
 if TYPE_CHECKING:
-    from mlxrt.model import Model
+    from mlxrt.api.backend import Backend
 
 _SIZE = re.compile(r"(\d{1,20}(?:\.\d*)?|\.\d+)\s*(?:([kmgt])i?)?b?", re.IGNORECASE)
 
@@ -97,12 +97,17 @@ class LoadFlags:
     def keywords(self) -> dict[str, Any]:
         return asdict(self)
 
-    def load(self, model: str | None) -> "Model":
+    @contextmanager
+    def open(self, model: str | None) -> Iterator["Backend"]:
+        """The model, loaded in this process until the block ends."""
         from mlxrt.loading.device import default_model
 
         with _without_collecting():
-            from mlxrt.model import load
-        return load(default_model() if model is None else model, **self.keywords())
+            from mlxrt.local.build import build
+            from mlxrt.local.load_options import LoadOptions
+        name = default_model() if model is None else model
+        with closing(build(name, LoadOptions(**self.keywords()))) as backend:
+            yield backend
 
 
 @dataclass(frozen=True)

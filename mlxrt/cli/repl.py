@@ -52,13 +52,13 @@ def _set(conversation: Conversation, text: str) -> None:
             raise InvalidArgument(f"{name!r} is not a setting; they are {', '.join(settings)}")
         value = _parse_setting(word.strip())
         SamplingFlags(**{name: value}).keywords()
-        if name == "reasoning" and value and not conversation.model.info.reasoning:
-            raise InvalidArgument(f"{conversation.model.name} does not reason")
+        if name == "reasoning" and value and not conversation.backend.info.reasoning:
+            raise InvalidArgument(f"{conversation.backend.name} does not reason")
         conversation.options[name] = value
         settings = [name]
     for name in settings:
         value = conversation.options.get(name)
-        value = getattr(conversation.model.defaults, name, None) if value is None else value
+        value = getattr(conversation.backend.defaults, name, None) if value is None else value
         notice(f"{name} = {'default' if value is None else json.dumps(value)}")
 
 
@@ -85,8 +85,8 @@ def _clear(conversation: Conversation, _: str) -> None:
 
 
 def _image(conversation: Conversation, text: str) -> None:
-    if not conversation.model.info.vision:
-        raise InvalidArgument(f"{conversation.model.name} cannot see images; use a vision model")
+    if not conversation.backend.info.vision:
+        raise InvalidArgument(f"{conversation.backend.name} cannot see images; use a vision model")
     if not text:
         raise InvalidArgument("write /image PATH")
     paths = [text]
@@ -196,7 +196,7 @@ def converse(conversation: Conversation) -> None:
         complete_style=CompleteStyle.READLINE_LIKE,
         output=create_output(sys.stderr),
     )
-    notice(f"{conversation.model.name} · /help lists the commands · Ctrl-D leaves")
+    notice(f"{conversation.backend.name} · /help lists the commands · Ctrl-D leaves")
     if conversation.has_turns:
         _recap(conversation)
     with _without_echo():

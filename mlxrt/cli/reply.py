@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from mlxrt.api.stream import Stream
 
 
-class Writer(Protocol):
+class TextWriter(Protocol):
     def write(self, text: str) -> None: ...
 
     def close(self) -> None: ...
@@ -33,7 +33,7 @@ class PlainWriter:
             self.write("\n")
 
 
-def show(stream: "Stream", answer: Writer) -> "Reply":
+def show(stream: "Stream", answer: TextWriter) -> "Reply":
     """Write the stream out. Any exception, Ctrl-C included, cancels it."""
     reasoning = PlainWriter(sys.stderr, dim=True)
     try:

@@ -2,7 +2,7 @@
 
 import math
 import re
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -11,7 +11,7 @@ from mlxrt.errors import InvalidArgument
 from mlxrt.ranks.launch import is_launched
 
 if TYPE_CHECKING:
-    from mlxrt.server.pool import Pool
+    from mlxrt.server.pool import ModelPool
 
 _ORIGIN = re.compile(r"\*|null|[a-z][a-z0-9+.-]*://[^/*\s]*")
 
@@ -104,7 +104,8 @@ def _join_ranks(names: list[str], swaps: bool, loading: LoadFlags) -> None:
             "--cached-models nor --idle-unload"
         )
     if join().rank:
-        loading.load(names[0] if names else None)
+        with loading.open(names[0] if names else None):
+            pass  # loading follows rank 0, and then exits
 
 
 def _check_key(key: str | None, *, waived: bool, loopback: bool) -> None:
@@ -123,28 +124,23 @@ def _check_key(key: str | None, *, waived: bool, loopback: bool) -> None:
 
 def _pool(
     names: list[str], cached: bool, default: str | None, idle: float | None, loading: LoadFlags
-) -> "Pool":
-    import mlxrt
-    from mlxrt.loading import device, source
-    from mlxrt.memory.budget import MemoryBudget
-    from mlxrt.server.pool import Pool
+) -> "ModelPool":
+    from mlxrt.loading.device import default_model
+    from mlxrt.local.loader import LocalLoader
+    from mlxrt.server.pool import ModelPool, ServedModel
 
-    limit = device.memory_limit() if loading.memory_limit is None else loading.memory_limit
-    keywords: dict[str, Any] = loading.keywords() | {"memory_limit": MemoryBudget(limit)}
-    fits = None if is_launched() else limit  # a rank holds only its share
-    sources = {
-        name: source.locate(name, trust_remote_code=loading.trust_remote_code, budget=fits)
-        for name in names or ([] if cached else [device.default_model()])
-    }
-    for found in source.on_disk() if cached else ():
-        sources.setdefault(found.name, found)
-    if not sources:
+    loader = LocalLoader(loading.memory_limit, loading.trust_remote_code)
+    named = [loader.locate(name) for name in names or ([] if cached else [default_model()])]
+    listings = {listing.name: listing for listing in named}
+    for found in loader.on_disk() if cached else ():
+        listings.setdefault(found.name, found)
+    if not listings:
         raise InvalidArgument("the hub's cache holds no models: name one with --model")
-    if len(sources) > 1 and loading.adapter is not None:
+    if len(listings) > 1 and loading.adapter is not None:
         raise InvalidArgument("an adapter fits one model: serve only that one with --adapter")
-    return Pool(
-        list(sources.values()),
-        lambda found: mlxrt.load(found.path, **keywords),  # by path, so a request fetches nothing
+    return ModelPool(
+        loader,
+        [ServedModel(listing, loading.keywords()) for listing in listings.values()],
         default=default,
         idle_unload=math.inf if idle is None else idle,
         pinned=is_launched(),

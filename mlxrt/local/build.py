@@ -4,13 +4,14 @@ import gc
 import weakref
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import mlx.core as mx
 
+from mlxrt.api.backend import ModelInfo
 from mlxrt.engine.chunk_size import Pacing
 from mlxrt.engine.core import Engine
 from mlxrt.engine.thread import engine_thread
@@ -23,6 +24,7 @@ from mlxrt.loading.tokenizer import load_tokenizer
 from mlxrt.loading.weights import Module, Weights, load_weights
 from mlxrt.local.backend import LocalBackend
 from mlxrt.local.load_options import LoadOptions
+from mlxrt.local.prepare import Preparer
 from mlxrt.memory.budget import MemoryBudget
 from mlxrt.memory.ledger import Memory
 from mlxrt.memory.prefix_cache import Prefixes
@@ -39,29 +41,13 @@ if TYPE_CHECKING:
     from mlxrt.vision.model import Vision
 
 
-@dataclass(frozen=True)
-class ModelInfo:
-    architecture: str
-    tier: str
-    tier_reason: str
-    dtype: str
-    quantization: str | None
-    parameters: int
-    weight_bytes: int
-    kv_bytes_per_token: int
-    vocab_size: int
-    vision: bool
-    reasoning: bool
-    has_template: bool
-
-
 class _Fetched(NamedTuple):
     source: Source
     draft: Source | None
     codec: Codec
 
 
-def build(name: str | Path, options: LoadOptions) -> tuple[LocalBackend, Source, ModelInfo]:
+def build(name: str | Path, options: LoadOptions) -> LocalBackend:
     """Fetch on the caller's thread, so that other models keep running; load on the owning one."""
     if is_launched():
         return _build_on_ranks(name, options)
@@ -69,20 +55,17 @@ def build(name: str | Path, options: LoadOptions) -> tuple[LocalBackend, Source,
     budget = engine_thread().call(partial(_budget, options.memory_limit))
     fetched = _fetch(name, options, budget.limit)
 
-    def load() -> tuple[LocalBackend, ModelInfo]:
+    def load() -> LocalBackend:
         engine_thread().turn_to(None)
         dtype = _make_room(fetched.source, budget, options)
         weights, vision = _read(fetched.source, options, dtype)
         packed = pack(weights.module, fingerprint=weights.fingerprint, kv_bits=options.kv_bits)
         return _assemble(fetched, weights, vision, packed, budget, options)
 
-    client, info = engine_thread().call(load)
-    return client, fetched.source, info
+    return engine_thread().call(load)
 
 
-def _build_on_ranks(
-    name: str | Path, options: LoadOptions
-) -> tuple[LocalBackend, Source, ModelInfo]:
+def _build_on_ranks(name: str | Path, options: LoadOptions) -> LocalBackend:
     """Returns on rank 0 only. The others follow it until it closes the model, then exit."""
     from mlxrt.ranks import start
     from mlxrt.ranks.follower import Follower
@@ -111,26 +94,23 @@ def _build_on_ranks(
     if link.rank:
         Follower(link, share.shard, share.cache_scale).follow()
         raise SystemExit(0)
-    client, info = engine_thread().call(lambda: _lead(link, share, fetched, options))
-    return client, source, info
+    return engine_thread().call(lambda: _lead(link, share, fetched, options))
 
 
-def _lead(
-    link: "Link", share: "Share", fetched: _Fetched, options: LoadOptions
-) -> tuple[LocalBackend, ModelInfo]:
+def _lead(link: "Link", share: "Share", fetched: _Fetched, options: LoadOptions) -> LocalBackend:
     from mlxrt.ranks.leader import Leader
 
     leader = Leader(link, share.shard)
     budget = MemoryBudget(share.weights.nbytes + share.room)
     packed = cast(PackedModel, leader)
     try:
-        client, info = _assemble(
+        backend = _assemble(
             fetched, share.weights, share.vision, packed, budget, options, leader.close
         )
     except Exception as error:
         leader.close(refusal=str(error))
         raise
-    engine = weakref.ref(client.engine)
+    engine = weakref.ref(backend.engine)
 
     def halt(failure: EngineFailure) -> None:
         if running := engine():
@@ -140,7 +120,8 @@ def _lead(
     link.on_failure = halt
     leader.keep_time(engine_thread().call)
     how = f"rank 0 of {link.size} holds one of the {share.method} shards"
-    return client, replace(info, tier_reason=f"{info.tier_reason}; {how}")
+    backend.info = replace(backend.info, tier_reason=f"{backend.info.tier_reason}; {how}")
+    return backend
 
 
 def _locate(name: str | Path, options: LoadOptions, limit: int | None) -> Source:
@@ -173,7 +154,7 @@ def _assemble(
     budget: MemoryBudget,
     options: LoadOptions,
     after_closing: Callable[[], None] = lambda: None,
-) -> tuple[LocalBackend, ModelInfo]:
+) -> LocalBackend:
     source, draft, codec = fetched
     identity = f"{weights.fingerprint} {packed.store.format}"
     memory = Memory(budget, packed, weights.nbytes)
@@ -192,16 +173,14 @@ def _assemble(
     pacing = Pacing(options.prefill_chunk)
     engine = Engine(packed, codec, memory, prefixes, speculator, pacing, overlap)
     _configure_device(budget, options.wire_memory)
-    client = LocalBackend(
-        engine,
+    preparer = Preparer(
         codec,
         vision or tower.refusal(source),
         Sampling.from_generation_config(source.generation_config),
         options.max_context or source.context_length,
-        identity,
-        _closer([engine], budget, options.wire_memory, after_closing),
+        packed.vocab_size,
     )
-    return client, ModelInfo(
+    info = ModelInfo(
         architecture=source.architecture,
         tier=packed.tier,
         tier_reason=packed.reason,
@@ -215,6 +194,8 @@ def _assemble(
         reasoning=codec.can_reason,
         has_template=codec.has_template,
     )
+    close = _closer([engine], budget, options.wire_memory, after_closing)
+    return LocalBackend(source.name, info, engine, preparer, identity, close)
 
 
 def _make_room(source: Source, budget: MemoryBudget, options: LoadOptions) -> str:

@@ -12,22 +12,22 @@ from mlxrt.speculation.registry import check_default
 
 @dataclass(frozen=True)
 class LoadOptions:
-    adapter: str | Path | None
-    kv_bits: int | None
-    dtype: str | None
-    max_context: int | None
-    memory_limit: int | MemoryBudget | None
-    cache_dir: str | Path | None
-    cache_dir_limit: int | None
-    prefix_cache_limit: int | None
-    prefill_chunk: int | None
-    draft_model: str | Path | None
-    speculation: str
-    trust_remote_code: bool
-    wire_memory: bool
-    sharding: str | None
-    overlap: bool | None
-    progress: bool
+    adapter: str | Path | None = None
+    kv_bits: int | None = None
+    dtype: str | None = None
+    max_context: int | None = None
+    memory_limit: int | MemoryBudget | None = None
+    cache_dir: str | Path | None = None
+    cache_dir_limit: int | None = None
+    prefix_cache_limit: int | None = None
+    prefill_chunk: int | None = None
+    draft_model: str | Path | None = None
+    speculation: str = "auto"
+    trust_remote_code: bool = False
+    wire_memory: bool = True
+    sharding: str | None = None
+    overlap: bool | None = None
+    progress: bool = True
 
     def __post_init__(self) -> None:
         lowest = {

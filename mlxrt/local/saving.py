@@ -14,13 +14,13 @@ from mlxrt.engine.session_ops import HeldSession
 from mlxrt.errors import ContextOverflow, StorageError
 from mlxrt.kv.files import Contents, StoredFile
 from mlxrt.kv.prefix import Keys
-from mlxrt.local.backend import LocalBackend
+from mlxrt.local.handle import EngineHandle
 from mlxrt.local.spans import Span, SpanInsert
 from mlxrt.memory.sequence import Logits, SequenceState
 from mlxrt.sampling.grammar import Constraint
 
 
-def save_session(client: LocalBackend, open_state: Callable[[], HeldSession], path: Path) -> None:
+def save_session(client: EngineHandle, open_state: Callable[[], HeldSession], path: Path) -> None:
     def gather(engine: Engine) -> Contents:
         state = open_state()
         engine.sessions.refresh(state)
@@ -45,7 +45,7 @@ def save_session(client: LocalBackend, open_state: Callable[[], HeldSession], pa
     contents.write(path, "session")
 
 
-def load_session(client: LocalBackend, path: Path) -> HeldSession:
+def load_session(client: EngineHandle, path: Path) -> HeldSession:
     file = StoredFile(path, "session")
     record, tokens = file.record, file.tensor("tokens").tolist()
     if record["vocabulary"] != _vocabulary(client, tokens):
@@ -72,7 +72,7 @@ def load_session(client: LocalBackend, path: Path) -> HeldSession:
     return client.call(restore)
 
 
-def add_prefix(client: LocalBackend, contents: Contents, keys: Keys) -> None:
+def add_prefix(client: EngineHandle, contents: Contents, keys: Keys) -> None:
     """Add as much KV for `keys` as the prefix cache still has."""
 
     def gather(engine: Engine) -> None:
@@ -93,7 +93,7 @@ def add_prefix(client: LocalBackend, contents: Contents, keys: Keys) -> None:
     client.call(gather)
 
 
-def load_prefix(client: LocalBackend, file: StoredFile) -> Keys | None:
+def load_prefix(client: EngineHandle, file: StoredFile) -> Keys | None:
     """Put the file's KV, if it is this model's and is whole, into the prefix cache."""
     try:
         keys = file.tensor("keys")
@@ -110,7 +110,7 @@ def load_prefix(client: LocalBackend, file: StoredFile) -> Keys | None:
 
 
 def _restore_cache(
-    engine: Engine, client: LocalBackend, file: StoredFile, state: SequenceState
+    engine: Engine, client: EngineHandle, file: StoredFile, state: SequenceState
 ) -> bool:
     if not file.has_cache(client.identity):
         return False
@@ -130,7 +130,7 @@ def _span(
     return SpanInsert(Span(start, end, embeddings, bidirectional, positions, additions))
 
 
-def _vocabulary(client: LocalBackend, tokens: list[int]) -> str:
+def _vocabulary(client: EngineHandle, tokens: list[int]) -> str:
     """A hash of what these ids mean, so that another tokenizer never reads them as other text."""
     tokenizer = client.codec.hf_tokenizer
     pieces = [tokenizer.convert_ids_to_tokens(token) for token in sorted(set(tokens))]

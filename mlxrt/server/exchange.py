@@ -8,12 +8,12 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from mlxrt.api.backend import Backend
 from mlxrt.api.stream import Stream
-from mlxrt.model import Model
 from mlxrt.server import limits
-from mlxrt.server.job import Writer
+from mlxrt.server.job import EventWriter
 from mlxrt.server.metrics import Metrics
-from mlxrt.server.pool import Pool
+from mlxrt.server.pool import ModelPool
 from mlxrt.server.refusal import Json, Refusal, json_response, refusal_for
 
 NOTE = "mlxrt.note"  # the key in an ASGI scope for what its log line should add
@@ -22,16 +22,16 @@ NOTE = "mlxrt.note"  # the key in an ASGI scope for what its log line should add
 class Service:
     """What all requests share. `defaults` are the options for requests that leave them unset."""
 
-    def __init__(self, pool: Pool, defaults: Json) -> None:
+    def __init__(self, pool: ModelPool, defaults: Json) -> None:
         self.pool = pool
         self.defaults = defaults
         self.exchanges: set[Exchange] = set()
-        self.metrics = Metrics(pool.stats, self.waiting)
+        self.metrics = Metrics(lambda: pool.status, self.waiting)
         self.choices = 0  # in flight
 
     def waiting(self) -> int:
         """Choices that wait for anything: their model, a worker thread or the scheduler."""
-        return max(0, self.choices - sum(stats.running for stats in self.pool.stats().values()))
+        return max(0, self.choices - sum(each.running for each in self.pool.status.models.values()))
 
     def abort(self, refusal: Refusal) -> None:
         for exchange in list(self.exchanges):
@@ -42,7 +42,7 @@ def service_of(request: Request) -> Service:
     return cast(Service, request.app.state.service)
 
 
-async def respond(request: Request, make_writer: Callable[[], Writer]) -> Response:
+async def respond(request: Request, make_writer: Callable[[], EventWriter]) -> Response:
     """Translates a request on a worker thread, since its history may be long, and runs it."""
     return Exchange(service_of(request), await asyncio.to_thread(make_writer))
 
@@ -50,13 +50,13 @@ async def respond(request: Request, make_writer: Callable[[], Writer]) -> Respon
 class Exchange(Response):
     """Generation fills an outbox that delivery empties, so a stuck client holds no model."""
 
-    def __init__(self, service: Service, writer: Writer) -> None:
+    def __init__(self, service: Service, writer: EventWriter) -> None:
         self.background = None
         self._service = service
         self._writer = writer
         self._job = writer.job
-        self._entry = service.pool.find(self._job.model)
-        writer.model = self._entry.name
+        self._served = service.pool.find(self._job.model)
+        writer.model = self._served.name
         self._streams: list[Stream] = []
         self._outbox: list[str] = []
         self._news = asyncio.Event()
@@ -105,7 +105,7 @@ class Exchange(Response):
 
     async def _generate(self) -> None:
         try:
-            async with self._service.pool.lease(self._entry, self._submit, self._job.keep_alive):
+            async with self._service.pool.lease(self._served, self._submit, self._job.keep_alive):
                 self._start_streaming()
                 async with asyncio.TaskGroup() as group:
                     for index, stream in enumerate(self._streams):
@@ -117,16 +117,11 @@ class Exchange(Response):
         finally:
             self._close_streams()
 
-    def _submit(self, model: Model) -> None:
+    def _submit(self, backend: Backend) -> None:
         """On a worker thread: templates, tokenises and hands the prompts to the engine."""
-        options = self._job.options_for(model, self._service.defaults)
-        try:
-            for prompt in self._job.prompts:
-                self._streams += model.stream_choices(prompt, self._job.n, **options)
-            self._writer.prepare(model)
-        except Exception:
-            self._close_streams()
-            raise
+        options = self._job.options_for(backend, self._service.defaults)
+        self._streams = backend.submit(self._job.prompts, options, self._job.n)
+        self._writer.prepare(backend)
         self._writer.prompt_tokens = self._streams[0].prompt_tokens
 
     def _close_streams(self) -> None:
@@ -139,7 +134,7 @@ class Exchange(Response):
                 if reply.finish_reason == "cancelled":
                     raise Refusal("the model was closed before the reply ended", status=503)
                 self._writer.replies[index] = reply
-                self._service.metrics.observe_reply(self._entry.name, reply)
+                self._service.metrics.observe_reply(self._served.name, reply)
             self._post(self._writer.feed(index, chunk))
 
     def _start_streaming(self) -> None:
@@ -201,11 +196,11 @@ class Exchange(Response):
     def _note(self) -> str:
         if self._refusal is not None or not self._over:
             outcome = (self._refusal.code or self._refusal.type) if self._refusal else "client_left"
-            return f"model={self._entry.name} finish={outcome}"
+            return f"model={self._served.name} finish={outcome}"
         usage = self._writer.usage()
         reasons = ",".join(sorted({reply.finish_reason for reply in self._writer.replies.values()}))
         return (
-            f"model={self._entry.name} prompt={usage.prompt_tokens} cached={usage.cached_tokens} "
+            f"model={self._served.name} prompt={usage.prompt_tokens} cached={usage.cached_tokens} "
             f"completion={usage.completion_tokens} finish={reasons}"
         )
 

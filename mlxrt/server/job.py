@@ -6,12 +6,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from mlxrt.api.backend import Backend, PromptLike
+from mlxrt.api.options import Options
 from mlxrt.api.reply import Chunk, Reply, Usage
-from mlxrt.model import Model
 from mlxrt.server import limits
 from mlxrt.server.refusal import Json, Refusal, to_json
-
-PromptLike = str | list[Json] | list[int]
 
 
 @dataclass(frozen=True)
@@ -30,13 +29,14 @@ class Generation:
     def choices(self) -> int:
         return len(self.prompts) * self.n
 
-    def options_for(self, model: Model, defaults: Json) -> Json:
-        if self.options.get("raw") or not model.info.reasoning:
+    def options_for(self, backend: Backend, defaults: Json) -> Options:
+        if self.options.get("raw") or not backend.info.reasoning:
             defaults = defaults | {"reasoning": None}
-        return defaults | {name: value for name, value in self.options.items() if value is not None}
+        given = {name: value for name, value in self.options.items() if value is not None}
+        return Options.of(defaults | given)
 
 
-class Writer(ABC):
+class EventWriter(ABC):
     """Turns a job's chunks into one dialect's events.
 
     A plain request goes through the same calls, its events are dropped, and `result` is sent.
@@ -51,7 +51,7 @@ class Writer(ABC):
         self.prompt_tokens = 0  # known once the job has been submitted
         self.replies: dict[int, Reply] = {}
 
-    def prepare(self, model: Model) -> None:  # noqa: B027
+    def prepare(self, backend: Backend) -> None:  # noqa: B027
         """Does any slow work that needs the model. It runs on a worker thread."""
 
     def start(self) -> list[Json]:
@@ -90,10 +90,10 @@ class Writer(ABC):
         )
 
 
-def check_countable(text: object, model: Model) -> None:
+def check_countable(text: object, backend: Backend) -> None:
     """Counting past the context is allowed, but tokenising a whole body could take gigabytes."""
     size = len(json.dumps(text, ensure_ascii=False, default=lambda image: ""))
-    if size > (most := limits.COUNTED_CHARACTERS * model.context_length):
+    if size > (most := limits.COUNTED_CHARACTERS * backend.context_length):
         message = f"the text is far beyond the context: {size:,} characters > {most:,} maximum"
         raise Refusal(message, code="context_length_exceeded")
 

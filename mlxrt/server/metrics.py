@@ -3,13 +3,12 @@
 from collections.abc import Callable, Iterator
 from statistics import fmean
 
-import mlx.core as mx
 from prometheus_client import CollectorRegistry, Counter, Histogram, Metric
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
+from mlxrt.api.loader import LoaderStatus
 from mlxrt.api.reply import Reply
-from mlxrt.api.stats import Stats
 
 # Metric name: the field of Stats, and its help text.
 _COUNTERS = {
@@ -35,8 +34,8 @@ _RATES = (1, 2, 5, 10, 20, 30, 50, 75, 100, 150, 250, 500)
 
 
 class Metrics(Collector):
-    def __init__(self, stats: Callable[[], dict[str, Stats]], waiting: Callable[[], int]) -> None:
-        self._stats = stats
+    def __init__(self, status: Callable[[], LoaderStatus], waiting: Callable[[], int]) -> None:
+        self._status = status
         self._waiting = waiting
         self.registry = CollectorRegistry()
         self.registry.register(self)
@@ -61,11 +60,12 @@ class Metrics(Collector):
             self._rate.labels(model).observe((tokens - 1) / (timing.total - timing.first_token))
 
     def collect(self) -> Iterator[Metric]:
-        models = self._stats()
+        status = self._status()
+        models = status.models
         yield GaugeMetricFamily("mlxrt_waiting_requests", "Requests in a queue", self._waiting())
         yield GaugeMetricFamily("mlxrt_loaded_models", "Models in memory", len(models))
-        yield GaugeMetricFamily("mlxrt_active_bytes", "MLX's active memory", mx.get_active_memory())
-        yield GaugeMetricFamily("mlxrt_free_pool_bytes", "MLX's free pool", mx.get_cache_memory())
+        yield GaugeMetricFamily("mlxrt_active_bytes", "MLX's active memory", status.active_bytes)
+        yield GaugeMetricFamily("mlxrt_free_pool_bytes", "MLX's free pool", status.free_pool_bytes)
         for kind, table in ((CounterMetricFamily, _COUNTERS), (GaugeMetricFamily, _GAUGES)):
             for name, (field, text) in table.items():
                 family = kind(f"mlxrt_{name}", text, labels=["model"])

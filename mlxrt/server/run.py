@@ -74,7 +74,7 @@ class _Server(uvicorn.Server):
         asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_WORKERS, "mlxrt-http"))
         pool = self._service.pool
         if preload:
-            await pool.use(pool.default or pool.entries[0], lambda _: None)
+            await pool.use(pool.default or pool.models[0], lambda _: None)
         await self.serve([listener])
         if self._failure is not None:
             raise MlxrtError(f"the engine failed: {self._failure}")
@@ -92,8 +92,9 @@ class _Server(uvicorn.Server):
 
     async def on_tick(self, counter: int) -> bool:
         if counter % 5 == 0:  # twice a second
+            status = await self._service.pool.refresh()
             self._service.pool.relieve()
-            failures = (stats.failure for stats in self._service.pool.stats().values())
+            failures = (stats.failure for stats in status.models.values())
             self._failure = next(filter(None, failures), None)
         return await super().on_tick(counter) or self._failure is not None
 

@@ -8,12 +8,13 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.requests import Request
 from starlette.responses import Response
 
-from mlxrt.model import Model
+from mlxrt.api.backend import Backend
+from mlxrt.api.stats import Stats
 from mlxrt.server import limits
 from mlxrt.server.exchange import service_of
 from mlxrt.server.job import check_countable
 from mlxrt.server.parsing import Body, Count, Many, Unsupported, post
-from mlxrt.server.pool import Entry
+from mlxrt.server.pool import ServedModel
 from mlxrt.server.refusal import Json, json_response
 
 router = APIRouter()
@@ -35,7 +36,7 @@ class DetokenizeRequest(Body):
 @router.get("/health")
 async def health(request: Request) -> Response:
     service = service_of(request)
-    models = service.pool.stats().values()
+    models = (await service.pool.refresh()).models.values()
     silence = max((stats.seconds_since_progress for stats in models), default=0.0)
     failure = next((stats.failure for stats in models if stats.failure), None)
     status = "failed" if failure else "stalled" if silence > limits.STALL_SECONDS else "ok"
@@ -51,20 +52,26 @@ async def health(request: Request) -> Response:
 
 @router.get("/stats")
 async def stats(request: Request) -> Response:
-    return json_response({"models": [_describe(each) for each in service_of(request).pool.entries]})
+    pool = service_of(request).pool
+    loaded = (await pool.refresh()).models
+    return json_response(
+        {"models": [_describe(each, loaded.get(each.name)) for each in pool.models]}
+    )
 
 
 @router.get("/metrics")
 async def metrics(request: Request) -> Response:
-    text = generate_latest(service_of(request).metrics.registry)
+    service = service_of(request)
+    await service.pool.refresh()
+    text = generate_latest(service.metrics.registry)
     return Response(text, media_type=CONTENT_TYPE_LATEST)
 
 
 @post(router, "/tokenize", TokenizeRequest)
 async def tokenize(request: Request, body: TokenizeRequest) -> Response:
-    def encode(model: Model) -> Response:
-        check_countable(body.prompt, model)
-        tokens = model.encode(body.prompt)
+    def encode(backend: Backend) -> Response:
+        check_countable(body.prompt, backend)
+        tokens = backend.encode(body.prompt)
         return json_response({"tokens": tokens, "count": len(tokens)})
 
     pool = service_of(request).pool
@@ -74,18 +81,17 @@ async def tokenize(request: Request, body: TokenizeRequest) -> Response:
 @post(router, "/detokenize", DetokenizeRequest)
 async def detokenize(request: Request, body: DetokenizeRequest) -> Response:
     pool = service_of(request).pool
-    text = await pool.use(pool.find(body.model), lambda model: model.detokenize(body.tokens))
+    text = await pool.use(pool.find(body.model), lambda backend: backend.detokenize(body.tokens))
     return json_response({"prompt": text})
 
 
-def _describe(entry: Entry) -> Json:
-    model = entry.model
+def _describe(served: ServedModel, stats: Stats | None) -> Json:
     described: Json = {
-        "name": entry.name,
-        "loaded": model is not None,
-        "vision": entry.vision,
-        "context_length": entry.context_length,
+        "name": served.name,
+        "loaded": stats is not None,
+        "vision": served.vision,
+        "context_length": served.context_length,
     }
-    if model is not None:
-        described["stats"] = asdict(model.stats())
+    if stats is not None:
+        described["stats"] = asdict(stats)
     return described

@@ -15,7 +15,9 @@ OPTIONS = {"temperature": 0, "max_tokens": 4}
 
 
 def start(model, *lines, autosave=True):
-    return enter(Conversation(model, dict(OPTIONS), autosave=autosave, markdown=False), *lines)
+    return enter(
+        Conversation(model._client, dict(OPTIONS), autosave=autosave, markdown=False), *lines
+    )
 
 
 def enter(conversation, *lines):

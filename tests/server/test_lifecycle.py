@@ -16,11 +16,11 @@ ENDLESS = 10**6
 # Intervals that are short beside a prefill, and signals that fake a stalled or a dead engine.
 PROGRAM = """
 import dataclasses, signal, mlxrt.cli
-from mlxrt.model import Model
+from mlxrt.local.backend import LocalBackend
 from mlxrt.server import limits
 limits.HEARTBEAT_SECONDS, limits.SHUTDOWN_SECONDS = 0.01, 0.5
-true_stats, changes = Model.stats, {}
-Model.stats = lambda model: dataclasses.replace(true_stats(model), **changes)
+true_stats, changes = LocalBackend.stats, {}
+LocalBackend.stats = lambda model: dataclasses.replace(true_stats(model), **changes)
 signal.signal(signal.SIGUSR1, lambda *_: changes.update(seconds_since_progress=999))
 signal.signal(signal.SIGUSR2, lambda *_: changes.update(failure="rank 1 is gone"))
 mlxrt.cli.main()

@@ -4,7 +4,7 @@ from fastapi import APIRouter
 from starlette.requests import Request
 from starlette.responses import Response
 
-from mlxrt.model import Model
+from mlxrt.api.backend import Backend
 from mlxrt.server.dialects.anthropic_request import MessagesRequest
 from mlxrt.server.dialects.blocks import Block, BlockWriter
 from mlxrt.server.exchange import respond, service_of
@@ -110,10 +110,10 @@ async def messages(request: Request, body: MessagesRequest) -> Response:
 async def count_tokens(request: Request, body: MessagesRequest) -> Response:
     service = service_of(request)
 
-    def count(model: Model) -> int:
+    def count(backend: Backend) -> int:
         job = body.job()
-        check_countable([job.prompts, job.options.get("tools")], model)
-        return model.count_tokens(job.prompts[0], **job.options_for(model, service.defaults))
+        check_countable([job.prompts, job.options.get("tools")], backend)
+        return backend.count_tokens(job.prompts[0], job.options_for(backend, service.defaults))
 
     tokens = await service.pool.use(service.pool.find(body.model), count)
     return json_response({"input_tokens": tokens})

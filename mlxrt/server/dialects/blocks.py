@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from mlxrt.api.reply import Chunk
-from mlxrt.server.job import Generation, Writer, new_id
+from mlxrt.server.job import EventWriter, Generation, new_id
 from mlxrt.server.refusal import Json, to_json
 
 Kind = Literal["reasoning", "text", "call"]
@@ -35,7 +35,7 @@ class Block:
         return arguments if isinstance(arguments, dict) else None
 
 
-class BlockWriter(Writer):
+class BlockWriter(EventWriter):
     def __init__(self, job: Generation) -> None:
         super().__init__(job)
         self.blocks: list[Block] = []

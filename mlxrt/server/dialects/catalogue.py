@@ -9,13 +9,10 @@ from fastapi import APIRouter
 from starlette.requests import Request
 from starlette.responses import Response
 
-from mlxrt.loading.source import Source
-from mlxrt.loading.tokenizer import load_tokenizer
 from mlxrt.server.exchange import service_of
 from mlxrt.server.parsing import Body, post
-from mlxrt.server.pool import Entry
+from mlxrt.server.pool import ServedModel
 from mlxrt.server.refusal import Json, json_response
-from mlxrt.text.codec import Codec
 
 router = APIRouter()
 # Clients compare this with the release of Ollama that brought a feature; it is not our version.
@@ -31,7 +28,7 @@ class ShowRequest(Body):
 @router.get("/v1/models/", include_in_schema=False)  # or it would name the model ""
 @router.get("/v1/models")
 async def list_models(request: Request) -> Response:
-    cards = [_card(entry) for entry in service_of(request).pool.entries]
+    cards = [_card(served) for served in service_of(request).pool.models]
     page = {"has_more": False, "first_id": cards[0]["id"], "last_id": cards[-1]["id"]}
     return json_response({"object": "list", "data": cards} | page)
 
@@ -48,94 +45,89 @@ async def ollama_version() -> Response:
 
 @router.get("/api/tags")
 async def ollama_tags(request: Request) -> Response:
-    return json_response({"models": [_tag(entry) for entry in service_of(request).pool.entries]})
+    return json_response({"models": [_tag(served) for served in service_of(request).pool.models]})
 
 
 @router.get("/api/ps")
 async def ollama_ps(request: Request) -> Response:
     loaded = [
-        _tag(entry)
-        | dict.fromkeys(("size", "size_vram"), entry.model.info.weight_bytes)
-        | {"expires_at": _date(time() + min(entry.seconds_left, _CENTURY))}
-        | {"context_length": entry.context_length}
-        for entry in service_of(request).pool.entries
-        if entry.model
+        _tag(served)
+        | dict.fromkeys(("size", "size_vram"), served.backend.info.weight_bytes)
+        | {"expires_at": _date(time() + min(served.seconds_left, _CENTURY))}
+        | {"context_length": served.context_length}
+        for served in service_of(request).pool.models
+        if served.backend
     ]
     return json_response({"models": loaded})
 
 
 @post(router, "/api/show", ShowRequest)
 async def ollama_show(request: Request, body: ShowRequest) -> Response:
-    entry = service_of(request).pool.find(body.model or body.name)
-    source, architecture = entry.source, entry.source.architecture
-    if entry.model:
-        chats, reasons = entry.model.info.has_template, entry.model.info.reasoning
+    pool = service_of(request).pool
+    served = pool.find(body.model or body.name)
+    listing, architecture = served.listing, served.listing.architecture
+    if served.backend:
+        chats, reasons = served.backend.info.has_template, served.backend.info.reasoning
     else:
-        chats, reasons = await asyncio.to_thread(_read_abilities, source)
-    abilities = {"completion": True, "tools": chats, "thinking": reasons, "vision": entry.vision}
+        chats, reasons = await asyncio.to_thread(pool.loader.abilities, listing)
+    abilities = {"completion": True, "tools": chats, "thinking": reasons, "vision": served.vision}
     return json_response(
         {
-            "modified_at": _date(source.modified),
+            "modified_at": _date(listing.modified),
             "modelfile": "",
             "parameters": "",
             "template": "",
-            "details": _details(entry),
+            "details": _details(served),
             "model_info": {
                 "general.architecture": architecture,
-                "general.basename": entry.name,
-                f"{architecture}.context_length": entry.context_length,
+                "general.basename": served.name,
+                f"{architecture}.context_length": served.context_length,
             },
             "capabilities": [name for name, able in abilities.items() if able],
         }
     )
 
 
-def _read_abilities(source: Source) -> tuple[bool, bool]:
-    tokenizer = load_tokenizer(source, trust_remote_code=False)
-    codec = Codec(tokenizer, source.config, source.generation_config)
-    return codec.has_template, codec.can_reason
-
-
-def _card(entry: Entry) -> Json:
+def _card(served: ServedModel) -> Json:
     """OpenAI's and Anthropic's clients use the same route, so a card has the fields of both."""
     return {
-        "id": entry.name,
+        "id": served.name,
         "object": "model",
-        "created": int(entry.source.modified),
+        "created": int(served.listing.modified),
         "owned_by": "mlxrt",
         "type": "model",
-        "display_name": entry.name,
-        "created_at": _date(entry.source.modified),
+        "display_name": served.name,
+        "created_at": _date(served.listing.modified),
         "lifecycle": "active",
-        "max_input_tokens": entry.context_length,
+        "max_input_tokens": served.context_length,
     }
 
 
-def _tag(entry: Entry) -> Json:
-    source = entry.source
-    identity = ascii((entry.name, source.disk_bytes, source.modified))
+def _tag(served: ServedModel) -> Json:
+    listing = served.listing
+    identity = ascii((served.name, listing.disk_bytes, listing.modified))
     return {
-        "name": entry.name,
-        "model": entry.name,
-        "modified_at": _date(source.modified),
-        "size": source.disk_bytes,
+        "name": served.name,
+        "model": served.name,
+        "modified_at": _date(listing.modified),
+        "size": listing.disk_bytes,
         "digest": hashlib.sha256(identity.encode()).hexdigest(),
-        "details": _details(entry),
+        "details": _details(served),
     }
 
 
-def _details(entry: Entry) -> Json:
-    source, size = entry.source, ""
-    if entry.model:
-        count = entry.model.info.parameters
+def _details(served: ServedModel) -> Json:
+    listing, size = served.listing, ""
+    if served.backend:
+        count = served.backend.info.parameters
         size = f"{count / 1e9:.1f}B" if count >= 1e9 else f"{count / 1e6:.1f}M"
     return {
         "parent_model": "",
         "format": "safetensors",
-        "family": source.architecture,
-        "families": [source.architecture],
+        "family": listing.architecture,
+        "families": [listing.architecture],
         "parameter_size": size,
-        "quantization_level": source.quantization or source.stored_dtype,
+        "quantization_level": listing.precision,
     }
 
 

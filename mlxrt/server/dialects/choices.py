@@ -8,7 +8,7 @@ from pydantic import Field
 
 from mlxrt.server import limits
 from mlxrt.server.dialects.common import ANY_OBJECT, Settings
-from mlxrt.server.job import Generation, Writer, new_id
+from mlxrt.server.job import EventWriter, Generation, new_id
 from mlxrt.server.parsing import Body, Count, Schema, Stops
 from mlxrt.server.refusal import Json, Refusal
 
@@ -51,7 +51,7 @@ class ChoicesRequest(Settings):
         }
 
 
-class ChoicesWriter(Writer):
+class ChoicesWriter(EventWriter):
     trailer = "data: [DONE]\n\n"
     id_prefix: str
     chunk_object: str

@@ -8,8 +8,8 @@ from fastapi import APIRouter
 from starlette.requests import Request
 from starlette.responses import Response
 
+from mlxrt.api.backend import Backend
 from mlxrt.api.reply import Chunk, TokenLogprob
-from mlxrt.model import Model
 from mlxrt.server import limits
 from mlxrt.server.dialects import common
 from mlxrt.server.dialects.choices import ChoicesRequest, ChoicesWriter
@@ -59,13 +59,13 @@ class CompletionWriter(ChoicesWriter):
         self._offsets: dict[int, int] = {}
         self._pieces: dict[int, list[Json]] = defaultdict(list)
 
-    def prepare(self, model: Model) -> None:
+    def prepare(self, backend: Backend) -> None:
         for prompt in self._request.prompts:
-            text = prompt if isinstance(prompt, str) else model.detokenize(prompt)
+            text = prompt if isinstance(prompt, str) else backend.detokenize(prompt)
             first = ""
             if self.job.options["prompt_logprobs"]:
-                tokens = model.encode(prompt) if isinstance(prompt, str) else prompt
-                first = model.detokenize(tokens[:1])
+                tokens = backend.encode(prompt) if isinstance(prompt, str) else prompt
+                first = backend.detokenize(tokens[:1])
             self._prompts.append((text, first))
 
     def feed(self, index: int, chunk: Chunk) -> list[Json]:

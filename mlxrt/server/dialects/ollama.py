@@ -9,12 +9,13 @@ from pydantic import AfterValidator, ConfigDict, Field
 from starlette.requests import Request
 from starlette.responses import Response
 
+from mlxrt.api.backend import PromptLike
 from mlxrt.api.reply import Chunk
 from mlxrt.sampling.host import Mirostat
 from mlxrt.server import durations
 from mlxrt.server.dialects import common
 from mlxrt.server.exchange import respond, service_of
-from mlxrt.server.job import Generation, PromptLike, Writer
+from mlxrt.server.job import EventWriter, Generation
 from mlxrt.server.parsing import (
     Body,
     Many,
@@ -31,7 +32,7 @@ from mlxrt.server.refusal import Json, Refusal, json_response, to_json
 router = APIRouter()
 
 
-class Options(common.Settings):
+class OllamaOptions(common.Settings):
     model_config = ConfigDict(extra="allow")
 
     num_predict: int = -1
@@ -71,7 +72,13 @@ class Options(common.Settings):
 
 # Ollama itself passes over a setting in the wrong place, and its clients rely on that.
 _SETTINGS = frozenset(
-    (*Options.model_fields, *common.Settings.unsupported, "num_ctx", "num_keep", "penalize_newline")
+    (
+        *OllamaOptions.model_fields,
+        *common.Settings.unsupported,
+        "num_ctx",
+        "num_keep",
+        "penalize_newline",
+    )
 ) | {"shift", "truncate"}
 
 
@@ -80,7 +87,7 @@ class OllamaRequest(Body):
 
     model: str = ""
     stream: bool = True
-    options: Options = Options()
+    options: OllamaOptions = OllamaOptions()
     format: Literal["", "json"] | Schema = ""
     think: bool | str | None = None
     logprobs: bool = False
@@ -132,7 +139,7 @@ def _content(text: str, images: list[str] | None) -> str | list[Json]:
     return [*map(common.image_part, images), common.text_part(text)] if images else text
 
 
-class ChatRequest(OllamaRequest):
+class OllamaChatRequest(OllamaRequest):
     messages: Messages[Message] = Field(default_factory=list)
     tools: Tools[common.FunctionTool] | None = None
 
@@ -166,7 +173,7 @@ class GenerateRequest(OllamaRequest):
         return self.job_for([*system, user], {})
 
 
-class OllamaWriter(Writer):
+class OllamaWriter(EventWriter):
     media_type = "application/x-ndjson"
 
     def __init__(self, job: Generation, *, chat: bool) -> None:
@@ -240,17 +247,17 @@ def _line(model: str, chat: bool, text: str = "", thinking: str = "") -> Json:
 
 async def _load_or_unload(request: Request, body: OllamaRequest, *, chat: bool) -> Response:
     pool = service_of(request).pool
-    entry = pool.find(body.model)
+    served = pool.find(body.model)
     if body.keep_seconds == 0:
-        await pool.unload(entry)
+        await pool.unload(served)
     else:
-        await pool.use(entry, lambda _: None, body.keep_seconds)
+        await pool.use(served, lambda _: None, body.keep_seconds)
     reason = "unload" if body.keep_seconds == 0 else "load"
-    return json_response(_line(entry.name, chat) | {"done": True, "done_reason": reason})
+    return json_response(_line(served.name, chat) | {"done": True, "done_reason": reason})
 
 
-@post(router, "/api/chat", ChatRequest)
-async def ollama_chat(request: Request, body: ChatRequest) -> Response:
+@post(router, "/api/chat", OllamaChatRequest)
+async def ollama_chat(request: Request, body: OllamaChatRequest) -> Response:
     if not body.messages:
         return await _load_or_unload(request, body, chat=True)
     return await respond(request, lambda: OllamaWriter(body.job(), chat=True))

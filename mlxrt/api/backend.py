@@ -1,0 +1,83 @@
+"""The boundary between the callers of a model and whatever runs it.
+
+Arguments, results and errors are plain data that pickles, and so are the chunks of a `Stream`.
+The cut is above tokenisation, so grammars and image decoders, which can crash natively, are on
+the far side of it. Any thread may call, and a call may block.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol
+
+from mlxrt.api.options import Options
+from mlxrt.api.stats import Stats
+from mlxrt.api.stream import Stream
+from mlxrt.sampling.settings import Sampling
+
+Message = dict[str, Any]
+PromptLike = str | Sequence[Mapping[str, Any]] | Sequence[int]
+
+
+@dataclass(frozen=True)
+class ModelInfo:
+    architecture: str
+    tier: str
+    tier_reason: str
+    dtype: str
+    quantization: str | None
+    parameters: int
+    weight_bytes: int
+    kv_bytes_per_token: int
+    vocab_size: int
+    vision: bool
+    reasoning: bool
+    has_template: bool
+
+
+class Turn(NamedTuple):
+    """A chat's reply under way."""
+
+    stream: Stream
+    dropped_turns: int
+    cache_keys: list[int]  # by which the prefix cache knows the prompt; the reply's tokens follow
+
+
+class SavedChat(NamedTuple):
+    messages: list[Message]  # with images as bytes
+    cache_keys: list[int] | None  # of the KV that goes with them
+
+
+class Backend(Protocol):
+    """One loaded model."""
+
+    name: str
+    info: ModelInfo
+    context_length: int
+    defaults: Sampling
+
+    def submit(
+        self, prompts: Sequence[PromptLike], options: Options, n: int = 1, streaming: bool = True
+    ) -> list[Stream]:
+        """Start `n` replies to each prompt, in that order; if any is refused, none starts.
+
+        Closing a stream cancels its request. `streaming` is false when only the end is awaited.
+        """
+
+    def submit_turn(self, messages: list[Message], options: Options, dropped_turns: int) -> Turn:
+        """Start a reply without the oldest `dropped_turns` turns, or more if it needs the room."""
+
+    def count_tokens(self, prompt: PromptLike, options: Options) -> int: ...
+
+    def encode(self, text: str) -> list[int]: ...
+
+    def detokenize(self, tokens: Sequence[int]) -> str: ...
+
+    def save_chat(self, path: Path, chat: SavedChat) -> None: ...
+
+    def load_chat(self, path: Path) -> SavedChat:
+        """Read a chat's file, and put its KV into the prefix cache if it is this model's."""
+
+    def stats(self) -> Stats: ...
+
+    def close(self) -> None: ...

@@ -1,0 +1,52 @@
+"""What a server needs beside its backends: to find models, load them and watch them."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol
+
+from mlxrt.api.backend import Backend
+from mlxrt.api.stats import Stats
+
+
+@dataclass(frozen=True)
+class Listing:
+    """What is known of a model on disk without loading it."""
+
+    name: str
+    path: Path
+    architecture: str
+    context_length: int
+    vision: bool
+    precision: str  # its quantisation, or else its dtype
+    disk_bytes: int
+    modified: float
+
+
+class Abilities(NamedTuple):
+    has_template: bool
+    reasoning: bool
+
+
+@dataclass(frozen=True)
+class LoaderStatus:
+    models: dict[str, Stats] = field(default_factory=dict)  # the loaded ones, by name
+    active_bytes: int = 0
+    free_pool_bytes: int = 0
+
+
+class Loader(Protocol):
+    """Models under one memory budget. As with a `Backend`, only plain data goes in and out."""
+
+    def locate(self, name: str) -> Listing:
+        """Find a folder or a hub id, and download it if need be."""
+
+    def on_disk(self) -> Sequence[Listing]:
+        """The models in the hub's cache."""
+
+    def abilities(self, listing: Listing) -> Abilities: ...
+
+    def load(self, listing: Listing, options: Mapping[str, Any]) -> Backend:
+        """`options` are those of `mlxrt.load`."""
+
+    def status(self) -> LoaderStatus: ...

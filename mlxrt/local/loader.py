@@ -1,0 +1,65 @@
+"""Finds and loads a server's models in this process."""
+
+import weakref
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+import mlx.core as mx
+
+from mlxrt.api.loader import Abilities, Listing, LoaderStatus
+from mlxrt.errors import ModelClosed
+from mlxrt.loading import device, source
+from mlxrt.loading.tokenizer import load_tokenizer
+from mlxrt.local.backend import LocalBackend
+from mlxrt.local.build import build
+from mlxrt.local.load_options import LoadOptions
+from mlxrt.memory.budget import MemoryBudget
+from mlxrt.ranks.launch import is_launched
+from mlxrt.text.codec import Codec
+
+
+class LocalLoader:
+    def __init__(self, memory_limit: int | None, trust_remote_code: bool) -> None:
+        self._budget = MemoryBudget(device.memory_limit() if memory_limit is None else memory_limit)
+        self._trust = trust_remote_code
+        self._loaded = weakref.WeakValueDictionary[str, LocalBackend]()
+
+    def locate(self, name: str) -> Listing:
+        fits = None if is_launched() else self._budget.limit  # a rank holds only its share
+        return _listing(source.locate(name, trust_remote_code=self._trust, budget=fits))
+
+    def on_disk(self) -> list[Listing]:
+        return [_listing(found) for found in source.on_disk()]
+
+    def abilities(self, listing: Listing) -> Abilities:
+        found = source.locate(listing.path, trust_remote_code=True)  # only its settings are read
+        tokenizer = load_tokenizer(found, trust_remote_code=False)
+        codec = Codec(tokenizer, found.config, found.generation_config)
+        return Abilities(codec.has_template, codec.can_reason)
+
+    def load(self, listing: Listing, options: Mapping[str, Any]) -> LocalBackend:
+        checked = LoadOptions(**{**options, "memory_limit": self._budget})
+        backend = build(listing.path, checked)  # by path, so that a request fetches nothing
+        self._loaded[listing.name] = backend
+        return backend
+
+    def status(self) -> LoaderStatus:
+        models = {}
+        for name, backend in self._loaded.copy().items():
+            with suppress(ModelClosed):
+                models[name] = backend.stats()
+        return LoaderStatus(models, mx.get_active_memory(), mx.get_cache_memory())
+
+
+def _listing(found: source.Source) -> Listing:
+    return Listing(
+        name=found.name.rstrip("/"),
+        path=found.path,
+        architecture=found.architecture,
+        context_length=found.context_length,
+        vision=found.has_vision,
+        precision=found.quantization or found.stored_dtype,
+        disk_bytes=found.disk_bytes,
+        modified=found.modified,
+    )
