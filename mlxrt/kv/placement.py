@@ -10,6 +10,9 @@ from mlxrt.kv.slab import Slab
 
 # Padding a session by this many tokens costs less than attending to it separately.
 _CHEAP_PADDING = 128
+# A longer session has a slab of its own. Uneven rows need a mask, which rules out Metal's fastest
+# attention from this length on, and each join would copy gigabytes.
+_LONGEST_SHARED = 8192
 # Copies are evaluated in batches of about this size: few waits, and little memory held twice.
 _COPY_BYTES = 8 << 20
 
@@ -20,7 +23,7 @@ class Placement:
     def __init__(self, layout: KVLayout, room: Callable[[], int]) -> None:
         self._layout = layout
         self._room = room
-        self.slabs: list[Slab] = []
+        self._padded: dict[Slab, None] = {}  # the slabs that may be larger than they need be
         self.nbytes = 0
 
     def grow(self, cache: Cache) -> None:
@@ -79,25 +82,32 @@ class Placement:
         slab, cache.slab = cache.slab, None
         if slab is not None and slab.slots[cache.slot] is cache:
             slab.slots[cache.slot] = None
+            self._padded[slab] = None
             if not any(slab.slots):
-                self.slabs.remove(slab)
+                self._padded.pop(slab, None)
                 self.nbytes -= slab.nbytes
                 slab.arrays = []
+
+    def note_padding(self, cache: Cache) -> None:
+        """`cache` needs less than it did."""
+        if cache.slab is not None:
+            self._padded[cache.slab] = None
 
     def fit(self, extra: int = 0, spare: Slab | None = None) -> None:
         """Give back padding, the worst first, until `extra` more bytes fit or none is left."""
         room = self._room() - extra
         if self.nbytes <= room:
             return
-        padding = {slab: slab.nbytes - self._tight(slab.members) for slab in self.slabs}
-        for slab in sorted(padding, key=lambda slab: -padding[slab]):
-            if self.nbytes > room and padding[slab] > 0 and slab is not spare:
+        padding = {slab: slab.nbytes - self._tight(slab.members) for slab in self._padded}
+        self._padded = {slab: None for slab in padding if padding[slab] > 0}
+        for slab in sorted(self._padded, key=lambda slab: -padding[slab]):
+            if self.nbytes > room and slab is not spare:
                 self._move(self._by_class(slab.members))
 
     def _alike(self, caches: Sequence[Cache]) -> bool:
         needs = [cache.need for cache in caches]
         shortest, longest = self._layout.cells(min(needs)), self._layout.cells(max(needs))
-        return longest <= shortest + max(shortest, _CHEAP_PADDING)
+        return longest <= min(shortest + max(shortest, _CHEAP_PADDING), _LONGEST_SHARED)
 
     def _tight(self, caches: Sequence[Cache]) -> int:
         return sum(self._layout.slot_bytes(self._layout.capacity(c.need)) for c in caches)
@@ -138,7 +148,8 @@ class Placement:
         for members, slots in plan:
             slab = Slab(self._layout, slots, self._layout.capacity(max(c.need for c in members)))
             targets.append((slab, _runs(members)))
-            self.slabs.append(slab)
+            if slots > 1:
+                self._padded[slab] = None
             self.nbytes += slab.nbytes
         for index in range(len(self._layout.leaves)):
             for slab, runs in targets:

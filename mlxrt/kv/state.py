@@ -5,19 +5,18 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import mlx.core as mx
+from mlx.utils import tree_map
 
 from mlxrt.kv.cache import Cache
 
 
 def map_arrays(function: Callable[..., Any], tree: Any, *others: Any) -> Any:
     """A copy of `tree` with `function` applied to its arrays and their peers in `others`."""
-    if isinstance(tree, mx.array):
-        return function(tree, *others)
-    if isinstance(tree, list | tuple):
-        return type(tree)(map_arrays(function, *xs) for xs in zip(tree, *others, strict=True))
-    if isinstance(tree, dict):
-        return {k: map_arrays(function, v, *(o[k] for o in others)) for k, v in tree.items()}
-    return tree
+    return tree_map(
+        lambda leaf, *peers: function(leaf, *peers) if isinstance(leaf, mx.array) else leaf,
+        tree,
+        *others,
+    )
 
 
 def map_state(function: Callable[..., Any], *states: Sequence[Any]) -> list[Any]:
@@ -50,20 +49,11 @@ class Stack:
     def __init__(self, state: list[Any], members: Sequence[Cache]) -> None:
         self.state = state
         self.members: list[Cache | None] = list(members)
-        for cache in members:
-            leave_stack(cache)
-            cache.stack = self
 
     def rows(self, start: int, end: int) -> list[Any]:
         if end - start == len(self.members):
             return self.state
         return map_state(lambda array: array[start:end], self.state)
-
-
-def leave_stack(cache: Cache) -> None:
-    if cache.stack is not None:
-        cache.stack.members[cache.stack.members.index(cache)] = None
-        cache.stack = None
 
 
 def state_of(cache: Cache) -> list[Any]:
@@ -74,29 +64,52 @@ def state_of(cache: Cache) -> list[Any]:
     return detached(cache.stack.rows(row, row + 1))
 
 
-def stack_up(caches: Sequence[Cache]) -> None:
-    """Make `caches` the rows of one stack, in order. Free if they already are."""
-    first = caches[0].stack
-    if first is not None and first.members == caches:
-        return
-    runs: list[tuple[Stack, int, int]] = []
-    for cache in caches:
-        assert cache.stack is not None
-        start = row = cache.stack.members.index(cache)
-        if runs and runs[-1][0] is cache.stack and runs[-1][2] == row:
-            start = runs.pop()[1]
-        runs.append((cache.stack, start, row + 1))
-    pieces = [stack.rows(start, end) for stack, start, end in runs]
-    if len(pieces) == 1:
-        Stack(detached(pieces[0]), caches)
-    else:
-        Stack(map_state(lambda *rows: mx.concatenate(list(rows)), *pieces), caches)
+class Stacks:
+    """All the stacks of one store. `rows` counts the vacant ones too."""
 
+    def __init__(self) -> None:
+        self.rows = 0
+        self._with_vacancies: dict[Stack, None] = {}
 
-def compact(stack: Stack) -> None:
-    """Give back the rows of those who left."""
-    members = [cache for cache in stack.members if cache is not None]
-    if members and len(members) < len(stack.members):
-        stack_up(members)
-        assert members[0].stack is not None
-        mx.eval(arrays_in(members[0].stack.state))
+    def assign(self, state: list[Any], members: Sequence[Cache]) -> None:
+        """Give `members` the rows of `state`, in place of what they had."""
+        stack = Stack(state, members)
+        self.rows += len(members)
+        for cache in members:
+            self.leave(cache)
+            cache.stack = stack
+
+    def leave(self, cache: Cache) -> None:
+        stack, cache.stack = cache.stack, None
+        if stack is not None:
+            stack.members[stack.members.index(cache)] = None
+            self._with_vacancies[stack] = None
+            if not any(stack.members):
+                del self._with_vacancies[stack]
+                self.rows -= len(stack.members)
+
+    def gather(self, caches: Sequence[Cache]) -> None:
+        """Make `caches` the rows of one stack, in order. Free if they already are."""
+        first = caches[0].stack
+        if first is not None and first.members == caches:
+            return
+        runs: list[tuple[Stack, int, int]] = []
+        for cache in caches:
+            assert cache.stack is not None
+            start = row = cache.stack.members.index(cache)
+            if runs and runs[-1][0] is cache.stack and runs[-1][2] == row:
+                start = runs.pop()[1]
+            runs.append((cache.stack, start, row + 1))
+        pieces = [stack.rows(start, end) for stack, start, end in runs]
+        if len(pieces) == 1:
+            self.assign(detached(pieces[0]), caches)
+        else:
+            self.assign(map_state(lambda *rows: mx.concatenate(list(rows)), *pieces), caches)
+
+    def compact(self) -> None:
+        """Give back the rows of those who left."""
+        for stack in list(self._with_vacancies):
+            members = [cache for cache in stack.members if cache is not None]
+            self.gather(members)
+            assert members[0].stack is not None
+            mx.eval(arrays_in(members[0].stack.state))

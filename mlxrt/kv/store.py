@@ -3,6 +3,7 @@
 import itertools
 import sys
 import weakref
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -13,7 +14,7 @@ from mlxrt.kv import portable
 from mlxrt.kv.cache import Cache, DraftUndo, Snapshot
 from mlxrt.kv.layout import SLACK, KVLayout
 from mlxrt.kv.placement import Placement
-from mlxrt.kv.state import Stack, arrays_in, compact, detached, leave_stack, stack_up, state_of
+from mlxrt.kv.state import Stacks, arrays_in, detached, state_of
 
 __all__ = ["Cache", "Store"]
 
@@ -38,6 +39,11 @@ class Store:
         )
         self._ids = itertools.count()
         self._caches: dict[int, Cache] = {}
+        # Running totals, so that idle caches cost a step nothing.
+        self._stacks = Stacks()
+        self._tokens = 0
+        self._snapshot_users: Counter[Snapshot] = Counter()
+        self._snapshot_total = 0
         store = weakref.proxy(self)
         self._placement = Placement(layout, lambda: store.limit - store._bytes_outside_slabs())
 
@@ -64,11 +70,12 @@ class Store:
         child = self.new()
         if source is None:
             return child
-        child.length = child.need = length
-        child.shifts, child.snapshots, child.reach = cache.shifts, cache.snapshots, cache.reach
+        self._set_length(child, length)
+        self._set_snapshots(child, cache.snapshots)
+        child.shifts, child.reach = cache.shifts, cache.reach
         try:
             if source is cache and self.layout.blank_state:
-                Stack(state_of(cache), [child])
+                self._stacks.assign(state_of(cache), [child])
             self._fit_stacks()
             self._placement.copy(cache, child)
             self._return_to(child, length, source)
@@ -86,7 +93,7 @@ class Store:
             self._return_to(cache, length, source)
 
     def snapshot(self, cache: Cache) -> None:
-        kept = cache.snapshots
+        kept = list(cache.snapshots)
         if not self.needs_snapshots or cache.length in (0, *(s.length for s in kept)):
             return
         if len(kept) == MAX_SNAPSHOTS:
@@ -98,10 +105,11 @@ class Store:
                     key=lambda i: (ends[i + 1] - ends[i - 1]) / (cache.length - ends[i - 1]),
                 )
             ]
+            self._set_snapshots(cache, kept)
         self._placement.fit(self.snapshot_bytes)
         snapshot = self._capture(cache, self.layout.rings)
         mx.eval(arrays_in(snapshot.state))
-        kept.append(snapshot)
+        self._set_snapshots(cache, [*kept, snapshot])
         self.fit()
 
     def accept(self, cache: Cache, path: Sequence[int]) -> None:
@@ -120,7 +128,7 @@ class Store:
             cache.slab.put_back(cache.slot, draft.before.leaves)
             cache.reach = max(draft.before.reach, start + count)
         if draft.before.state:
-            Stack(draft.before.state, [cache])
+            self._stacks.assign(draft.before.state, [cache])
         if count:
             for replay in draft.replays:
                 replay(count)
@@ -128,11 +136,11 @@ class Store:
             rows = mx.array(list(path))
             for index, parts in draft.rows.items():
                 cache.slab.write(index, cache.slot, start, [mx.take(p, rows, 2) for p in parts])
-        cache.length = cache.need = start + count
+        self._set_length(cache, start + count)
 
     def park(self, cache: Cache) -> None:
         if cache.stack is not None:
-            Stack(state_of(cache), [cache])
+            self._stacks.assign(state_of(cache), [cache])
             mx.eval(arrays_in(cache.stack.state))
             self._fit_stacks()
         if cache.slab is not None:
@@ -165,8 +173,9 @@ class Store:
         cache = self.new()
         if not whole.length:
             return cache
-        cache.length = cache.need = whole.length
-        cache.snapshots, cache.shifts = snapshots, shifts
+        self._set_length(cache, whole.length)
+        self._set_snapshots(cache, snapshots)
+        cache.shifts = shifts
         try:
             self._placement.isolate(cache)
             self._return_to(cache, whole.length, whole)
@@ -181,9 +190,9 @@ class Store:
         if any(c.draft is not None or self._caches.get(c.id) is not c for c in lengths):
             raise InvalidArgument("a cache was released, or has a draft to accept first")
         for cache, length in lengths.items():
-            cache.need = cache.length + length
+            self._set_need(cache, cache.length + length)
             if self.layout.blank_state and cache.stack is None:
-                Stack(detached(self.layout.blank_state), [cache])
+                self._stacks.assign(detached(self.layout.blank_state), [cache])
         for cache in lengths:
             self._placement.grow(cache)
         if self.shares:
@@ -206,29 +215,42 @@ class Store:
         cache.draft = DraftUndo(self._capture(cache, self.layout.rings if length > SLACK else ()))
 
     def _stack(self, running: Iterable[Cache], together: list[Cache]) -> None:
-        old = {cache.stack: None for cache in running}
         if together:
-            stack_up(together)
+            self._stacks.gather(together)
         stacked = set(together)
         for cache in running:
             if cache not in stacked:
-                stack_up([cache])
-        for stack in filter(None, old):
-            compact(stack)
+                self._stacks.gather([cache])
+        self._stacks.compact()
 
     def _fit_stacks(self) -> None:
-        if self.layout.blank_state and self.nbytes > self.limit:
-            for stack in filter(None, {cache.stack: None for cache in self._caches.values()}):
-                compact(stack)
+        if self.nbytes > self.limit:
+            self._stacks.compact()
 
     def _bytes_outside_slabs(self) -> int:
-        if not self.needs_snapshots:
-            return 0
-        caches, layout = self._caches.values(), self.layout
-        rows = sum(len(stack.members) for stack in {cache.stack for cache in caches} if stack)
-        tokens = sum(cache.need for cache in caches)
-        snapshots = sum(s.nbytes for s in {s for cache in caches for s in cache.snapshots})
-        return rows * layout.state_bytes + tokens * layout.state_bytes_per_token + snapshots
+        state = self._stacks.rows * self.layout.state_bytes
+        return state + self._tokens * self.layout.state_bytes_per_token + self._snapshot_total
+
+    def _set_length(self, cache: Cache, length: int) -> None:
+        cache.length = length
+        self._set_need(cache, length)
+
+    def _set_need(self, cache: Cache, need: int) -> None:
+        if need < cache.need:
+            self._placement.note_padding(cache)
+        self._tokens += need - cache.need
+        cache.need = need
+
+    def _set_snapshots(self, cache: Cache, snapshots: list[Snapshot]) -> None:
+        users = self._snapshot_users
+        self._snapshot_total += sum(s.nbytes for s in snapshots if s not in users)
+        users.update(snapshots)
+        users.subtract(cache.snapshots)
+        for snapshot in cache.snapshots:
+            if not users[snapshot]:
+                del users[snapshot]
+                self._snapshot_total -= snapshot.nbytes
+        cache.snapshots = snapshots
 
     def _capture(self, cache: Cache, leaves: Iterable[int]) -> Snapshot:
         parts = cache.slab.read(leaves, cache.slot, cache.length) if cache.slab and leaves else {}
@@ -246,14 +268,16 @@ class Store:
             cache.slab.put_back(cache.slot, source.leaves)
             cache.reach = source.reach
             if source.state:
-                Stack(detached(source.state), [cache])
-        cache.length = cache.need = length
+                self._stacks.assign(detached(source.state), [cache])
+        self._set_length(cache, length)
         cache.alone_until = 0
         cache.shifts = [shift for shift in cache.shifts if shift[0] <= length]
-        cache.snapshots = [s for s in cache.snapshots if s.length <= length]
+        self._set_snapshots(cache, [s for s in cache.snapshots if s.length <= length])
 
     def _empty(self, cache: Cache) -> None:
         self._placement.vacate(cache)
-        leave_stack(cache)
-        cache.length = cache.need = cache.reach = cache.alone_until = 0
-        cache.shifts, cache.snapshots, cache.draft = [], [], None
+        self._stacks.leave(cache)
+        self._set_length(cache, 0)
+        self._set_snapshots(cache, [])
+        cache.reach = cache.alone_until = 0
+        cache.shifts, cache.draft = [], None

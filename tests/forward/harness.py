@@ -2,6 +2,7 @@
 
 import io
 import re
+import sys
 from collections import Counter
 
 import mlx.core as mx
@@ -42,6 +43,23 @@ def ops(*arrays):
     return Counter(re.findall(r'label ="(\w+)"', graph.getvalue()))
 
 
+def lines_run(function):
+    """How many lines of Python it takes: host work, without a clock."""
+    events = []
+
+    def trace(frame, event, argument):
+        events.append(event)
+        return trace
+
+    previous = sys.gettrace()
+    sys.settrace(trace)
+    try:
+        function()
+    finally:
+        sys.settrace(previous)
+    return events.count("line")
+
+
 def feed(packed, feeds, **options):
     """Run {cache: tokens} as one pass. Returns the logits, if any were asked for."""
     segments = [Segment(cache, len(tokens), **options) for cache, tokens in feeds.items()]
@@ -69,6 +87,8 @@ def compare(model, packed, script=SCRIPT):
         tokens = {s: random.integers(3, 90, count).tolist() for s, count in step.items()}
         logits = feed(packed, {ours[s]: ids for s, ids in tokens.items()})
         errors.append(distance(logits, np.stack([solo(s, ids) for s, ids in tokens.items()])))
+        # What the pass was not asked to evaluate must not be left to pile up.
+        assert not ops(mx.array(0), *(a for c in ours for leaf in c.slab.arrays for a in leaf))
     control = distance(feed(packed, {ours[0]: [7]})[0], solo(1, [7]))
     for cache in ours:
         packed.store.release(cache)

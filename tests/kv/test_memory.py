@@ -12,7 +12,7 @@ from mlx_lm.models.cache import KVCache
 from mlxrt.forward.packed import pack
 from mlxrt.forward.segment import Segment
 from tests import tiny
-from tests.forward.harness import feed, ops
+from tests.forward.harness import feed, lines_run, ops
 
 ROUNDING = 3 * 16384  # MLX lets each array keep a buffer that is up to 16 KiB too large
 
@@ -191,3 +191,38 @@ def test_memory_and_graphs_stay_flat_while_rows_come_and_go(architecture):
     assert max(sizes[200:]) <= 1.2 * max(sizes[:100])
     assert max(memory[200:]) <= max(memory[:100]) + 4096
     assert packed.store.nbytes <= 2 * sum(cache.nbytes for cache in caches)
+
+
+def test_long_sessions_attend_apart_and_unmasked():
+    packed = pack(tiny.build_model(num_hidden_layers=1), fingerprint=None)
+    caches = grown(packed, 8189, 8190, 20_000, 20_001)
+    decode(packed, caches)
+    slabs = [cache.slab for cache in caches]
+    assert slabs[0] is slabs[1]
+    for _ in range(3):
+        decode(packed, caches)
+    assert len({cache.slab for cache in caches}) == 4
+    assert [cache.slab for cache in caches[2:]] == slabs[2:]
+    output = packed.run([Segment(cache, 1) for cache in caches], mx.array([5] * 4))
+    assert "Select" not in ops(output.logits)
+
+
+@pytest.mark.parametrize("architecture", ["gemma3_text", "lfm2"])
+def test_idle_and_waiting_caches_cost_a_step_nothing(architecture):
+    packed = pack(tiny.build_model(architecture), fingerprint=None)
+    store, running = packed.store, packed.store.new()
+    feed(packed, {running: [5] * 4})
+    store.snapshot(running)
+    store.limit = 0  # so that every step looks for something to give back
+
+    def work():
+        decode(packed, [running])
+        return lines_run(lambda: decode(packed, [running]))
+
+    alone = work()
+    others = [store.new() for _ in range(600)] + [store.fork(running, 4) for _ in range(50)]
+    assert work() == alone
+    assert store.nbytes == 51 * store.bytes_for(4) + running.snapshots[0].nbytes
+    for cache in (*others, running):
+        store.release(cache)
+    assert store.nbytes == 0
