@@ -46,3 +46,10 @@ def checkpoint(tmp_path_factory):
         return folders[key]
 
     return write
+
+
+@pytest.fixture(params=["cpu", "metal"])
+def device_settings(request, monkeypatch):
+    """Runs a test with the CPU's settings, and again with those that a Mac uses."""
+    monkeypatch.setenv("MLXRT_METAL_SETTINGS", str(int(request.param == "metal")))
+    return request.param

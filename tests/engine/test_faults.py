@@ -64,11 +64,11 @@ def test_only_the_request_that_causes_a_fault_fails(
     assert settled(model).kv_bytes == 0
 
 
-@pytest.mark.parametrize("overlap", [False, True])
+@pytest.mark.usefixtures("device_settings")
 @pytest.mark.parametrize("failing_pass", [1, 2, 20, 40])
 @pytest.mark.parametrize("fault", [while_building, inside_eval])
-def test_a_passing_fault_harms_nobody(load, checkpoint, monkeypatch, fault, failing_pass, overlap):
-    model, passes = load(checkpoint(), overlap=overlap), []
+def test_a_passing_fault_harms_nobody(load, checkpoint, monkeypatch, fault, failing_pass):
+    model, passes = load(checkpoint()), []
 
     def once(run, *arguments):
         passes.append(1)

@@ -22,11 +22,11 @@ from tests.engine.support import (
 )
 
 
-@pytest.mark.parametrize("overlap", [False, True])
+@pytest.mark.usefixtures("device_settings")
 @pytest.mark.parametrize("architecture", KINDS)
-def test_ragged_prompts_give_their_solo_tokens(load, checkpoint, architecture, overlap):
+def test_ragged_prompts_give_their_solo_tokens(load, checkpoint, architecture):
     folder = checkpoint(architecture)
-    model = load(folder, prefill_chunk=24, overlap=overlap)
+    model = load(folder, prefill_chunk=24)
     prompts = [ids(length, length) for length in (70, 1, 33, 5, 150)]
     replies = model.generate_many(prompts, **greedy(20))
     assert [reply.tokens for reply in replies] == [solo(folder, prompt, 20) for prompt in prompts]

@@ -79,6 +79,16 @@ def test_the_probe_is_small_and_runs_once_a_checkpoint():
     assert (again.tier, again.reason) == (first.tier, first.reason)
 
 
+def test_a_verdict_reached_through_a_device_error_is_not_remembered(monkeypatch):
+    def out_of_memory(*arguments, **options):
+        raise RuntimeError("[metal::malloc] Resource limit (499000) exceeded.")
+
+    with monkeypatch.context() as patch:
+        patch.setattr("mlxrt.forward.hooks.attend", out_of_memory)
+        assert pack(tiny.build_model(), fingerprint="unlucky").tier == "split"
+    assert pack(tiny.build_model(), fingerprint="unlucky").tier == "routed"
+
+
 @pytest.mark.parametrize(
     ("text", "tier"),
     [

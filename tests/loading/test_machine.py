@@ -25,6 +25,27 @@ def test_the_free_pool_is_bounded():
     assert mx.set_cache_limit(original) == 1 << 30
 
 
+@pytest.mark.parametrize(
+    ("weights", "wire", "budget", "wired"),
+    [(40, True, 60, 60), (40, True, 500, 95), (40, False, 60, 0), (0, True, 60, 0)],
+)
+def test_metal_wires_the_budget_once_dead_buffers_are_gone(
+    monkeypatch, weights, wire, budget, wired
+):
+    calls = []
+    monkeypatch.setattr(device, "is_metal", lambda: True)
+    monkeypatch.setattr(mx, "device_info", lambda: {"max_recommended_working_set_size": 100})
+    for name in ("set_cache_limit", "clear_cache", "set_wired_limit", "set_memory_limit"):
+        monkeypatch.setattr(mx, name, lambda *limit, name=name: calls.append((name, *limit)))
+    device.configure(weights, wire=wire, budget=budget)
+    assert device.memory_limit() == 95
+    assert calls[1:] == [
+        ("clear_cache",),
+        ("set_wired_limit", wired),
+        ("set_memory_limit", max(budget, 95)),
+    ]
+
+
 def test_one_variable_moves_every_file(tmp_path, monkeypatch):
     monkeypatch.setenv("MLXRT_HOME", str(tmp_path))
     assert (paths.cache_dir(), paths.data_dir()) == (tmp_path / "cache", tmp_path / "data")
