@@ -1,12 +1,12 @@
 """`Session`: the level below requests, where the caller drives each step."""
 
 import weakref
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from numbers import Integral
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import mlx.core as mx
 import numpy as np
@@ -14,14 +14,14 @@ from numpy.typing import NDArray
 
 from mlxrt.api.options import checked_count, checked_path, checked_tokens
 from mlxrt.engine.core import Engine
-from mlxrt.engine.session_ops import HeldSession
+from mlxrt.engine.session_calls import SessionCall
+from mlxrt.engine.session_ops import HeldSession, Sessions
 from mlxrt.errors import (
     ContextOverflow,
     InvalidArgument,
     InvalidDecodeBatch,
     NoPendingDecode,
     PendingTokenMismatch,
-    SessionClosed,
 )
 from mlxrt.local import saving
 from mlxrt.local.backend import LocalBackend
@@ -29,6 +29,8 @@ from mlxrt.local.spans import Span, SpanInsert
 from mlxrt.sampling.grammar import Constraint
 from mlxrt.sampling.settings import Sampling
 from mlxrt.vision.insert import Insert
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -59,37 +61,38 @@ class Session:
 
     @property
     def pending(self) -> Pending | None:
-        state = self._open_state()
+        state = self._state
+        state.check_open()
         tokens, length, logits = state.tokens, len(state.tokens), state.logits
 
-        def read(engine: Engine) -> NDArray[np.float32]:
+        async def read(engine: Engine) -> NDArray[np.float32]:
             found = logits
             if state.tokens is tokens and len(tokens) == length and not state.closed:
-                engine.sessions.refresh(state)
+                await engine.sessions.refresh(state)
                 found = state.logits
             if found is None:
                 raise NoPendingDecode("these logits are gone: the session has moved on")
             return np.array(found.batch[found.row].astype(mx.float32))
 
-        return Pending(tokens[-1], lambda: self._client.call(read)) if tokens else None
+        return (
+            Pending(tokens[-1], lambda: self._client.call_with([state], read)) if tokens else None
+        )
 
     def fork(self) -> "Session":
         """An independent copy, grammar state included."""
-        state = self._client.call(lambda engine: engine.sessions.fork(self._open_state()))
-        return Session(self._client, state)
+        return Session(self._client, self._call(lambda sessions, state: sessions.fork(state)))
 
     def rewind(self, count: int) -> None:
         """Drop the last `count` tokens."""
 
-        def rewind(engine: Engine) -> None:
-            state = self._open_state()
+        async def rewind(sessions: Sessions, state: HeldSession) -> None:
             length = len(state.tokens) - checked_count("count", count, 0, len(state.tokens))
             if any(insert.start < length < insert.end for insert in state.inserts):
                 raise InvalidArgument("cannot rewind to the middle of a span")
             if count:
-                engine.sessions.rewind(state, count)
+                await sessions.rewind(state, count)
 
-        self._client.call(rewind)
+        self._call(rewind)
 
     def constrain(
         self,
@@ -103,19 +106,18 @@ class Session:
         constraint = Constraint.of(schema=schema, regex=regex, grammar=grammar, choices=choices)
         matcher = self._client.grammars.matcher(constraint, None)
 
-        def attach(engine: Engine) -> None:
-            state = self._open_state()
+        async def attach(sessions: Sessions, state: HeldSession) -> None:
             state.matcher, state.grammar = matcher, constraint.lark if constraint else None
-            engine.sessions.restart_reply(state, len(state.tokens))
+            sessions.restart_reply(state, len(state.tokens))
 
-        self._client.call(attach)
+        self._call(attach)
 
     def save(self, path: str | Path) -> None:
-        saving.save_session(self._client, self._open_state, checked_path(path))
+        saving.save_session(self._client, self._state, checked_path(path))
 
     def close(self) -> None:
-        if self._release.detach():
-            self._client.call_if_open(partial(_close, self._state))
+        self._release()
+        self._client.call_if_open(lambda _: None)  # wait for it
 
     def __enter__(self) -> Self:
         return self
@@ -123,10 +125,12 @@ class Session:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _open_state(self) -> HeldSession:
-        if self._state.closed:
-            raise SessionClosed("the session is closed")
-        return self._state
+    def _call(self, work: Callable[[Sessions, HeldSession], Awaitable[T]]) -> T:
+        async def run(engine: Engine) -> T:
+            self._state.check_open()
+            return await work(engine.sessions, self._state)
+
+        return self._client.call_with([self._state], run)
 
 
 @dataclass(frozen=True)
@@ -147,28 +151,32 @@ def prefill(
         raise InvalidArgument("prefill takes dicts keyed by session")
     if spans.keys() - chunks.keys():
         raise InvalidArgument("spans names a session that has no tokens in this prefill")
+    states = _states(client, chunks)
 
-    def run(engine: Engine) -> None:
+    async def run(engine: Engine) -> None:
         work = {}
-        for state, (session, chunk) in zip(_states(client, chunks), chunks.items(), strict=True):
+        for state, (session, chunk) in zip(states, chunks.items(), strict=True):
+            state.check_open()
             if not (tokens := checked_tokens(chunk, client.vocab_size)):
                 raise InvalidArgument("a session's chunk is empty")
             _check_context(client, state, len(tokens))
             inserts = _inserts(engine, spans.get(session, ()), len(state.tokens), len(tokens))
             work[state] = (tokens, inserts)
-        engine.sessions.prefill(work)
+        await engine.sessions.prefill(work)
 
-    client.call(run)
+    client.call_with(states, run)
 
 
 def decode(client: LocalBackend, inputs: Iterable[DecodeInput]) -> list[int]:
     rows = list(inputs) if isinstance(inputs, Iterable) else [inputs]
     if not isinstance(inputs, Iterable) or not all(isinstance(row, DecodeInput) for row in rows):
         raise InvalidDecodeBatch("decode takes a list of DecodeInput")
+    states = _states(client, [row.session for row in rows])
 
-    def run(engine: Engine) -> list[int]:
+    async def run(engine: Engine) -> list[int]:
         settings: dict[HeldSession, Sampling] = {}
-        for state, row in zip(_states(client, [row.session for row in rows]), rows, strict=True):
+        for state, row in zip(states, rows, strict=True):
+            state.check_open()
             if not state.tokens:
                 raise NoPendingDecode("a session has nothing pending: prefill it first")
             if not isinstance(row.token, Integral) or row.token != state.tokens[-1]:
@@ -177,9 +185,9 @@ def decode(client: LocalBackend, inputs: Iterable[DecodeInput]) -> list[int]:
                 raise InvalidDecodeBatch("a row's sampling must be an mlxrt.Sampling")
             _check_context(client, state, 1)
             settings[state] = client.settings(row.sampling)
-        return engine.sessions.decode(settings)
+        return await engine.sessions.decode(settings)
 
-    return client.call(run)
+    return client.call_with(states, run)
 
 
 def _states(client: LocalBackend, sessions: Iterable[Session]) -> list[HeldSession]:
@@ -187,7 +195,7 @@ def _states(client: LocalBackend, sessions: Iterable[Session]) -> list[HeldSessi
     for session in sessions:
         if not isinstance(session, Session) or session._client is not client:
             raise InvalidDecodeBatch("the batch holds something that is not this model's session")
-        states.append(session._open_state())
+        states.append(session._state)
     if not states:
         raise InvalidDecodeBatch("the batch is empty")
     if len(set(states)) < len(states):
@@ -217,5 +225,7 @@ def _inserts(engine: Engine, spans: Sequence[Span], offset: int, length: int) ->
 
 
 def _close(state: HeldSession, engine: Engine) -> None:
-    if not engine.failure:
-        engine.attempt(lambda: engine.sessions.close(state))
+    async def close() -> None:
+        engine.sessions.close(state)
+
+    engine.start_call(SessionCall([state], close))

@@ -1,54 +1,98 @@
-"""How many prompt tokens a step takes on, from the times of earlier steps."""
+"""How many prompt tokens a step takes on, from the times of earlier steps.
+
+A step takes a fixed time plus a time for each prompt token. The fixed part can be seconds: a
+latent-attention model expands its whole cache for every chunk. Smaller chunks would then only
+multiply it, so the two are told apart by comparing steps of different sizes.
+"""
+
+from collections import deque
 
 from mlxrt.api.stats import StepRecord
+from mlxrt.engine.footprint import MIN_CHUNK
 
-MIN_CHUNK = 16
-FIRST_CHUNK = 256  # before anything has been measured
+TILE = 64  # Metal multiplies in tiles of rows, so a chunk between multiples pays for the next
+FIRST_CHUNK = 256  # before anything has been measured; near a dense model's full speed
 MAX_CHUNK = 2048
-MAX_PACED_CHUNK = 512
+MAX_STREAMING_CHUNK = 512
 
 # With no stream waiting, a step is only as long as a newcomer or a cancellation may wait.
 IDLE_SECONDS = 1.0
 # With streams waiting, it is a few of their own steps, but no shorter than a reader notices.
-PACED_STEPS = 8
-PACED_SECONDS = 0.1
+STREAMING_STEPS = 8
+STREAMING_SECONDS = 0.1
+# Where the fixed time rules those out, the tokens get this multiple of it.
+IDLE_WORK, STREAMING_WORK = 3, 1
 
 
-class Pacing:
-    def __init__(self, fixed_chunk: int | None = None) -> None:
+class ChunkSizer:
+    """`least` is the smallest chunk that takes the model's fast kernels."""
+
+    def __init__(self, fixed_chunk: int | None = None, least: int = 1) -> None:
         self._fixed_chunk = fixed_chunk
+        self._least = -(-least // TILE) * TILE
+        self.efficient = max(self._least, FIRST_CHUNK)  # below this, prefill is clearly slower
+        self._recent: deque[StepRecord] = deque(maxlen=8)
         self._decode_seconds: float | None = None
-        self._token_seconds: float | None = None
+        self._fixed_seconds = self._token_seconds = 0.0
+        self._fitted = False  # whether recent steps differed enough in size
 
     def observe(self, step: StepRecord) -> None:
         if step.prefill_tokens >= MIN_CHUNK:
-            # This spreads a step's fixed cost over its tokens, so the chunk settles at the
-            # size whose whole step takes the target time.
-            self._token_seconds = _blend(self._token_seconds, step.seconds / step.prefill_tokens)
+            self._fit(step)
         elif not step.prefill_tokens and not step.draft_tokens:
-            self._decode_seconds = _blend(self._decode_seconds, step.seconds)
+            average = self._decode_seconds or step.seconds
+            self._decode_seconds = 0.7 * average + 0.3 * step.seconds
 
     @property
-    def idle_chunk(self) -> int:
-        seconds = max(IDLE_SECONDS, self._paced_seconds)
-        return self._fixed_chunk or self._tokens_in(seconds)
+    def idle(self) -> int:
+        """The chunk for a step that no stream waits for."""
+        if self._fixed_chunk or not self._recent:
+            return self._fixed_chunk or self.efficient
+        return self._size(max(IDLE_SECONDS, self._streaming_seconds), IDLE_WORK, MAX_CHUNK)
 
     @property
-    def paced_chunk(self) -> int:
-        measured = self._tokens_in(self._paced_seconds) if self._token_seconds else FIRST_CHUNK // 4
-        return min(measured, MAX_PACED_CHUNK, self.idle_chunk)
+    def streaming(self) -> int:
+        size = self._least
+        if self._recent:
+            size = self._size(self._streaming_seconds, STREAMING_WORK, MAX_STREAMING_CHUNK)
+        return min(size, self.idle)
 
     @property
-    def _paced_seconds(self) -> float:
+    def _streaming_seconds(self) -> float:
         if self._decode_seconds is None:
             return IDLE_SECONDS / 4
-        return max(PACED_SECONDS, PACED_STEPS * self._decode_seconds)
+        return max(STREAMING_SECONDS, STREAMING_STEPS * self._decode_seconds)
 
-    def _tokens_in(self, seconds: float) -> int:
-        if not self._token_seconds:
-            return FIRST_CHUNK
-        return max(MIN_CHUNK, min(MAX_CHUNK, int(seconds / self._token_seconds)))
+    def _fit(self, step: StepRecord) -> None:
+        tokens, fixed = step.prefill_tokens, self._fixed_seconds
+        unlike = [each for each in self._recent if _differ(each.prefill_tokens, tokens)]
+        if unlike:
+            other = unlike[-1]
+            slope = (step.seconds - other.seconds) / (tokens - other.prefill_tokens)
+            fixed = min(step.seconds - slope * tokens, other.seconds)
+        self._fitted = bool(unlike)
+        self._fixed_seconds = min(max(fixed, 0), step.seconds)
+        self._token_seconds = max(step.seconds - self._fixed_seconds, 1e-9) / tokens
+        self._recent.append(step)
+
+    def _size(self, seconds: float, work: int, most: int) -> int:
+        fixed = self._fixed_seconds
+        if fixed > seconds:
+            most = MAX_CHUNK
+        # Estimates are noisy, so a chunk at most doubles what has been tried lately.
+        tried = max(step.prefill_tokens for step in self._recent)
+        most = min(most, max(2 * tried, self.efficient))
+        size = self._whole_tiles(
+            min(max(seconds - fixed, work * fixed) / self._token_seconds, most)
+        )
+        if not self._fitted and size < most and not _differ(size, self._recent[-1].prefill_tokens):
+            # Try another size, or a fixed cost would never show.
+            return self._whole_tiles(size / 2) if size >= 2 * self._least else 2 * self._least
+        return size
+
+    def _whole_tiles(self, tokens: float) -> int:
+        return max(int(tokens) // TILE * TILE, self._least)
 
 
-def _blend(average: float | None, sample: float) -> float:
-    return sample if average is None else 0.7 * average + 0.3 * sample
+def _differ(a: int, b: int) -> bool:
+    return 2 * max(a, b) >= 3 * min(a, b)

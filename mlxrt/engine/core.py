@@ -1,29 +1,33 @@
-"""The engine's loop: requests join and leave between steps, and a failed step is survived."""
+"""The engine's loop: schedule, draft, run, commit. Work joins and leaves between steps."""
 
 import logging
 import time
 import traceback
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import asdict
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import mlx.core as mx
 
 from mlxrt.api.stats import Stats, StepRecord, Totals
 from mlxrt.api.stream import Mailbox
-from mlxrt.engine.batch import Batcher
-from mlxrt.engine.chunk_size import Pacing
+from mlxrt.engine import footprint
+from mlxrt.engine.chunk_size import ChunkSizer
+from mlxrt.engine.commit import Committer
+from mlxrt.engine.job import Job
+from mlxrt.engine.plan import Plan
 from mlxrt.engine.request import Request
 from mlxrt.engine.runner import Runner
-from mlxrt.engine.scheduler import Admission
+from mlxrt.engine.scheduler import Scheduler
+from mlxrt.engine.session_calls import SessionCall
 from mlxrt.engine.session_ops import Sessions
 from mlxrt.engine.spec import RequestSpec
-from mlxrt.engine.thread import engine_thread
+from mlxrt.engine.thread import engine_thread, fail_future
 from mlxrt.errors import EngineFailure, GenerationError, MlxrtError, ModelClosed, OutOfMemory
 from mlxrt.forward.packed import PackedModel
-from mlxrt.memory.ledger import Memory
-from mlxrt.memory.prefix_cache import Prefixes
+from mlxrt.memory.ledger import Ledger
+from mlxrt.memory.reuse import PrefixReuse
 from mlxrt.memory.sequence import SequenceState
 from mlxrt.sampling.pool import SamplerPool
 from mlxrt.speculation.speculator import Speculator
@@ -31,103 +35,118 @@ from mlxrt.speculation.strategy import Strategy
 from mlxrt.text.codec import Codec
 
 T = TypeVar("T")
+ATTEMPTS = 2  # at a caller's own work, if it meets a fault
 log = logging.getLogger("mlxrt")
 
 
 class Engine:
-    """Serves one model. Apart from `stats`, everything here runs on the owning thread."""
+    """Serves one model, on the engine's thread unless a method says otherwise."""
 
     def __init__(
         self,
         packed: PackedModel,
         codec: Codec,
-        memory: Memory,
-        prefixes: Prefixes,
+        ledger: Ledger,
+        reuse: PrefixReuse,
         speculator: Speculator,
-        pacing: Pacing,
+        sizer: ChunkSizer,
         overlap: bool,
     ) -> None:
         self.packed = packed
         self.store = packed.store
-        self.memory = memory
-        self.prefixes = prefixes
+        self.ledger = ledger
+        self.reuse = reuse
         self.speculator = speculator
         self.failure: EngineFailure | None = None
         self._codec = codec
-        self._pacing = pacing
-        self._totals = totals = Totals()
+        self._sizer = sizer
+        self._totals = Totals()
         self._recent: deque[StepRecord] = deque(maxlen=256)
         self._progressed = time.monotonic()
+        self._requests: dict[Mailbox, Request] = {}  # waiting and running
+        self._calls: list[SessionCall[Any]] = []
         self._samplers = SamplerPool(codec.end_tokens)
-        self._runner = runner = Runner(packed, overlap, self._record)
-        self.sessions = Sessions(self.store, memory, runner, self._samplers)
-        self.admission = Admission(memory, prefixes, runner, speculator, self._samplers, totals)
-        self._scheduler = self.admission.scheduler
-        self._batcher = Batcher(
-            runner, self.admission, speculator, pacing, memory, self.store, totals
-        )
-        memory.spares = [prefixes, *memory.spares, self.sessions]
-        memory.extras += [lambda: speculator.reserved_bytes, lambda: prefixes.writing_bytes]
+        self._scheduler = Scheduler(ledger, reuse, sizer, self._totals)
+        self._runner = Runner(packed, overlap, self._record)
+        self._committer = Committer(self._runner, ledger, speculator, self._totals)
+        self.sessions = Sessions(self._scheduler, ledger, self._runner, self._samplers)
+        ledger.overheads += [lambda: speculator.reserved_bytes, lambda: reuse.writing_bytes]
         engine_thread().workers.append(self)
 
     @property
     def busy(self) -> bool:
-        return not self.failure and (bool(self._scheduler) or self.prefixes.can_write)
+        return not self.failure and bool(self._scheduler or self._calls or self.reuse.can_write)
+
+    def advance(self) -> None:
+        """One turn of the loop."""
+        alone = self._scheduler.alone
+        try:
+            if self.reuse.can_write:
+                self.reuse.write_one(done=lambda: engine_thread().post(lambda: None))
+            self._step()
+            self._retire(self._scheduler.ended())
+            self.sessions.park_idle()
+        except BaseException as error:  # a Rust library's panic is no Exception
+            self._recover(error, alone)
+        self._resume_calls()
+
+    def _step(self) -> None:
+        plan = self._scheduler.schedule()
+        if not plan:
+            time.sleep(0.001)  # the memory that the jobs wait for is held elsewhere
+            return
+        plan = self._draft(plan)
+        result = self._runner.run(plan, self.speculator.taps)
+        self._committer.commit(plan, result)
+        if not plan.overlaps:
+            self._scheduler.shrink_scratch()
+
+    def _draft(self, plan: Plan) -> Plan:
+        if plan.alone or not (chosen := self.speculator.choose(plan.decoding)):
+            return plan
+        # A draft follows a known token, so these rows read theirs now. That also waits for the
+        # last pass, whose error a strategy might otherwise swallow as its own.
+        first = Plan(drawing=[job for job in chosen if not job.drawn])
+        self._committer.commit(first, self._runner.run(first))
+        drafts = self.speculator.propose([job for job in chosen if not job.ended])
+        return self._scheduler.with_drafts(plan, drafts)
 
     def submit(self, spec: RequestSpec, mailbox: Mailbox) -> None:
         if self.failure:
             mailbox.put(self.failure)
             return
-        if not self._scheduler:
-            self._progressed = time.monotonic()
-        session = SequenceState(list(spec.prompt.tokens), self.store.new(), list(spec.inserts))
-        if self.store.needs_snapshots:
-            bounds = spec.prompt.boundaries
-            session.marks = {*bounds[:1], *bounds[-2:], len(session.tokens) - 1}
-        sampler = self._samplers.take(spec.sampling)
-        self.admission.enqueue(Request(spec, mailbox, session, sampler, self._codec, self._totals))
+        self._note_arrival()
+        request = Request(spec, mailbox, self.store, self._samplers, self._codec, self._totals)
+        self._scheduler.add(request)
+        self._requests[mailbox] = request
 
     def cancel(self, mailbox: Mailbox) -> None:
-        if request := self.admission.requests.get(mailbox):
+        if request := self._requests.get(mailbox):
             request.finish("cancelled")
             engine_thread().turn_to(self)
             try:
-                self.admission.leave(request)
+                self._retire([request])
             except Exception as error:
                 self._recover(error, None)
 
-    def advance(self) -> None:
-        """One turn of the loop."""
-        running = self._scheduler.running
-        suspect = next((request for request in running if request.suspect), None)
-        try:
-            if self.prefixes.can_write:
-                self.prefixes.write_one(done=lambda: engine_thread().post(lambda: None))
-            if suspect is None:
-                self._scheduler.admit(self._pacing.idle_chunk, self.admission.start)
-            for request in [r for r in running if len(r.tokens) >= r.session.reserved]:
-                self.admission.grow(request)
-            if suspect and suspect in running:
-                self._batcher.serve_alone(suspect)
-            elif running and suspect is None:
-                self._batcher.serve(running)
-            elif self._scheduler:
-                time.sleep(0.001)  # the memory that they wait for is held elsewhere
-            for request in [request for request in running if request.ended]:
-                self.admission.leave(request)
-            self.sessions.park_idle()
-        except BaseException as error:  # a Rust library's panic is no Exception
-            self._recover(error, suspect)
+    def start_call(self, call: SessionCall[Any]) -> None:
+        if self.failure:
+            call.fail(self.failure)
+            return
+        engine_thread().turn_to(self)
+        self._note_arrival()
+        self._calls.append(call)
+        self._resume_calls()
 
     def attempt(self, work: Callable[[], T]) -> T:
-        """Do a caller's own work on sessions. After a fault, rebuild and try once more."""
+        """Do work that needs no step. After a fault, recover and try once more."""
         engine_thread().turn_to(self)
         faults: list[GenerationError] = []
-        while len(faults) < 2 and not self.failure:
+        while len(faults) < ATTEMPTS and not self.failure:
             try:
                 return work()
             except Exception as error:
-                if isinstance(error, MlxrtError) and not isinstance(error, EngineFailure):
+                if _is_refusal(error):
                     raise
                 faults.append(self._recover(error, None))
         raise self.failure or faults[-1]
@@ -142,14 +161,16 @@ class Engine:
             self._recover(error, None)
 
     def halt(self, failure: EngineFailure) -> None:
-        """End every request, now and later. Any thread may call it, even during a step."""
+        """End all work, now and later. Any thread may call it, even during a step."""
         self.failure = failure
-        for request in list(self.admission.requests.values()):
+        for request in list(self._requests.values()):
             request.fail(failure)
+        for call in self._calls[:]:
+            fail_future(call.answer, failure)
 
     def register(self, strategy: Strategy) -> None:
         """Add a strategy, and charge the budget with what it reserves."""
-        budget, reserved = self.memory.budget, self.speculator.reserved_bytes
+        budget, reserved = self.ledger.budget, self.speculator.reserved_bytes
         self.speculator.register(strategy)
         if not budget.make_room(0):
             needed = self.speculator.reserved_bytes - reserved
@@ -157,17 +178,34 @@ class Engine:
             raise OutOfMemory("this strategy", needed, budget.obtainable)
         budget.rebalance()
 
+    def refusal(self, spec: RequestSpec) -> OutOfMemory | None:
+        """Why the prompt would not fit even alone, if so. Safe on any thread."""
+        length = len(spec.prompt.tokens)
+        job = footprint.Footprint.of(spec.inserts, spec.options.prompt_logprobs is not None)
+        needed, available = footprint.least_bytes(self.ledger, job, length + 1), self._room_alone
+        if spec.drafting and not spec.drafting.automatic:
+            needed += spec.drafting.bytes_for(length + 1)
+        if needed <= available:
+            return None
+        return OutOfMemory(f"beside the weights, a prompt of {length} tokens", needed, available)
+
+    def longest_sequence(self, context: int) -> int:
+        """How much of `context` the budget holds for a lone text request. Safe on any thread."""
+        return footprint.longest_sequence(self.ledger, context, self._room_alone)
+
     def stats(self) -> Stats:
+        """Safe on any thread."""
         running, jobs = self._scheduler.running[:], len(self._scheduler)
+        prefix_bytes = self.ledger.prefix_cache.nbytes
         return Stats(
             **asdict(self._totals),
-            running=sum(not request.ended for request in running),
+            running=sum(isinstance(job, Request) and not job.ended for job in running),
             waiting=max(jobs - len(running), 0),
             sessions=len(self.sessions),
-            memory_limit=self.memory.budget.limit,
-            weight_bytes=self.memory.weights,
-            kv_bytes=max(self.memory.kv - self.prefixes.nbytes, 0),
-            prefix_bytes=self.prefixes.nbytes,
+            memory_limit=self.ledger.budget.limit,
+            weight_bytes=self.ledger.weights,
+            kv_bytes=max(self.ledger.kv - prefix_bytes, 0),
+            prefix_bytes=prefix_bytes,
             active_bytes=mx.get_active_memory(),
             seconds_since_progress=time.monotonic() - self._progressed if jobs else 0.0,
             failure=str(self.failure) if self.failure else None,
@@ -178,23 +216,67 @@ class Engine:
         engine_thread().turn_to(None)
         engine_thread().workers.remove(self)
         try:
-            for request in list(self.admission.requests.values()):
+            for request in self._requests.values():
                 if not request.ended:
                     request.mailbox.put(ModelClosed("the model was closed during this request"))
-                if not self.failure:
-                    self.admission.leave(request)
             if not self.failure:
+                self._fail_calls(ModelClosed("the model was closed during this call"))
+                self._retire(list(self._requests.values()))
                 self.sessions.close_all()
-                self.prefixes.close()
+                self.reuse.close()
         finally:
             self.speculator.close()
-            self.memory.close()
+            self.ledger.close()
 
-    def _recover(self, error: BaseException, alone: Request | None) -> GenerationError:
+    @property
+    def _room_alone(self) -> int:
+        budget = self.ledger.budget
+        return budget.limit - budget.weights - self.speculator.reserved_bytes
+
+    def _retire(self, jobs: Sequence[Job]) -> None:
+        requests = [job for job in jobs if isinstance(job, Request)]
+        if requests:
+            self._runner.wait_for_pass()  # KV that a failed pass has touched must not be cached
+        if jobs:
+            self._scheduler.retire(jobs)
+        for request in requests:
+            del self._requests[request.mailbox]
+            request.give_back_sampler()
+
+    def _resume_calls(self) -> None:
+        """Go on with each call whose sessions no earlier call is using."""
+        taken: set[SequenceState] = set()
+        for call in self._calls[:]:
+            if self.failure:
+                return
+            if taken.isdisjoint(call.sessions):
+                self._resume(call)
+            if call.answer.done():
+                self._calls.remove(call)
+            else:
+                taken.update(call.sessions)
+
+    def _resume(self, call: SessionCall[Any]) -> None:
+        try:
+            call.resume()
+        except BaseException as error:
+            if _is_refusal(error):
+                call.fail(error)
+                return
+            fault = self._recover(error, None)
+            call.faults += 1
+            if call.faults == ATTEMPTS:
+                call.fail(fault)
+
+    def _fail_calls(self, error: MlxrtError) -> None:
+        for call in self._calls:
+            call.fail(error)
+
+    def _recover(self, error: BaseException, alone: Job | None) -> GenerationError:
         """Drop the KV that a fault may have touched. It is rebuilt from the tokens.
 
-        Nothing says which request caused the fault, so each then runs alone until it has
-        decoded a token, and only one that fails `alone` is given up.
+        Nothing says which job caused the fault, so each then runs alone until it has decoded a
+        token, and only one that fails `alone` is given up.
         """
         self._totals.faults += 1
         log.warning("a step failed: %r", error, exc_info=log.isEnabledFor(logging.DEBUG))
@@ -204,16 +286,28 @@ class Engine:
             if isinstance(error, EngineFailure):
                 raise error
             self._runner.abandon()
-            self.sessions.drop_active()
-            self.admission.rebuild(alone, error if isinstance(error, MlxrtError) else fault)
+            self._scheduler.recover(alone, error if isinstance(error, MlxrtError) else fault)
+            requests = [request for request in self._requests.values() if request.ended]
+            self._retire(list(dict.fromkeys([*self._scheduler.ended(), *requests])))
         except Exception as fatal:
-            self.halt(self.failure or EngineFailure(f"the model has stopped: {fatal}"))
+            failure = self.failure or EngineFailure(f"the model has stopped: {fatal}")
+            self._fail_calls(failure)
+            self.halt(failure)
         return fault
+
+    def _note_arrival(self) -> None:
+        if not self._scheduler:
+            self._progressed = time.monotonic()
 
     def _record(self, rows: int, prefill: int, drafts: int, seconds: float) -> None:
         step = StepRecord(self._totals.steps, rows, prefill, drafts, seconds)
         self._totals.steps += 1
         self._progressed = time.monotonic()
         self._recent.append(step)
-        self._pacing.observe(step)
+        self._sizer.observe(step)
         self.speculator.observe(rows, prefill, drafts, seconds)
+
+
+def _is_refusal(error: BaseException) -> bool:
+    """Whether an error is an answer to the caller, and not a fault that may have spoilt KV."""
+    return isinstance(error, MlxrtError) and not isinstance(error, EngineFailure)

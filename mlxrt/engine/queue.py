@@ -1,145 +1,136 @@
-"""Who is admitted, whose prompt is fed next, and who gives way. No arrays here.
+"""The order of jobs: who starts next, whose prompt is fed next, and who gives way.
 
 Each job gets a deadline on a clock that ticks once per prompt token served: now, plus a multiple
 of its own work, plus a delay for its priority. Earliest deadline first lets short and urgent
 prompts pass long ones, and since deadlines stand still while the clock runs, nobody starves.
+A priority's delay begins anew whenever one of its jobs starts, so that an old backlog comes due
+a job at a time, and never passes an urgent request all at once.
 """
 
 import heapq
 import itertools
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Generic, Protocol, TypeVar
+
+from mlxrt.engine.job import Job
+from mlxrt.engine.plan import ScheduledChunk
 
 PRIORITY_DELAYS = (0, 16_384, 131_072)
 WORK_WEIGHT = 4
 MAX_ROWS = 64
 
-
-class Job(Protocol):
-    @property
-    def priority(self) -> int:
-        """An index into PRIORITIES."""
-
-    @property
-    def paced(self) -> bool:
-        """Whether somebody waits for each of its tokens."""
-
-    @property
-    def fed(self) -> int:
-        """How many of its tokens are in its cache."""
-
-    @property
-    def unread(self) -> int:
-        """How many tokens are left to prefill; none while it decodes."""
-
-    def chunk(self, limit: int) -> int:
-        """How many of those its next segment would take, given room for `limit`."""
-
-
-J = TypeVar("J", bound=Job)
-
-
-@dataclass(frozen=True)
-class Follow(Generic[J]):
-    """Wait until `leader` has been fed the `length` tokens that both prompts start with."""
-
-    leader: J
-    length: int
-
-
 Deadline = tuple[int, int]  # the clock, then the order of arrival
 
 
-class Scheduler(Generic[J]):
+class JobQueue:
     def __init__(self) -> None:
-        self.running: list[J] = []
-        self._deadlines: dict[J, Deadline] = {}
-        self._queue: list[tuple[Deadline, J]] = []
-        self._followers: dict[J, dict[J, int]] = {}
+        self.running: list[Job] = []
+        self._deadlines: dict[Job, Deadline] = {}
+        self._waiting: list[list[tuple[Deadline, Job]]] = [[] for _ in PRIORITY_DELAYS]
+        self._not_before = [0 for _ in PRIORITY_DELAYS]
+        self._followers: dict[Job, list[tuple[int, Deadline, Job]]] = {}  # heaps, by leader
+        self._lent: dict[Job, Deadline] = {}  # leaders' deadlines, counting their followers'
         self._clock = 0
         self._arrivals = itertools.count()
 
     def __len__(self) -> int:
         return len(self._deadlines)
 
-    def add(self, job: J, work: int) -> None:
+    def add(self, job: Job, work: int) -> None:
         """Queue a job that has about `work` tokens to prefill."""
-        due = self._clock + WORK_WEIGHT * work + PRIORITY_DELAYS[job.priority]
-        self._deadlines[job] = (due, next(self._arrivals))
+        self._set_deadline(job, work)
         self._enqueue(job)
 
-    def remove(self, job: J) -> None:
-        """Forget a job. Its place in the queue, if any, is skipped when it comes up."""
+    def add_running(self, job: Job) -> None:
+        """Take a job that does not wait its turn to start."""
+        self._set_deadline(job, job.prefill_left)
+        self.running.append(job)
+
+    def remove(self, job: Job) -> None:
+        """Forget a job. Its place among the waiting, if any, is skipped when it comes up."""
         self._deadlines.pop(job, None)
         if job in self.running:
             self.running.remove(job)
-        for follower in self._followers.pop(job, ()):
+        self._lent.pop(job, None)
+        for *_, follower in self._followers.pop(job, ()):
             self._enqueue(follower)
 
-    def admit(self, chunk: int, start: Callable[[J], bool | Follow[J]]) -> None:
-        """Offer waiting jobs to `start`, in order, until a chunk's worth of work is ahead.
+    def pop_next(self, chunk: int) -> Job | None:
+        """The next job to start, unless a `chunk` of more urgent work is running already.
 
-        `start` says whether the job could start. One that could not holds up those behind it,
-        or small jobs would take every byte that is freed and a large one would never run.
+        The caller must `start` it, have it `follow` another, `put_back` or `remove` it.
         """
         self._release_followers()
-        while self._queue:
-            deadline, job = entry = heapq.heappop(self._queue)
-            if self._deadlines.get(job) != deadline:
-                continue
-            started = self._has_turn(job, chunk) and start(job)
-            if isinstance(started, Follow):
-                self._followers.setdefault(started.leader, {})[job] = started.length
-            elif job not in self._deadlines:
-                continue  # `start` ended it
-            elif started:
-                self.running.append(job)
-            else:
-                heapq.heappush(self._queue, entry)
-                return
+        heads = [job for job in map(self._head, self._waiting) if job and self._has_row(job)]
+        if not heads:
+            return None
+        job = min(heads, key=self._due)
+        due = self._due(job)
+        if sum(each.prefill_left for each in self.running if self._deadlines[each] < due) >= chunk:
+            return None
+        return heapq.heappop(self._waiting[job.priority])[1]
 
-    def chunks(self, idle_chunk: int, paced_chunk: int) -> list[tuple[J, int]]:
-        """The prefill segments of the next step."""
-        streaming = any(job.paced and not job.unread for job in self.running)
-        limit = paced_chunk if streaming else idle_chunk
+    def start(self, job: Job) -> None:
+        self._deadlines[job] = self._due(job)
+        self._not_before[job.priority] = self._clock + PRIORITY_DELAYS[job.priority]
+        self.running.append(job)
+
+    def follow(self, job: Job, leader: Job, length: int) -> None:
+        """Have `job` wait until `leader` has computed the `length` tokens that both start with."""
+        heapq.heappush(self._followers.setdefault(leader, []), (length, self._deadlines[job], job))
+        self._lent[leader] = min(self._due(job), self._urgency(leader))
+
+    def put_back(self, job: Job) -> None:
+        self._enqueue(job)
+
+    def chunks(self, idle_chunk: int, streaming_chunk: int) -> list[ScheduledChunk]:
+        """Share out the next step's prompt tokens: fewer if a stream has to wait for them."""
+        streaming = any(job.streaming and not job.prefill_left for job in self.running)
+        limit = streaming_chunk if streaming else idle_chunk
         chunks, taken = [], 0
-        for job in sorted((job for job in self.running if job.unread), key=self._urgency):
+        prefilling = (job for job in self.running if job.prefill_left and not job.ended)
+        for job in sorted(prefilling, key=self._urgency):
             if taken >= limit:
                 break
-            count = job.chunk(limit - taken)
-            completes = count == job.unread
-            chunks.append((job, count))
-            taken += count
-            if completes and job.paced:
-                limit = paced_chunk  # its first token waits for the rest of this step
+            length = job.chunk(limit - taken)
+            chunks.append(ScheduledChunk(job, length))
+            taken += length
+            if length == job.prefill_left and job.streaming:
+                limit = streaming_chunk  # its first token waits for the rest of this step
         self._clock += taken
         return chunks
 
-    def victim(self, below: int = -1) -> J | None:
+    def victim(self, below: int = -1) -> Job | None:
         """The running job to preempt: the newest of the lowest priority, if that is `below`."""
-        candidates = [job for job in reversed(self.running) if job.priority > below]
-        return max(candidates, key=lambda job: job.priority, default=None)
+        jobs = [job for job in reversed(self.running) if not (job.keeps_sequence or job.ended)]
+        lower = [job for job in jobs if job.priority > below]
+        return max(lower, key=lambda job: job.priority, default=None)
 
-    def _has_turn(self, job: J, chunk: int) -> bool:
-        deadline = self._deadlines[job]
-        rows = sum(other.priority <= job.priority for other in self.running)
-        ahead = sum(o.unread for o in self.running if self._deadlines[o] < deadline)
-        return rows < MAX_ROWS and ahead < chunk
+    def _set_deadline(self, job: Job, work: int) -> None:
+        due = self._clock + WORK_WEIGHT * work + PRIORITY_DELAYS[job.priority]
+        self._deadlines[job] = (due, next(self._arrivals))
 
-    def _urgency(self, job: J) -> Deadline:
+    def _due(self, job: Job) -> Deadline:
+        due, arrival = self._deadlines[job]
+        return max(due, self._not_before[job.priority]), arrival
+
+    def _head(self, waiting: list[tuple[Deadline, Job]]) -> Job | None:
+        while waiting and self._deadlines.get(waiting[0][1]) != waiting[0][0]:
+            heapq.heappop(waiting)
+        return waiting[0][1] if waiting else None
+
+    def _has_row(self, job: Job) -> bool:
+        return sum(other.priority <= job.priority for other in self.running) < MAX_ROWS
+
+    def _urgency(self, job: Job) -> Deadline:
         """A leader is as urgent as the most urgent job that waits for it."""
-        waiting = (self._deadlines.get(follower) for follower in self._followers.get(job, ()))
-        return min([self._deadlines[job], *filter(None, waiting)])
+        return self._lent.get(job, self._deadlines[job])
 
     def _release_followers(self) -> None:
         for leader, followers in list(self._followers.items()):
-            for follower in [job for job, length in followers.items() if leader.fed >= length]:
-                del followers[follower]
-                self._enqueue(follower)
+            while followers and followers[0][0] <= leader.num_computed:
+                self._enqueue(heapq.heappop(followers)[2])
             if not followers:
-                del self._followers[leader]
+                del self._followers[leader], self._lent[leader]
 
-    def _enqueue(self, job: J) -> None:
+    def _enqueue(self, job: Job) -> None:
         if job in self._deadlines:
-            heapq.heappush(self._queue, (self._deadlines[job], job))
+            heapq.heappush(self._waiting[job.priority], (self._deadlines[job], job))

@@ -1,118 +1,120 @@
-"""A request while the engine has it: a session, a sampler, and the rules for ending."""
+"""A request while the engine has it: a job that writes a reply."""
+
+import mlx.core as mx
 
 from mlxrt.api.options import PRIORITIES
 from mlxrt.api.reply import FinishReason
 from mlxrt.api.stats import Totals
 from mlxrt.api.stream import Mailbox
+from mlxrt.engine.job import Job
 from mlxrt.engine.output import ReplyWriter
 from mlxrt.engine.spec import RequestSpec
 from mlxrt.errors import GenerationError, MlxrtError
+from mlxrt.kv.store import Store
 from mlxrt.memory.sequence import SequenceState
-from mlxrt.sampling.draw import Drawn
-from mlxrt.sampling.sampler import Sampler
+from mlxrt.sampling.draw import Drawn, score
+from mlxrt.sampling.pool import SamplerPool
 from mlxrt.text.codec import Codec
 
+MAX_CUE = 32  # tokens after the last message, with which a template opens the reply
 
-class Request:
+
+class Request(Job):
     def __init__(
         self,
         spec: RequestSpec,
         mailbox: Mailbox,
-        session: SequenceState,
-        sampler: Sampler,
+        store: Store,
+        samplers: SamplerPool,
         codec: Codec,
         totals: Totals,
     ) -> None:
+        super().__init__(_sequence(spec, store), scored=spec.options.prompt_logprobs is not None)
         self.spec = spec
         self.mailbox = mailbox
-        self.session = session
-        self.sampler = sampler
         self.drafting = spec.drafting
         self.priority = PRIORITIES.index(spec.options.priority)
-        self.paced = spec.paced
-        self.writer = ReplyWriter(spec, codec, mailbox)
-        self.cached_tokens: int | None = None  # set when it first starts
-        self.suspect = False  # it was in a step that failed, and has not run alone since
-        self.failed = False
-        self._end_tokens = frozenset() if spec.options.ignore_eos else codec.end_tokens
+        self.streaming = spec.paced
+        self.end_tokens = frozenset() if spec.options.ignore_eos else codec.end_tokens
+        self._writer = ReplyWriter(spec, codec, mailbox)
+        self._cached_tokens: int | None = None  # set when it first starts
+        self._samplers = samplers
         self._totals = totals
-        sampler.begin(
-            session.tokens, matcher=spec.matcher, choice=spec.choice, logprobs=spec.options.logprobs
-        )
 
     @property
     def ended(self) -> bool:
         return self.mailbox.outcome is not None
 
     @property
-    def tokens(self) -> list[int]:
-        return self.session.tokens
-
-    @property
-    def fed(self) -> int:
-        return self.session.cache.length
-
-    @property
-    def drawn(self) -> bool:
-        """Whether the last token of the reply is known, and is all that is left to feed."""
-        return self.session.backlog == 1 and bool(self.writer.tokens)
-
-    @property
-    def unread(self) -> int:
-        return 0 if self.drawn else self.session.backlog
-
-    @property
     def tokens_left(self) -> int:
-        return self.spec.max_tokens - len(self.writer.tokens)
-
-    @property
-    def room(self) -> int:
-        """The longest draft that both the reply and its memory have room for."""
-        return min(self.tokens_left - 1, self.session.reserved - len(self.tokens))
+        return self.spec.max_tokens - self.generated
 
     @property
     def scoring(self) -> bool:
-        """Whether prompt logprobs are still wanted."""
-        scores = self.writer.prompt_logprobs
+        scores = self._writer.prompt_logprobs
         return scores is not None and len(scores) < len(self.spec.prompt.tokens)
 
     @property
     def cacheable(self) -> int:
-        """How much may come from the prefix cache, which has KV but no logits."""
-        scores = self.writer.prompt_logprobs
+        scores = self._writer.prompt_logprobs
         return len(scores) - 1 if scores and self.scoring else len(self.tokens) - 1
 
-    def chunk(self, limit: int) -> int:
-        return self.session.chunk(limit)
-
-    def commit(self, drawn: Drawn) -> bool:
-        """Add a token to the reply. Returns whether the reply goes on."""
-        if drawn.error:
-            self.fail(drawn.error)
-            return False
-        self.tokens.append(drawn.token)
-        if drawn.token in self._end_tokens:
-            self.finish("stop")
-            return False
+    def on_start(self) -> None:
+        """Take a sampler only now: with penalties it is as large as the vocabulary."""
+        if self._cached_tokens is not None:
+            return
+        spec = self.spec
         try:
-            self.sampler.commit(drawn.token)
-        except GenerationError as error:
-            self.fail(error)
-            return False
+            self.sampler = self._samplers.take(spec.sampling)
+            self.sampler.begin(
+                self.tokens,
+                matcher=spec.matcher,
+                choice=spec.choice,
+                logprobs=spec.options.logprobs,
+            )
+        except Exception as error:  # a host sampler is the user's code
+            self.fail(GenerationError(f"the request could not start: {error!r:.300}"))
+            return
+        self._cached_tokens = self.num_computed
+        self._totals.prompt_tokens += len(self.tokens)
+        self._totals.cached_tokens += self.num_computed
+
+    def on_token(self, drawn: Drawn) -> None:
         self._totals.completion_tokens += 1
-        self.writer.write(drawn.token, drawn.logprobs)
+        self._writer.write(drawn.token, drawn.logprobs)
         matcher = self.sampler.matcher
-        if self.writer.stopped or (matcher and matcher.finished):
+        if self._writer.stopped or (matcher and matcher.finished):
             self.finish("stop")
-        elif not self.tokens_left:
-            self.finish("length")
-        return not self.ended
+
+    def score_prompt(self, logits: mx.array, rows: range) -> None:
+        """Note the logprobs of the prompt tokens that its last chunk's `rows` predict."""
+        assert self.spec.options.prompt_logprobs is not None
+        scored = self.cacheable
+        first = rows.stop - (self.num_computed - scored)  # a rebuilt sequence repeats earlier rows
+        if targets := self.tokens[scored + 1 : self.num_computed + 1]:
+            own = logits[first : first + len(targets)]
+            self._writer.score_prompt(
+                targets, score(own, targets, self.spec.options.prompt_logprobs)
+            )
 
     def finish(self, reason: FinishReason) -> None:
         if not self.ended:
-            self.writer.finish(reason, self.cached_tokens or 0)
+            self._writer.finish(reason, self._cached_tokens or 0)
 
     def fail(self, error: MlxrtError) -> None:
         self.failed = True
         if not self.ended:
             self.mailbox.put(error)
+
+    def give_back_sampler(self) -> None:
+        if self._cached_tokens is not None and not self.failed:
+            self._samplers.give_back(self.sampler)
+
+
+def _sequence(spec: RequestSpec, store: Store) -> SequenceState:
+    sequence = SequenceState(list(spec.prompt.tokens), store.new(), list(spec.inserts))
+    boundaries, last = spec.prompt.boundaries, len(sequence.tokens) - 1
+    sequence.history_length = max(boundaries[-1], last - MAX_CUE) if boundaries else last
+    if store.needs_snapshots:
+        sequence.snapshot_at = {*boundaries[:1], *boundaries[-2:], last}
+    return sequence

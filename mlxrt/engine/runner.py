@@ -1,67 +1,32 @@
-"""The step: sample the decoding rows, and feed them with all other segments in one pass."""
+"""Runs a plan: samples the decoding rows, and feeds them with all other segments in one pass."""
 
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Protocol
+from dataclasses import dataclass, field
 
 import mlx.core as mx
 
+from mlxrt.engine.job import Job
+from mlxrt.engine.plan import Plan
 from mlxrt.forward.packed import PackedModel
 from mlxrt.forward.segment import Segment
-from mlxrt.memory.sequence import Logits, SequenceState, pending_logits
-from mlxrt.sampling.draw import Drawn, SampleRow, draw
-from mlxrt.sampling.sampler import Sampler
-from mlxrt.speculation.speculator import Draft
-
-
-class Decoder(Protocol):
-    @property
-    def session(self) -> SequenceState: ...
-
-    @property
-    def sampler(self) -> Sampler: ...
+from mlxrt.memory.logits import Logits, gather
+from mlxrt.sampling.draw import Drawn, Draws, SampleRow, draw
+from mlxrt.speculation.draft import Draft
 
 
 @dataclass(frozen=True)
-class Feed:
-    """The next `count` tokens of a session's backlog, then any draft."""
-
-    session: SequenceState
-    count: int
-    draft: Draft | None = None
-    scored: bool = False  # wants logits for every token
-    prefill: bool = True
-
-    def tokens(self) -> list[int]:
-        start = self.session.cache.length
-        return self.session.tokens[start : start + self.count] + (
-            self.draft.tokens if self.draft else []
-        )
-
-    def segment(self) -> Segment:
-        session, cache = self.session, self.session.cache
-        if self.draft:
-            length = self.count + len(self.draft.tokens)
-            return Segment(cache, length, length, tentative=True, parents=self.draft.parents)
-        start, end = cache.length, cache.length + self.count
-        spans = [each.span() for each in session.inserts if each.start < end and start < each.end]
-        logits = self.count if self.scored else int(end == len(session.tokens))
-        return Segment(cache, self.count, logits, spans=spans)
-
-
-@dataclass(frozen=True)
-class Result:
+class StepResult:
     """The tokens drawn, and the pass, which may still be running."""
 
-    drawn: list[Drawn]
-    logits: mx.array | None
-    taps: dict[int, mx.array]
-    rows: dict[SequenceState, range]  # each session's rows of `logits` and `taps`
+    drawn: dict[Job, Drawn]
+    logits: mx.array | None = None
+    taps: dict[int, mx.array] = field(default_factory=dict)
+    rows: dict[Job, range] = field(default_factory=dict)  # each job's rows of `logits` and `taps`
 
 
 class Runner:
-    """Runs steps, and tells `report` each pass's decode rows, prefill, drafts and seconds."""
+    """Tells `report` each pass's decode rows, prefill tokens, draft tokens and seconds."""
 
     def __init__(
         self, packed: PackedModel, overlap: bool, report: Callable[[int, int, int, float], None]
@@ -73,62 +38,48 @@ class Runner:
         self._started = 0.0
         self.passes = 0
 
-    def step(
-        self,
-        decoding: Sequence[Decoder],
-        feeds: Sequence[Feed] = (),
-        ending: Sequence[Decoder] = (),
-        taps: Sequence[int] = (),
-    ) -> Result:
-        """Draw a token for each of `decoding` and `ending`, and feed all but those of `ending`.
-
-        The caller appends the drawn tokens to their sessions.
-        """
+    def run(self, plan: Plan, taps: Sequence[int] = ()) -> StepResult:
         if not self._in_flight:
             self._started = time.perf_counter()
 
         # 1. Sample on the device. The tokens stay lazy.
-        sampled = [*decoding, *ending]
-        draws, parts = None, []
-        if sampled:
-            logits = pending_logits([row.session for row in sampled])
-            draws = draw(logits, [SampleRow(row.sampler) for row in sampled])
-            del logits
-            if decoding:
-                parts.append(draws.tokens[: len(decoding)] if ending else draws.tokens)
+        lazy = [job for job in plan.decoding if not job.drawn]
+        sampled = [*lazy, *plan.drawing]
+        draws = _sample(sampled) if sampled else None
+        if not (plan.decoding or plan.chunks):
+            drawn = _read(sampled, draws)
+            self.wait_for_pass()
+            return StepResult(drawn)
 
         # 2. Build one pass over them and the known tokens, while the last pass still runs.
-        if feeds:
-            parts.append(mx.array([token for feed in feeds for token in feed.tokens()], mx.int32))
-        if not parts:
-            drawn = draws.read() if draws else []
-            self.wait_for_pass()
-            return Result(drawn, None, {}, {})
-        segments = [Segment(row.session.cache, 1) for row in decoding]
-        segments += [feed.segment() for feed in feeds]
+        segments, known = _segments(plan, lazy)
+        parts = [mx.array(known, mx.int32)] if known else []
+        if draws and lazy:
+            parts.insert(0, draws.tokens[: len(lazy)] if plan.drawing else draws.tokens)
         tokens = parts[0] if len(parts) == 1 else mx.concatenate(parts)
-        output = self._packed.run(segments, tokens, taps)
+        output = self._packed.run(list(segments.values()), tokens, taps)
 
         # 3. Submit the tokens and the pass apart, so that the tokens arrive while it runs.
         if draws:
             mx.async_eval(draws.arrays)
-        if not (self._overlap and draws):
-            self.wait_for_pass()  # on the CPU, a pass in flight makes the next one copy the KV
+        if not (self._overlap and draws and plan.overlaps):
+            # On the CPU, a pass in flight makes the next one copy the KV. And submitting a long
+            # pass blocks, so its time would be booked to the one before.
+            self.wait_for_pass()
         mx.async_eval(output.logits, output.state, output.taps)
-        drawn = draws.read() if draws else []
+        drawn = _read(sampled, draws)
         self._record_last_pass()
-        self._in_flight = (_load(decoding, feeds), output.logits)
+        self._in_flight = (_load(plan), output.logits)
         self.passes += 1
 
-        # 4. Store each session's new pending logits.
-        sessions = [row.session for row in decoding] + [feed.session for feed in feeds]
+        # 4. Store each sequence's new pending logits.
         rows, end = {}, 0
-        for session, segment in zip(sessions, segments, strict=True):
-            rows[session] = range(end, end := end + segment.logits)
-            session.logits = None
-            if output.logits is not None and session.backlog <= 0 and not segment.tentative:
-                session.logits = Logits(output.logits, end - 1)
-        return Result(drawn, output.logits, output.taps, rows)
+        for job, segment in segments.items():
+            rows[job] = range(end, end := end + segment.logits)
+            job.sequence.logits = None
+            if output.logits is not None and job.sequence.backlog <= 0 and not segment.tentative:
+                job.sequence.logits = Logits(output.logits, end - 1)
+        return StepResult(drawn, output.logits, output.taps, rows)
 
     def wait_for_pass(self) -> None:
         """Wait for the pass in flight. An error inside it is raised here."""
@@ -148,9 +99,47 @@ class Runner:
             self._in_flight, self._started = None, now
 
 
-def _load(decoding: Sequence[Decoder], feeds: Sequence[Feed]) -> tuple[int, int, int]:
+def _sample(jobs: Sequence[Job]) -> Draws:
+    logits = [job.sequence.logits for job in jobs if job.sequence.logits]
+    assert len(logits) == len(jobs)
+    return draw(gather(logits), [SampleRow(job.sampler) for job in jobs])
+
+
+def _read(jobs: Sequence[Job], draws: Draws | None) -> dict[Job, Drawn]:
+    return dict(zip(jobs, draws.read(), strict=True)) if draws else {}
+
+
+def _segments(plan: Plan, lazy: Sequence[Job]) -> tuple[dict[Job, Segment], list[int]]:
+    """The pass's segments, those of one token first; and the tokens of all but `lazy`'s."""
+    segments = {job: Segment(job.cache, 1) for job in lazy}
+    tokens: list[int] = []
+    known = [job for job in plan.decoding if job not in segments]
+    for job in sorted(known, key=plan.drafts.__contains__):
+        draft = plan.drafts.get(job)
+        tokens += [job.tokens[-1], *(draft.tokens if draft else ())]
+        segments[job] = _draft_segment(job, draft) if draft else Segment(job.cache, 1)
+    for job, length in plan.chunks:
+        tokens += job.tokens[job.num_computed : job.num_computed + length]
+        segments[job] = _chunk_segment(job, length)
+    return segments, tokens
+
+
+def _draft_segment(job: Job, draft: Draft) -> Segment:
+    length = 1 + len(draft.tokens)
+    return Segment(job.cache, length, length, tentative=True, parents=draft.parents)
+
+
+def _chunk_segment(job: Job, length: int) -> Segment:
+    start, end = job.num_computed, job.num_computed + length
+    inserts = job.sequence.inserts
+    spans = [each.span() for each in inserts if each.start < end and start < each.end]
+    logits = length if job.scoring else int(end == len(job.tokens))
+    return Segment(job.cache, length, logits, spans=spans)
+
+
+def _load(plan: Plan) -> tuple[int, int, int]:
     return (
-        len(decoding) + sum(not feed.prefill for feed in feeds),
-        sum(feed.count for feed in feeds if feed.prefill),
-        sum(len(feed.draft.tokens) for feed in feeds if feed.draft),
+        len(plan.decoding),
+        sum(length for _, length in plan.chunks),
+        sum(len(draft.tokens) for draft in plan.drafts.values()),
     )

@@ -1,231 +1,283 @@
-"""Requests joining and leaving the running set, within the memory budget.
+"""The one place that decides a step: who runs, with what memory, and how much of whose prompt.
 
-Under pressure, idle KV is evicted first, then newcomers queue, then a running request is
-preempted. It keeps its tokens and its sampler, so it resumes with the same reply.
+Under pressure, chunks shrink and idle KV is evicted first, then newcomers wait, then a running
+request is preempted. It keeps its tokens and its sampler, so it resumes with the same reply.
 """
 
-from bisect import bisect_right
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from mlxrt.api.stats import Totals
-from mlxrt.api.stream import Mailbox
-from mlxrt.engine.chunk_size import MIN_CHUNK
-from mlxrt.engine.queue import Follow, Scheduler
-from mlxrt.engine.request import Request
-from mlxrt.engine.runner import Runner
-from mlxrt.engine.spec import RequestSpec
+from mlxrt.engine.chunk_size import ChunkSizer
+from mlxrt.engine.footprint import MIN_CHUNK, least_bytes, step_bytes
+from mlxrt.engine.job import Job
+from mlxrt.engine.plan import Plan, ScheduledChunk
+from mlxrt.engine.queue import JobQueue
 from mlxrt.errors import MlxrtError, OutOfMemory
-from mlxrt.memory.ledger import MARGIN, Memory
-from mlxrt.memory.prefix_cache import Prefixes
-from mlxrt.sampling.pool import SamplerPool
-from mlxrt.speculation.speculator import Speculator
+from mlxrt.kv.prefix import Keys
+from mlxrt.memory.ledger import Ledger, Reservation
+from mlxrt.memory.reuse import PrefixReuse
+from mlxrt.speculation.draft import Draft
 
 
-class Admission:
+class Scheduler:
     def __init__(
-        self,
-        memory: Memory,
-        prefixes: Prefixes,
-        runner: Runner,
-        speculator: Speculator,
-        samplers: SamplerPool,
-        totals: Totals,
+        self, ledger: Ledger, reuse: PrefixReuse, sizer: ChunkSizer, totals: Totals
     ) -> None:
-        self.scheduler: Scheduler[Request] = Scheduler()
-        self.requests: dict[Mailbox, Request] = {}  # waiting and running
-        self._starting: Request | None = None  # the one to blame if `start` raises
-        self._samplers = samplers
-        self._memory = memory
-        self._prefixes = prefixes
-        self._runner = runner
-        self._speculator = speculator
+        self._queue = JobQueue()
+        self.running = self._queue.running
+        self._ledger = ledger
+        self._prefix_cache = ledger.prefix_cache
+        self._reuse = reuse
+        self._sizer = sizer
         self._totals = totals
+        self._keys: dict[Job, Keys] = {}  # of the waiting jobs
+        self._given_up: set[Job] = set()  # ended before they could start
+        self._starting: Job | None = None  # the one to blame if starting raises
+        self._blocked: tuple[Job, int, int] | None = None  # who did not fit, and in what
 
-    def refusal(self, spec: RequestSpec) -> OutOfMemory | None:
-        """Why the prompt would not fit even alone, if so. Safe on any thread."""
-        length = len(spec.prompt.tokens)
-        needed, available = self._least_bytes(spec, length), self._room_alone
-        if spec.drafting and not spec.drafting.automatic:
-            needed += spec.drafting.bytes_for(length + 1)
-        if needed <= available:
-            return None
-        return OutOfMemory(f"beside the weights, a prompt of {length} tokens", needed, available)
-
-    def longest_sequence(self, context: int) -> int:
-        """How much of `context` the budget holds for a lone text request. Safe on any thread."""
-        memory = self._memory
-
-        def needed(length: int) -> int:
-            return memory.session_bytes(length) + memory.step_bytes(1 + MIN_CHUNK, 1, [length])
-
-        return bisect_right(range(1, context + 1), self._room_alone, key=needed)
-
-    def enqueue(self, request: Request) -> None:
-        self.requests[request.mailbox] = request
-        session, keys = request.session, request.session.keys()
-        self._prefixes.expect(session, keys)
-        hit = self._prefixes.find(session, keys, request.cacheable)
-        self.scheduler.add(request, len(keys) - hit.length)
-
-    def start(self, request: Request) -> bool | Follow[Request]:
-        """Give a waiting request its memory and the longest prefix that there is for it."""
-        self._starting = request
-        started = self._start(request)
-        self._starting = None
-        return started
-
-    def grow(self, request: Request) -> None:
-        """Make room for a running request's next tokens, or take it out of the running set."""
-        while request in self.scheduler.running and not self._reserve(request, 0):
-            victim = self.scheduler.victim()
-            assert victim is not None
-            if len(self.scheduler.running) > 1 or self._others_will_free_memory():
-                self.preempt(victim)
-            elif not _shed_drafting(request):
-                request.finish("length")
-                self.leave(request)
-
-    def affordable_chunk(self, wanted: int, draft_tokens: int = 0, extra: int = 0) -> int:
-        """Claim scratch for the largest step that fits. Returns its chunk; 0 if only plain rows."""
-        running = self.scheduler.running
-        specs = [request.spec for request in running]
-        lengths = [request.session.reserved for request in running]
-        chunk = max(wanted, MIN_CHUNK)
-        while not self._memory.set_scratch(
-            self._step_bytes(specs, lengths, chunk, draft_tokens) + extra
-        ):
-            if chunk == MIN_CHUNK:
-                return 0
-            chunk = max(chunk // 2, MIN_CHUNK)
-        return chunk
-
-    def shrink_scratch(self) -> None:
-        """Keep only what the smallest step over the running set needs."""
-        if not self.scheduler.running:
-            self._memory.set_scratch(0)
-        else:
-            self.affordable_chunk(MIN_CHUNK)
-
-    def preempt(self, request: Request) -> None:
-        self._totals.preemptions += 1
-        self._runner.wait_for_pass()
-        self._requeue(request)
-
-    def _requeue(self, request: Request) -> None:
-        self.scheduler.remove(request)
-        self._speculator.release(request)
-        self._prefixes.forget(request.session)
-        self._memory.drop(request.session)
-        self.shrink_scratch()
-        self.enqueue(request)
-
-    def leave(self, request: Request) -> None:
-        """Let go of a request that has ended. Unless it failed, its KV stays as a prefix."""
-        self._runner.wait_for_pass()
-        self.scheduler.remove(request)
-        self._speculator.release(request)
-        if request.failed:
-            self._prefixes.discard(request.session)
-        else:
-            self._prefixes.keep(request.session)
-            self._samplers.give_back(request.sampler)
-        del self.requests[request.mailbox]
-        self.shrink_scratch()
-
-    def rebuild(self, culprit: Request | None, error: MlxrtError) -> None:
-        """After a fault: fail `culprit`, if it is known, and else suspect all that were running."""
-        starting, self._starting = self._starting, None
-        involved = [*self.scheduler.running, *filter(None, [starting])]
-        involved += [each for each in self.requests.values() if each.ended and each not in involved]
-        if starting and starting.suspect:
-            culprit = starting
-        self._memory.discard([request.session for request in involved])
-        for request in involved:
-            self._speculator.release(request)
-            request.suspect |= culprit is None
-            if request is culprit or request.ended:
-                request.fail(error)
-                self.leave(request)
-            elif request is starting:
-                self._requeue(request)
+    def __len__(self) -> int:
+        return len(self._queue)
 
     @property
-    def _room_alone(self) -> int:
-        budget = self._memory.budget
-        return budget.limit - budget.weights - self._speculator.reserved_bytes
+    def alone(self) -> Job | None:
+        """After a fault, the job whose turn it is to run alone."""
+        return next((job for job in self.running if job.retry_alone and not job.ended), None)
 
-    def _start(self, request: Request) -> bool | Follow[Request]:
-        session, keys = request.session, request.session.keys()
-        limit = 0 if request.suspect else request.cacheable
+    def add(self, job: Job) -> None:
+        """Queue a request."""
+        keys = self._keys[job] = job.sequence.keys()
+        if self._ledger.store.needs_snapshots:
+            self._prefix_cache.note_branches(job.sequence, keys)
+        match = self._prefix_cache.match(job.sequence, keys, job.cacheable)
+        self._queue.add(job, len(keys) - (match.length if match else 0))
+
+    def add_running(self, jobs: Sequence[Job]) -> None:
+        """Start a call's jobs together, or raise OutOfMemory: their caller is not kept waiting."""
+        ledger, before = self._ledger, self._ledger.scratch
+        for job in jobs:
+            if _is_full(job) and not self._extend(job):
+                ledger.set_scratch(before)
+                raise self._shortage(job, "a session")
+        needed = self._step_bytes(jobs=[*self.running, *jobs])
+        if not ledger.set_scratch(needed):
+            ledger.set_scratch(before)
+            raise OutOfMemory("this step", needed, ledger.budget.obtainable + before)
+        for job in jobs:
+            self._queue.add_running(job)
+
+    def schedule(self) -> Plan:
+        """Decide the next step, and reserve its memory."""
+        for job in list(filter(_is_full, self.running)):
+            self._grow(job)
+        if not self.alone:
+            self._admit()
+        alone = self.alone
+        decoding, drawing, prefill_left = [], [], 0
+        for job in [alone] if alone else self.running:
+            if job.ended:
+                continue
+            if job.prefill_left:
+                prefill_left += job.prefill_left
+            elif job.drawn or job.tokens_left > 1 or job.keeps_sequence:
+                decoding.append(job)
+            else:
+                drawing.append(job)  # nothing will follow its last token, so that is not fed
+        chunks = self._chunks(prefill_left, alone) if prefill_left else []
+        return Plan(decoding, drawing, chunks, alone=alone)
+
+    def with_drafts(self, plan: Plan, drafts: Mapping[Job, Draft]) -> Plan:
+        """Add drafts to a plan, if there is memory to verify them."""
+        plan = replace(plan, decoding=[job for job in plan.decoding if not job.ended])
+        if not drafts:
+            return plan
+        chunk = max(sum(length for _, length in plan.chunks), MIN_CHUNK)
+        needed = self._step_bytes(chunk, sum(len(draft.tokens) for draft in drafts.values()))
+        needed += len(drafts) * self._ledger.store.snapshot_bytes  # to undo them
+        return replace(plan, drafts=drafts) if self._ledger.set_scratch(needed) else plan
+
+    def ended(self) -> list[Job]:
+        """The jobs that have ended since their turn came, and are yet to be retired."""
+        return [*(job for job in self.running if job.ended), *self._given_up]
+
+    def retire(self, jobs: Sequence[Job]) -> None:
+        """Let go of jobs that have ended. A request's KV stays as a prefix, unless it failed."""
+        for job in jobs:
+            self._remove(job)
+            if job.keeps_sequence:
+                continue
+            if job.failed:
+                self._ledger.release(job.sequence)
+            else:
+                self._reuse.keep(job.sequence)
+        self.shrink_scratch()
+
+    def shrink_scratch(self) -> None:
+        """Keep only what the smallest step over the running jobs needs."""
+        self._ledger.set_scratch(self._step_bytes() if self.running else 0)
+
+    def recover(self, culprit: Job | None, error: MlxrtError) -> None:
+        """After a fault: drop KV, and fail `culprit`; if none is known, retry each job alone."""
+        starting, self._starting = self._starting, None
+        if starting and starting.retry_alone:
+            culprit = starting
+        involved = [*self.running, *filter(None, [starting])]
+        self._ledger.discard_unparked(*(job.sequence for job in involved))
+        for job in involved:
+            _release_drafts(job)
+            job.retry_alone |= culprit is None
+            if job is culprit:
+                job.fail(error)
+        if starting and not starting.ended:
+            self._requeue(starting)
+
+    def _admit(self) -> None:
+        """Start waiting jobs in order.
+
+        One that does not fit holds up those behind it, or small jobs would take every byte that
+        is freed and a large one would never run.
+        """
+        while self._keys and (job := self._queue.pop_next(self._sizer.idle)):
+            self._starting = job
+            proceed = self._blocked != self._situation(job) and self._start(job)
+            self._starting = None
+            if not proceed:
+                self._blocked = self._situation(job) if self.running else None
+                self._queue.put_back(job)
+                return
+
+    def _situation(self, job: Job) -> tuple[Job, int, int]:
+        """Until this changes, a job that did not fit is not worth matching again."""
+        return job, self._ledger.budget.obtainable, len(self.running)
+
+    def _start(self, job: Job) -> bool:
+        """Give a job its memory and its longest prefix. Returns False if it must wait for room."""
+        sequence, keys = job.sequence, self._keys[job]
+        limit = 0 if job.retry_alone else job.cacheable
         while True:
-            hit = self._prefixes.find(session, keys, limit)
-            if coming := self._prefixes.coming(keys, limit, hit.length):
-                leader = next(r for r in self.scheduler.running if r.session is coming.source)
-                return Follow(leader, coming.length)
-            if self._prefixes.restore(session, keys, limit, hit, partial(self._reserve, request)):
-                break
-            if victim := self.scheduler.victim(below=request.priority):
-                self.preempt(victim)
-            elif self.scheduler.running or self._others_will_free_memory():
-                return False
-            elif not _shed_drafting(request):
-                self._end_hopeless(request)
-                return False
-        if request.cached_tokens is None:
-            request.cached_tokens = session.cache.length
-            self._totals.prompt_tokens += len(keys)
-            self._totals.cached_tokens += session.cache.length
-        return True
-
-    def _reserve(self, request: Request, extra: int) -> bool:
-        """Claim the request's tokens and a margin; if it is alone, make do without the margin."""
-        others = [each for each in self.scheduler.running if each is not request]
-        specs = [request.spec, *(each.spec for each in others)]
-        margins = [max(min(MARGIN, request.tokens_left), 1)]
-        for margin in margins if others else [*margins, 1]:
-            tokens = len(request.tokens) + margin
-            lengths = [tokens, *(each.session.reserved for each in others)]
-            scratch = self._step_bytes(specs, lengths, MIN_CHUNK)
-            beside = extra + _draft_bytes(request.spec, tokens)
-            if self._memory.reserve(request.session, tokens, beside, scratch):
+            match = self._prefix_cache.match(sequence, keys, limit)
+            ready = match.length if match else 0
+            if coming := self._prefix_cache.match_in_progress(keys, limit, ready):
+                leader = next(each for each in self.running if each.sequence is coming.source)
+                self._queue.follow(job, leader, coming.length)
                 return True
-        return False
+            for wanted in self._reservations(job):
+                if self._reuse.restore(sequence, keys, limit, match, wanted):
+                    del self._keys[job]
+                    self._queue.start(job)
+                    job.on_start()
+                    self._make_room_for_padding()
+                    return True
+            if victim := self._queue.victim(below=job.priority):
+                self._preempt(victim)
+            elif self.running or self._others_will_free_memory():
+                return False
+            elif not _shed_drafts(job):
+                self._end_for_memory(job)
+                self._given_up.add(job)
+                return True
 
-    def _least_bytes(self, spec: RequestSpec, length: int) -> int:
-        """What it takes to get one more token after `length`, alone and without drafts."""
-        held = self._memory.session_bytes(length + 1)
-        return held + self._step_bytes([spec], [length + 1], MIN_CHUNK)
+    def _grow(self, job: Job) -> None:
+        """Make room for a running job's next tokens, or take it out of the running."""
+        while job in self.running and not job.ended and not self._extend(job):
+            victim = self._queue.victim()
+            if victim and (len(self.running) > 1 or self._others_will_free_memory()):
+                self._preempt(victim)
+            elif not _shed_drafts(job):
+                self._end_for_memory(job)
+
+    def _extend(self, job: Job) -> bool:
+        return any(self._ledger.reserve(job.sequence, each) for each in self._reservations(job))
+
+    def _reservations(self, job: Job) -> list[Reservation]:
+        """For the job's tokens and a margin; then without it, if waiting would not help."""
+        others = [each.footprint for each in self.running if each is not job]
+        lengths = self._ledger.unparked_lengths(besides=job.sequence)
+        reservations = []
+        for margin in [job.margin] if others and not job.keeps_sequence else [job.margin, 1]:
+            tokens = len(job.tokens) + margin
+            scratch = step_bytes(self._ledger, [job.footprint, *others], [tokens, *lengths])
+            drafts = job.drafting.bytes_for(tokens) if job.drafting else 0
+            reservations.append(Reservation(tokens, drafts, scratch))
+        return reservations
+
+    def _make_room_for_padding(self) -> None:
+        """Sequences share a slab only if there are free bytes to pad the shorter ones with."""
+        sizes = [job.sequence.reserved_bytes for job in self.running]
+        self._ledger.evict_stale_prefixes(sum(sizes) - max(sizes))
+
+    def _chunks(self, prefill_left: int, alone: Job | None) -> list[ScheduledChunk]:
+        limit = self._affordable_chunk(min(self._sizer.idle, prefill_left))
+        if alone:
+            return [ScheduledChunk(alone, alone.chunk(limit))]
+        return self._queue.chunks(limit, min(limit, self._sizer.streaming))
+
+    def _affordable_chunk(self, wanted: int) -> int:
+        """Reserve scratch for the largest chunk that fits in free memory.
+
+        A large chunk at a long context takes gigabytes, which are not worth a conversation's KV.
+        """
+        ledger, chunk = self._ledger, max(wanted, MIN_CHUNK)
+        efficient = self._step_bytes(min(chunk, self._sizer.efficient))
+        ledger.evict_stale_prefixes(efficient - ledger.scratch)
+        room = ledger.budget.free + ledger.scratch
+        while (needed := self._step_bytes(chunk)) > room and chunk > MIN_CHUNK:
+            chunk = max(1 << (chunk - 1).bit_length() - 1, MIN_CHUNK)
+        ledger.set_scratch(needed)
+        return min(chunk, wanted)
 
     def _step_bytes(
-        self, specs: Sequence[RequestSpec], lengths: list[int], chunk: int, draft_tokens: int = 0
+        self, chunk: int = MIN_CHUNK, draft_tokens: int = 0, jobs: Sequence[Job] = ()
     ) -> int:
-        rows = len(specs) + draft_tokens
-        chunk += max(spec.longest_unsplittable for spec in specs)
-        scored = any(spec.options.prompt_logprobs is not None for spec in specs)
-        step = self._memory.step_bytes(rows + chunk, rows, lengths, chunk * scored)
-        return step + max(spec.insert_bytes for spec in specs)
+        footprints = [job.footprint for job in jobs or self.running]
+        lengths = self._ledger.unparked_lengths()
+        return step_bytes(self._ledger, footprints, lengths, chunk, draft_tokens)
 
-    def _end_hopeless(self, request: Request) -> None:
-        """End a request that does not fit although nothing runs, as after another model loaded."""
-        if request.writer.tokens:
-            request.finish("length")
+    def _preempt(self, job: Job) -> None:
+        self._totals.preemptions += 1
+        self._requeue(job)
+
+    def _requeue(self, job: Job) -> None:
+        self._remove(job)
+        self._prefix_cache.remove(job.sequence)
+        self._ledger.drop(job.sequence)
+        self.shrink_scratch()
+        self.add(job)
+
+    def _remove(self, job: Job) -> None:
+        self._queue.remove(job)
+        self._keys.pop(job, None)
+        self._given_up.discard(job)
+        self._blocked = None
+        _release_drafts(job)
+
+    def _end_for_memory(self, job: Job) -> None:
+        """End a job that does not fit although nothing else runs."""
+        if job.generated:
+            job.finish("length")
         else:
-            length = len(request.tokens)
-            needed = self._least_bytes(request.spec, length)
-            available = self._memory.budget.obtainable
-            request.fail(OutOfMemory(f"a prompt of {length} tokens", needed, available))
-        self.leave(request)
+            job.fail(self._shortage(job, "a prompt"))
+
+    def _shortage(self, job: Job, what: str) -> OutOfMemory:
+        length = len(job.tokens)
+        needed = least_bytes(self._ledger, job.footprint, length + 1)
+        available = self._ledger.budget.obtainable + job.sequence.reserved_bytes
+        return OutOfMemory(f"{what} of {length} tokens", needed, available)
 
     def _others_will_free_memory(self) -> bool:
-        others = (each for each in self._memory.budget.tenants if each is not self._memory)
-        return bool(self._prefixes.writing_bytes) or any(each.scratch for each in others)
+        others = (each for each in self._ledger.budget.tenants if each is not self._ledger)
+        return bool(self._reuse.writing_bytes) or any(each.scratch for each in others)
 
 
-def _shed_drafting(request: Request) -> bool:
+def _is_full(job: Job) -> bool:
+    return len(job.tokens) >= job.sequence.reserved_tokens
+
+
+def _shed_drafts(job: Job) -> bool:
     """Drafts must never cut a reply short, so their memory is the last thing to go."""
-    return bool(request.drafting and request.drafting.shed(len(request.tokens) + 1))
+    return bool(job.drafting and job.drafting.shed(len(job.tokens) + 1))
 
 
-def _draft_bytes(spec: RequestSpec, tokens: int) -> int:
-    return spec.drafting.bytes_for(tokens) if spec.drafting else 0
+def _release_drafts(job: Job) -> None:
+    if job.drafting:
+        job.drafting.release()

@@ -68,7 +68,7 @@ class EngineThread:
             try:
                 future.set_result(function())
             except BaseException as error:
-                _fail(future, error)
+                fail_future(future, error)
             finally:
                 self._answer = None
 
@@ -92,7 +92,7 @@ class EngineThread:
     def replace_thread(self, error: Exception) -> None:
         """Give up on a thread that may wait for ever, and fail its call. Any thread may ask."""
         if answer := self._answer:
-            _fail(answer, error)
+            fail_future(answer, error)
         self.is_stuck = True
         self._start()
 
@@ -148,7 +148,7 @@ class EngineThread:
         stopped.wait()
 
 
-def _fail(future: Future[Any], error: BaseException) -> None:
+def fail_future(future: Future[Any], error: BaseException) -> None:
     with contextlib.suppress(InvalidStateError):  # it has its answer already
         future.set_exception(error)
 

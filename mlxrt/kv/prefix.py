@@ -82,5 +82,5 @@ def _items_under(top: _Node[T], skipped: _Node[T] | None) -> Iterator[T]:
         if (node := next(levels[-1], None)) is None:
             levels.pop()
         elif node is not skipped:
-            yield from node.items
-            levels.append(iter(node.children.values()))
+            yield from reversed(node.items)  # the newest first
+            levels.append(reversed(node.children.values()))

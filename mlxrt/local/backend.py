@@ -50,7 +50,7 @@ class LocalBackend(EngineHandle):
             messages,
             lambda kept: self._preparer.prepare(self.engine, kept, options)[0],
             dropped=dropped_turns,
-            context=self.engine.admission.longest_sequence(self.context_length),
+            context=self.engine.longest_sequence(self.context_length),
             max_tokens=options.max_tokens,
         )
         keys = prefix_keys(spec.prompt.tokens, spec.inserts)

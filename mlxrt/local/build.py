@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, cast
 import mlx.core as mx
 
 from mlxrt.api.backend import ModelInfo
-from mlxrt.engine.chunk_size import Pacing
+from mlxrt.engine.chunk_size import ChunkSizer
 from mlxrt.engine.core import Engine
 from mlxrt.engine.thread import engine_thread
 from mlxrt.errors import EngineFailure, InvalidArgument, OutOfMemory
@@ -26,8 +26,8 @@ from mlxrt.local.backend import LocalBackend
 from mlxrt.local.load_options import LoadOptions
 from mlxrt.local.prepare import Preparer
 from mlxrt.memory.budget import MemoryBudget
-from mlxrt.memory.ledger import Memory
-from mlxrt.memory.prefix_cache import Prefixes
+from mlxrt.memory.ledger import Ledger
+from mlxrt.memory.reuse import PrefixReuse
 from mlxrt.ranks.launch import is_launched
 from mlxrt.sampling.settings import Sampling
 from mlxrt.speculation.draft_model import DraftModel, check_tokenizers
@@ -157,21 +157,18 @@ def _assemble(
 ) -> LocalBackend:
     source, draft, codec = fetched
     identity = f"{weights.fingerprint} {packed.store.format}"
-    memory = Memory(budget, packed, weights.nbytes)
+    ledger = Ledger(budget, packed, weights.nbytes, images=vision)
     with ExitStack() as undo:
-        undo.callback(memory.close)
+        undo.callback(ledger.close)
         speculator = Speculator(packed, source.architecture, options.speculation)
         if draft:
             speculator.register(_draft_model(draft, budget, options))
-        if vision:
-            memory.spares.append(vision)
-            memory.extras.append(lambda: vision.nbytes)
         disk = _disk(packed, identity, options)
-        prefixes = Prefixes(packed.store, memory, options.prefix_cache_limit, disk)
+        reuse = PrefixReuse(ledger, options.prefix_cache_limit, disk)
         undo.pop_all()
     overlap = not device.has_cpu_settings() if options.overlap is None else options.overlap
-    pacing = Pacing(options.prefill_chunk)
-    engine = Engine(packed, codec, memory, prefixes, speculator, pacing, overlap)
+    sizer = ChunkSizer(options.prefill_chunk, least=packed.min_prefill_chunk)
+    engine = Engine(packed, codec, ledger, reuse, speculator, sizer, overlap)
     _configure_device(budget, options.wire_memory)
     preparer = Preparer(
         codec,
@@ -258,8 +255,8 @@ def _closer(
 
 def _configure_device(budget: MemoryBudget, wire: bool) -> None:
     engines = [worker for worker in engine_thread().workers if isinstance(worker, Engine)]
-    weights = sum(engine.memory.weights for engine in engines)
-    budgets = {engine.memory.budget for engine in engines} or {budget}
+    weights = sum(engine.ledger.weights for engine in engines)
+    budgets = {engine.ledger.budget for engine in engines} or {budget}
     device.configure(weights, wire=wire, budget=sum(each.limit for each in budgets))
 
 

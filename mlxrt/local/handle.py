@@ -2,11 +2,13 @@
 
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine, Sequence
 from functools import partial
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from mlxrt.engine.core import Engine
+from mlxrt.engine.session_calls import SessionCall
+from mlxrt.engine.session_ops import HeldSession
 from mlxrt.engine.thread import engine_thread
 from mlxrt.errors import InvalidArgument, ModelClosed
 from mlxrt.local.prepare import Preparer
@@ -45,6 +47,23 @@ class EngineHandle:
         """Run `work` on the engine's thread, between steps, and wait for it."""
         refuse_on_engine_thread()
         return engine_thread().call(lambda: self.engine.attempt(partial(work, self.engine)))
+
+    def call_with(
+        self, sessions: Sequence[HeldSession], work: Callable[[Engine], Coroutine[Any, None, T]]
+    ) -> T:
+        """Run `work`, which may take steps and has `sessions` to itself, and wait for it."""
+        refuse_on_engine_thread()
+        engine_thread().check_serving()
+        call = SessionCall(sessions, lambda: work(self.engine))
+
+        def start() -> None:
+            try:
+                self.engine.start_call(call)
+            except ModelClosed as error:
+                call.fail(error)
+
+        engine_thread().post(start)
+        return call.answer.result()
 
     def call_if_open(self, work: Callable[[Engine], object]) -> None:
         engine_thread().call_unless_exiting(lambda: self._engine and work(self._engine))

@@ -104,7 +104,7 @@ class Preparer:
             )
             for choice in range(count)
         ]
-        if refusal := engine.admission.refusal(specs[0]):
+        if refusal := engine.refusal(specs[0]):
             raise refusal
         return specs
 

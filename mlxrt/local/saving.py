@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-from collections.abc import Callable
 from pathlib import Path
 
 import mlx.core as mx
@@ -16,14 +15,16 @@ from mlxrt.kv.files import Contents, StoredFile
 from mlxrt.kv.prefix import Keys
 from mlxrt.local.handle import EngineHandle
 from mlxrt.local.spans import Span, SpanInsert
-from mlxrt.memory.sequence import Logits, SequenceState
+from mlxrt.memory.ledger import Reservation
+from mlxrt.memory.logits import Logits
+from mlxrt.memory.sequence import SequenceState
 from mlxrt.sampling.grammar import Constraint
 
 
-def save_session(client: EngineHandle, open_state: Callable[[], HeldSession], path: Path) -> None:
-    def gather(engine: Engine) -> Contents:
-        state = open_state()
-        engine.sessions.refresh(state)
+def save_session(client: EngineHandle, state: HeldSession, path: Path) -> None:
+    async def gather(engine: Engine) -> Contents:
+        state.check_open()
+        await engine.sessions.refresh(state)
         contents = Contents(
             {"reply_start": state.reply_start, "grammar": state.grammar, "spans": []},
             {"tokens": np.array(state.tokens, np.int32)},
@@ -40,7 +41,7 @@ def save_session(client: EngineHandle, open_state: Callable[[], HeldSession], pa
             contents.add_cache(engine.store, state.cache, client.identity)
         return contents
 
-    contents = client.call(gather)
+    contents = client.call_with([state], gather)
     contents.record["vocabulary"] = _vocabulary(client, contents.tensors["tokens"].tolist())
     contents.write(path, "session")
 
@@ -66,7 +67,7 @@ def load_session(client: EngineHandle, path: Path) -> HeldSession:
                 state.logits = Logits(mx.array(file.tensor("logits"))[None], 0)
             except StorageError:
                 state.logits = None
-            engine.memory.park(state)
+            engine.sessions.park(state)
         return state
 
     return client.call(restore)
@@ -77,12 +78,12 @@ def add_prefix(client: EngineHandle, contents: Contents, keys: Keys) -> None:
 
     def gather(engine: Engine) -> None:
         engine.pause()
-        common, source = engine.prefixes.closest(keys)
+        common, source = engine.ledger.prefix_cache.closest(keys)
         if source is None or not engine.store.exportable:
             return
         cache = source.cache
         if cache.length > common + 1:  # more than an end token: another conversation's turns
-            if engine.memory.budget.free < cache.nbytes or not (length := cache.reusable(common)):
+            if engine.ledger.budget.free < cache.nbytes or not (length := cache.reusable(common)):
                 return
             cache = engine.store.fork(cache, length)
         contents.tensors["keys"] = source.keys()[: cache.length]
@@ -103,7 +104,7 @@ def load_prefix(client: EngineHandle, file: StoredFile) -> Keys | None:
     def restore(engine: Engine) -> None:
         state = SequenceState(keys.tolist(), engine.store.new())
         _restore_cache(engine, client, file, state)
-        engine.prefixes.keep(state)
+        engine.reuse.keep(state)
 
     client.call(restore)
     return keys
@@ -114,10 +115,11 @@ def _restore_cache(
 ) -> bool:
     if not file.has_cache(client.identity):
         return False
-    if engine.memory.reserve(state, 0, extra=file.nbytes) and (cache := file.cache(engine.store)):
-        engine.memory.replace_cache(state, cache)
+    reserved = engine.ledger.reserve(state, Reservation(0, file.nbytes))
+    if reserved and (cache := file.cache(engine.store)):
+        engine.ledger.replace_cache(state, cache)
         return True
-    engine.memory.drop(state)
+    engine.ledger.drop(state)
     return False
 
 

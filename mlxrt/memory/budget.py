@@ -5,7 +5,7 @@ from typing import Protocol
 from mlxrt.errors import InvalidArgument
 
 
-class Spare(Protocol):
+class Evictable(Protocol):
     """Memory that can be given up, at the price of computing it again."""
 
     @property
@@ -20,7 +20,7 @@ class Tenant(Protocol):
 
     weights: int
     scratch: int
-    spares: list[Spare]
+    evictables: list[Evictable]
 
     @property
     def used(self) -> int: ...
@@ -51,8 +51,8 @@ class MemoryBudget:
 
     @property
     def obtainable(self) -> int:
-        """What would be free with every spare evicted."""
-        return self.free + sum(spare.nbytes for spare in self._spares())
+        """What would be free once everything idle was evicted."""
+        return self.free + sum(evictable.nbytes for evictable in self._evictables())
 
     def make_room(self, nbytes: int) -> bool:
         """Evict until `nbytes` are free. If they never would be, evict nothing."""
@@ -60,9 +60,9 @@ class MemoryBudget:
             return True
         if self.obtainable < nbytes:
             return False
-        for spare in self._spares():
-            while self.free < nbytes and spare.nbytes:
-                spare.evict()
+        for evictable in self._evictables():
+            while self.free < nbytes and evictable.nbytes:
+                evictable.evict()
         return True
 
     def rebalance(self, held_back: int = 0) -> None:
@@ -71,7 +71,7 @@ class MemoryBudget:
         for tenant in self.tenants:
             tenant.allow_padding(share)
 
-    def _spares(self) -> list[Spare]:
+    def _evictables(self) -> list[Evictable]:
         """Each tenant's cheapest kind first."""
-        ranked = [each for tenant in self.tenants for each in enumerate(tenant.spares)]
-        return [spare for _, spare in sorted(ranked, key=lambda each: each[0])]
+        ranked = [each for tenant in self.tenants for each in enumerate(tenant.evictables)]
+        return [evictable for _, evictable in sorted(ranked, key=lambda each: each[0])]

@@ -1,62 +1,112 @@
-"""One model's claims on the memory budget."""
+"""One model's share of the memory budget: what each sequence has reserved, and what can go."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
 
-from mlxrt.forward.packed import PackedModel
-from mlxrt.kv.store import Cache
-from mlxrt.memory.budget import MemoryBudget, Spare
-from mlxrt.memory.sequence import SequenceState
+from mlxrt.kv.store import Cache, Store
+from mlxrt.memory.budget import Evictable, MemoryBudget
+from mlxrt.memory.prefix_cache import PrefixCache
+from mlxrt.memory.sequence import IdleSequences, SequenceState
 from mlxrt.sampling import draw
 
-MARGIN = 64  # tokens set aside beyond a session's length, so that it asks only now and then
+MARGIN = 64  # tokens set aside beyond a sequence's length, so that it asks only now and then
+RECENT_PREFIXES = 4  # likely to be live conversations, and so worth more than a faster step
 
 
-class Memory:
-    def __init__(self, budget: MemoryBudget, packed: PackedModel, weights: int) -> None:
+class PassCosts(Protocol):
+    """What the ledger needs to know of a model."""
+
+    store: Store
+    vocab_size: int
+
+    def scratch_bytes(self, tokens: int, logit_rows: int, lengths: Sequence[int]) -> int: ...
+
+
+class Reservation(NamedTuple):
+    """Room for a sequence to reach `tokens`, with `extra` bytes, and for steps of `scratch`."""
+
+    tokens: int
+    extra: int = 0
+    scratch: int = 0
+
+    def plus(self, nbytes: int) -> "Reservation":
+        return self._replace(extra=self.extra + nbytes)
+
+
+@dataclass(frozen=True)
+class _IdleKV:
+    """Sequences that the budget may have freed."""
+
+    sequences: PrefixCache | IdleSequences
+    free: Callable[[SequenceState], None]
+
+    @property
+    def nbytes(self) -> int:
+        return self.sequences.nbytes
+
+    def evict(self) -> None:
+        self.free(self.sequences.evict())
+
+
+class Ledger:
+    def __init__(
+        self, budget: MemoryBudget, model: PassCosts, weights: int, images: Evictable | None = None
+    ) -> None:
         self.budget = budget
+        self.store = model.store
         self.weights = weights
         self.scratch = 0  # for steps; zero while the model has no work
-        self.kv = 0  # the sum of all sessions' claims
-        self.extras: list[Callable[[], int]] = []
-        self.spares: list[Spare] = []
-        self._packed = packed
-        self._store = packed.store
+        self.kv = 0  # the sum of all sequences' reservations
+        self.overheads: list[Callable[[], int]] = [lambda: images.nbytes if images else 0]
+        self.prefix_cache = PrefixCache()
+        self.idle_sessions = IdleSequences()
+        self.evictables: list[Evictable] = [
+            _IdleKV(self.prefix_cache, self.release),
+            *([images] if images else []),
+            _IdleKV(self.idle_sessions, self.drop),
+        ]
+        self._model = model
+        self._unparked: dict[SequenceState, None] = {}
         budget.tenants += (self,)
 
     @property
     def used(self) -> int:
-        return self.weights + self.scratch + self.kv + sum(extra() for extra in self.extras)
+        return self.weights + self.scratch + self.kv + sum(each() for each in self.overheads)
 
     def allow_padding(self, nbytes: int) -> None:
-        self._store.limit = self.kv + nbytes
-        self._store.fit()
+        self.store.limit = self.kv + nbytes
+        self.store.fit()
 
-    def session_bytes(self, tokens: int) -> int:
+    def sequence_bytes(self, tokens: int) -> int:
         """For KV and one row of pending logits."""
-        return self._store.bytes_for(tokens) + 4 * self._packed.vocab_size
+        return self.store.bytes_for(tokens) + 4 * self._model.vocab_size
 
     def step_bytes(self, tokens: int, sampled: int, lengths: Sequence[int], scored: int = 0) -> int:
         """For a pass over `tokens`, of which some are `sampled` from and some only `scored`."""
-        vocab = self._packed.vocab_size
+        vocab = self._model.vocab_size
         return (
-            self._packed.scratch_bytes(tokens, sampled + scored, lengths)
+            self._model.scratch_bytes(tokens, sampled + scored, lengths)
             + draw.scratch_bytes(sampled, vocab)
             + draw.scratch_bytes(scored, vocab, scoring=True)
         )
 
     def snapshot_bytes(self, cache: Cache) -> int:
-        return max(cache.nbytes - self._store.bytes_for(cache.length), 0)
+        return max(cache.nbytes - self.store.bytes_for(cache.length), 0)
 
-    def reserve(
-        self, session: SequenceState, tokens: int, extra: int = 0, scratch: int = 0
-    ) -> bool:
-        """Claim room for `session` to reach `tokens`, and at least `scratch`: all or nothing."""
-        claim = self.session_bytes(tokens) + self.snapshot_bytes(session.cache) + extra
-        scratch = max(scratch, self.scratch)
-        if not self.budget.make_room(claim - session.claim + scratch - self.scratch):
+    def unparked_lengths(self, besides: SequenceState | None = None) -> list[int]:
+        """The reserved lengths of all the sequences that a pass may touch, or move in a slab."""
+        return [each.reserved_tokens for each in self._unparked if each is not besides]
+
+    def reserve(self, sequence: SequenceState, wanted: Reservation) -> bool:
+        """Replace a sequence's reservation, evicting if need be: all or nothing."""
+        nbytes = self.sequence_bytes(wanted.tokens) + self.snapshot_bytes(sequence.cache)
+        nbytes += wanted.extra
+        scratch = max(wanted.scratch, self.scratch)
+        if not self.budget.make_room(nbytes - sequence.reserved_bytes + scratch - self.scratch):
             return False
-        session.reserved, self.scratch = tokens, scratch
-        self.set_claim(session, claim)
+        self.scratch = scratch
+        self._book(sequence, wanted.tokens, nbytes)
         return True
 
     def set_scratch(self, nbytes: int) -> bool:
@@ -67,45 +117,64 @@ class Memory:
             self.budget.rebalance()
         return True
 
-    def set_claim(self, session: SequenceState, nbytes: int) -> None:
-        self.kv += nbytes - session.claim
-        session.claim = nbytes
-        self.budget.rebalance()
+    def evict_stale_prefixes(self, wanted_free: int) -> None:
+        """Free memory that a step would be faster with, but can do without."""
+        while len(self.prefix_cache.idle) > RECENT_PREFIXES and self.budget.free < wanted_free:
+            self.release(self.prefix_cache.evict())
 
-    def snapshot(self, session: SequenceState) -> None:
-        """Keep the session's sliding and recurrent state as it is now, if there is room."""
-        size = self._store.snapshot_bytes
-        if self._store.needs_snapshots and self.budget.make_room(size):
-            claim, held = session.claim, self.snapshot_bytes(session.cache)
-            self.set_claim(session, claim + size)
-            self._store.snapshot(session.cache)
-            self.set_claim(session, claim + self.snapshot_bytes(session.cache) - held)
+    def snapshot(self, sequence: SequenceState) -> None:
+        """Keep the sequence's sliding and recurrent state as it is now, if there is room."""
+        size = self.store.snapshot_bytes
+        if self.store.needs_snapshots and self.budget.make_room(size):
+            tokens, nbytes = sequence.reserved_tokens, sequence.reserved_bytes
+            held = self.snapshot_bytes(sequence.cache)
+            self._book(sequence, tokens, nbytes + size)
+            self.store.snapshot(sequence.cache)
+            self._book(sequence, tokens, nbytes + self.snapshot_bytes(sequence.cache) - held)
 
-    def park(self, session: SequenceState) -> None:
-        """Shrink an idle session to what it holds."""
-        self._store.park(session.cache)
-        if session.logits:
-            session.logits.detach()
-        session.reserved = 0
-        logits = session.logits.batch.nbytes if session.logits else 0
-        self.set_claim(session, session.cache.nbytes + logits)
+    def park(self, sequence: SequenceState) -> None:
+        """Shrink an idle sequence to what it holds."""
+        self.store.park(sequence.cache)
+        if sequence.logits:
+            sequence.logits.detach()
+        logits = sequence.logits.batch.nbytes if sequence.logits else 0
+        self._book(sequence, 0, sequence.cache.nbytes + logits)
 
-    def replace_cache(self, session: SequenceState, cache: Cache) -> None:
-        self._store.release(session.cache)
-        session.cache, session.logits = cache, None
+    def replace_cache(self, sequence: SequenceState, cache: Cache) -> None:
+        self.store.release(sequence.cache)
+        sequence.cache, sequence.logits = cache, None
 
-    def drop(self, session: SequenceState) -> None:
-        """Free the session's KV and its claim. Its tokens stay."""
-        self.replace_cache(session, self._store.new())
-        session.reserved = 0
-        self.set_claim(session, 0)
+    def drop(self, sequence: SequenceState) -> None:
+        """Free the sequence's KV and its reservation. Its tokens stay, and it can go on."""
+        self.replace_cache(sequence, self.store.new())
+        self._book(sequence, 0, 0)
 
-    def discard(self, sessions: Sequence[SequenceState]) -> None:
-        """Empty caches that a failed pass may have touched. Their claims stand."""
-        self._store.discard([session.cache for session in sessions])
-        for session in sessions:
-            session.logits = None
+    def release(self, sequence: SequenceState) -> None:
+        """Free a sequence for good."""
+        self.prefix_cache.remove(sequence)
+        self.idle_sessions.remove(sequence)
+        self.store.release(sequence.cache)
+        sequence.logits = None
+        self._book(sequence, 0, 0)
+
+    def discard_unparked(self, *others: SequenceState) -> None:
+        """Empty the caches that a failed pass may have touched. Their reservations stand."""
+        sequences = [*self._unparked, *others]
+        self.store.discard([sequence.cache for sequence in sequences])
+        for sequence in sequences:
+            sequence.logits = None
 
     def close(self) -> None:
         self.budget.tenants = tuple(each for each in self.budget.tenants if each is not self)
+        self.budget.rebalance()
+
+    def _book(self, sequence: SequenceState, tokens: int, nbytes: int) -> None:
+        self.kv += nbytes - sequence.reserved_bytes
+        sequence.reserved_tokens, sequence.reserved_bytes = tokens, nbytes
+        if tokens:
+            self._unparked[sequence] = None
+        else:
+            self._unparked.pop(sequence, None)
+        if sequence in self.idle_sessions:
+            self.idle_sessions.put(sequence)
         self.budget.rebalance()

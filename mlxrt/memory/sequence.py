@@ -1,29 +1,15 @@
 """What the engine holds for one sequence: its tokens, its KV cache and its pending logits."""
 
-import itertools
-from collections.abc import Sequence
+from collections import OrderedDict
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-import mlx.core as mx
 import numpy as np
 
 from mlxrt.kv.prefix import Keys
 from mlxrt.kv.store import Cache
+from mlxrt.memory.logits import Logits
 from mlxrt.vision.insert import Insert
-
-
-@dataclass(slots=True)
-class Logits:
-    """One row of a pass's logits. It is not sliced out, as the next step wants them all."""
-
-    batch: mx.array
-    row: int
-
-    def detach(self) -> None:
-        """Stop pinning the other rows."""
-        if self.batch.shape[0] > 1:
-            self.batch, self.row = self.batch[mx.array([self.row])], 0
-            mx.eval(self.batch)
 
 
 @dataclass(eq=False)
@@ -34,9 +20,10 @@ class SequenceState:
     cache: Cache
     inserts: list[Insert] = field(default_factory=list)
     logits: Logits | None = None  # from feeding the last token
-    marks: set[int] = field(default_factory=set)  # lengths worth a snapshot
-    reserved: int = 0  # the length that memory is set aside for
-    claim: int = 0  # and the bytes that this takes
+    snapshot_at: set[int] = field(default_factory=set)  # lengths that others may want to resume at
+    history_length: int | None = None  # of the prompt's messages, which the next turn repeats
+    reserved_tokens: int = 0  # the length that memory is set aside for
+    reserved_bytes: int = 0
 
     @property
     def backlog(self) -> int:
@@ -47,21 +34,52 @@ class SequenceState:
         return prefix_keys(self.tokens, self.inserts)
 
     def chunk(self, limit: int) -> int:
-        """How many tokens the next segment takes: up to a mark, and bidirectional spans whole."""
-        fed = self.cache.length
-        end = min(fed + limit, len(self.tokens), *(mark for mark in self.marks if mark > fed))
+        """How many tokens the next chunk takes: up to a snapshot, and bidirectional spans whole."""
+        computed = self.cache.length
+        stops = (length for length in self.snapshot_at if length > computed)
+        end = min(computed + limit, len(self.tokens), *stops)
         for insert in self.inserts:
             if insert.bidirectional and insert.start < end < insert.end:
-                end = insert.start if insert.start > fed else insert.end
-        return end - fed
+                end = insert.start if insert.start > computed else insert.end
+        return end - computed
 
     def reusable(self, cache: Cache, length: int) -> int:
-        """The longest prefix of `cache`, up to `length`, from which this session can go on."""
+        """The longest prefix of `cache`, up to `length`, from which this sequence can go on."""
         length = cache.reusable(min(length, cache.length))
         for insert in reversed(self.inserts):
             if insert.bidirectional and insert.start < length < insert.end:
                 length = cache.reusable(insert.start)
         return length
+
+
+class IdleSequences:
+    """Sequences whose KV may be evicted, least recently used first, and the bytes they hold."""
+
+    def __init__(self) -> None:
+        self.nbytes = 0
+        self._sizes: OrderedDict[SequenceState, int] = OrderedDict()
+
+    def __len__(self) -> int:
+        return len(self._sizes)
+
+    def __contains__(self, sequence: object) -> bool:
+        return sequence in self._sizes
+
+    def __iter__(self) -> Iterator[SequenceState]:
+        return iter(self._sizes)
+
+    def put(self, sequence: SequenceState) -> None:
+        """Add a sequence as the newest, or note the new size of one that is here."""
+        self.nbytes += sequence.reserved_bytes - self._sizes.get(sequence, 0)
+        self._sizes[sequence] = sequence.reserved_bytes
+
+    def remove(self, sequence: SequenceState) -> None:
+        self.nbytes -= self._sizes.pop(sequence, 0)
+
+    def evict(self) -> SequenceState:
+        """Take out the least recently used. The caller frees it."""
+        self.remove(sequence := next(iter(self._sizes)))
+        return sequence
 
 
 def prefix_keys(tokens: Sequence[int], inserts: Sequence[Insert]) -> Keys:
@@ -70,15 +88,3 @@ def prefix_keys(tokens: Sequence[int], inserts: Sequence[Insert]) -> Keys:
     for insert in inserts:
         keys[insert.start : insert.end] = -1 - (int.from_bytes(insert.digest[:8]) >> 1)
     return keys
-
-
-def pending_logits(sessions: Sequence[SequenceState]) -> mx.array:
-    """The sessions' logits as one array; in steady decoding, the last pass's own."""
-    rows = [session.logits for session in sessions if session.logits]
-    assert len(rows) == len(sessions)
-    parts = []
-    for _, group in itertools.groupby(rows, key=lambda logits: id(logits.batch)):
-        run = list(group)
-        batch, wanted = run[0].batch, [logits.row for logits in run]
-        parts.append(batch if wanted == list(range(batch.shape[0])) else batch[mx.array(wanted)])
-    return parts[0] if len(parts) == 1 else mx.concatenate(parts)

@@ -5,7 +5,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Protocol
 
-from mlxrt.sampling.draw import Drawn
 from mlxrt.sampling.sampler import Sampler
 from mlxrt.speculation.certificate import Certificate
 from mlxrt.speculation.controller import Acceptance
@@ -29,15 +28,13 @@ class DecodingRequest(Protocol):
     def sampler(self) -> Sampler: ...
 
     @property
-    def fed(self) -> int: ...
+    def num_computed(self) -> int: ...
 
     @property
     def drawn(self) -> bool: ...
 
     @property
     def room(self) -> int: ...
-
-    def commit(self, drawn: Drawn) -> bool: ...
 
 
 class StrategyState:
@@ -91,6 +88,11 @@ class Drafting:
         for state in costly:
             state.retire()
         return bool(costly)
+
+    def release(self) -> None:
+        """Free what the strategies hold for the request. They start anew if it goes on."""
+        for state in self.states:
+            state.release()
 
     def report(self) -> Speculation:
         best = max(self.states, key=lambda state: (state.accepted, state.proposed))

@@ -1,4 +1,4 @@
-"""Speculation as the engine sees it: admit a request, choose rows, propose and verify."""
+"""Speculation as the engine sees it: admit a request, choose rows and propose."""
 
 import time
 from collections.abc import Mapping, Sequence
@@ -16,7 +16,6 @@ from mlxrt.speculation.forced import ForcedTokens
 from mlxrt.speculation.lookup import PromptLookup
 from mlxrt.speculation.registry import Entry, Registry
 from mlxrt.speculation.strategy import Strategy
-from mlxrt.speculation.verify import Check, verify
 
 if TYPE_CHECKING:
     from mlxrt.forward.packed import PackedModel
@@ -28,7 +27,7 @@ HOPELESS = 0.25  # a draft whose first token is less likely than this is not eve
 
 
 class Speculator:
-    """Apart from `admit` and `reserved_bytes`, everything here runs on the owning thread."""
+    """Apart from `admit` and `reserved_bytes`, everything here runs on the engine's thread."""
 
     def __init__(self, packed: "PackedModel", architecture: str, default: str) -> None:
         self._packed = packed
@@ -97,9 +96,6 @@ class Speculator:
         self._drafted = (began, time.perf_counter() - began)
         return {row: drafts[row] for row in rows if row in drafts}
 
-    def verify(self, checks: Sequence[Check], logits: mx.array) -> list[list[int]]:
-        return verify(checks, logits)
-
     def tap(self, row: DecodingRequest, hidden: Mapping[int, mx.array]) -> None:
         """Pass on the hidden states of the last token that the row has fed and kept."""
         for state in row.drafting.working if row.drafting else ():
@@ -107,7 +103,7 @@ class Speculator:
                 # A copy, because a view would keep the whole step's states alive.
                 own = {layer: mx.array(hidden[layer]) for layer in state.entry.taps}
                 with guarded([state]):
-                    state.entry.strategy.tap(state.view(row), row.fed - 1, own)
+                    state.entry.strategy.tap(state.view(row), row.num_computed - 1, own)
 
     def observe(
         self, decode_rows: int, prefill_tokens: int, draft_tokens: int, seconds: float
@@ -117,10 +113,6 @@ class Speculator:
             if began > time.perf_counter() - seconds:  # the next drafts fell within this timing
                 seconds -= drafting
             self._controller.record_pass(decode_rows + draft_tokens, seconds)
-
-    def release(self, row: DecodingRequest) -> None:
-        for state in row.drafting.states if row.drafting else ():
-            state.release()
 
     def _plan(self, rows: Sequence[R]) -> dict[R, tuple[StrategyState, int]]:
         """For each row that should draft, its strategy and length."""

@@ -3,7 +3,7 @@
 A draft never enters a draw, so it decides how many tokens a step yields but not which.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import mlx.core as mx
 
@@ -15,8 +15,37 @@ from mlxrt.speculation.drafting import DecodingRequest
 Check = tuple[DecodingRequest, Draft, int]  # the int is the first of the segment's rows of logits
 
 
-def verify(checks: Sequence[Check], logits: mx.array) -> list[list[int]]:
-    """Commit each row's tokens. Returns the rows to keep of each segment, one for each commit."""
+class Verification:
+    """The tokens that one draft yields. Commit each before taking the next."""
+
+    def __init__(self, check: Check, logits: mx.array, ready: Mapping[int, draw.Drawn]) -> None:
+        self.kept = [0]  # the segment's rows to keep, one for each token taken
+        self._check, self._logits, self._ready = check, logits, ready
+
+    def __iter__(self) -> Iterator[draw.Drawn]:
+        row, draft, first = self._check
+        assert row.drafting is not None
+        state, paths, kept = row.drafting.current, draft.paths(), self.kept
+        rows = {path: index for index, path in enumerate(paths)}
+        state.proposed += len(draft.tokens)  # counts come first, as any commit may write the reply
+        while True:
+            yield (drawn := self._draw(row, first + kept[-1]))
+            if (child := rows.get((*paths[kept[-1]], drawn.token))) is None:
+                break
+            kept.append(child)
+            state.accepted += 1
+        whole = kept[-1] not in (draft.parents or range(len(draft.tokens)))  # it reached a leaf
+        state.acceptance.record(len(kept) - 1, whole, len(row.tokens))
+
+    def _draw(self, row: DecodingRequest, index: int) -> draw.Drawn:
+        if index in self._ready:
+            return self._ready[index]
+        # A host sampler may have a memory, so it sees only positions that the reply reaches.
+        return draw.draw(self._logits[index : index + 1], [draw.SampleRow(row.sampler)]).read()[0]
+
+
+def verify(checks: Sequence[Check], logits: mx.array) -> list[Verification]:
+    """Draw all the drafts' positions in one batch."""
     positions = {
         index: draw.SampleRow(row.sampler, ahead)
         for row, draft, first in checks
@@ -28,31 +57,4 @@ def verify(checks: Sequence[Check], logits: mx.array) -> list[list[int]]:
         draws = draw.draw(take_rows(logits, order), [positions[index] for index in order])
         mx.async_eval(draws.arrays)
         ready = dict(zip(order, draws.read(), strict=True))
-
-    def drawn_at(row: DecodingRequest, index: int) -> draw.Drawn:
-        if index in ready:
-            return ready[index]
-        # A host sampler may have a memory, so it sees only positions that the reply reaches.
-        return draw.draw(logits[index : index + 1], [draw.SampleRow(row.sampler)]).read()[0]
-
-    return [_follow(*check, drawn_at) for check in checks]
-
-
-def _follow(
-    row: DecodingRequest,
-    draft: Draft,
-    first: int,
-    drawn_at: Callable[[DecodingRequest, int], draw.Drawn],
-) -> list[int]:
-    assert row.drafting is not None
-    state, paths, kept = row.drafting.current, draft.paths(), [0]
-    rows = {path: index for index, path in enumerate(paths)}
-    state.proposed += len(draft.tokens)  # counts come first, as any commit may write the reply
-    while row.commit(drawn := drawn_at(row, first + kept[-1])):
-        if (child := rows.get((*paths[kept[-1]], drawn.token))) is None:
-            break
-        kept.append(child)
-        state.accepted += 1
-    whole = kept[-1] not in (draft.parents or range(len(draft.tokens)))  # it reached a leaf
-    state.acceptance.record(len(kept) - 1, whole, len(row.tokens))
-    return kept
+    return [Verification(check, logits, ready) for check in checks]

@@ -109,9 +109,9 @@ def stress(seed, checkpoint, scratch, requests=16):
     with mlxrt.load(folder, speculation="off", prefix_cache_limit=0, **common) as model:
         expected = [model.generate(prompt, **options) for prompt, options in work]
         session_tokens = drive_session(model, seed, scratch / "session")
-        memory = engine_of(model).memory
-        weights, one = memory.weights, memory.session_bytes(300)
-        step = memory.step_bytes(17, 1, [300], 16)
+        ledger = engine_of(model).ledger
+        weights, one = ledger.weights, ledger.sequence_bytes(300)
+        step = ledger.step_bytes(17, 1, [300], 16)
 
     count, drafted = rng.choice([1, 1, 2]), rng.random() < 0.3
     draft_room = drafted * rng.choice([0, 16 * (step + one)])
@@ -158,7 +158,7 @@ def stress(seed, checkpoint, scratch, requests=16):
             assert (stats.running, stats.waiting, stats.sessions, stats.kv_bytes) == (0, 0, 0, 0)
         writing = budget.used - idle - sum(stats.prefix_bytes for stats in figures)
         assert not writing or options["cache_dir"]
-        assert not any(engine_of(model).memory.scratch for model in models)
+        assert not any(engine_of(model).ledger.scratch for model in models)
     assert budget.used == 0
 
 

@@ -1,6 +1,7 @@
 """Helpers for the engine's tests. The references are stock mlx-lm, with no cache where possible."""
 
 import functools
+import sys
 import threading
 from contextlib import contextmanager
 
@@ -71,3 +72,21 @@ def around_passes(model, monkeypatch, wrapper):
     """Call `wrapper(run, segments, tokens, taps)` in place of each forward pass."""
     packed = engine_of(model).packed
     monkeypatch.setattr(packed, "run", functools.partial(wrapper, packed.run))
+
+
+def lines_run(work):
+    """A count of executed lines stands in for time, and does not depend on the machine."""
+    count = 0
+
+    def trace(*_):
+        nonlocal count
+        count += 1
+        return trace
+
+    previous = sys.gettrace()
+    sys.settrace(trace)
+    try:
+        work()
+    finally:
+        sys.settrace(previous)
+    return count

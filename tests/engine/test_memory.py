@@ -25,9 +25,9 @@ def tight(load):
 
     def load_tight(folder, count, length, **options):
         with load(folder) as roomy:
-            memory = engine_of(roomy).memory
-            limit = memory.weights + count * memory.session_bytes(length)
-            limit += memory.step_bytes(16 + count, count, [length] * count)
+            ledger = engine_of(roomy).ledger
+            limit = ledger.weights + count * ledger.sequence_bytes(length)
+            limit += ledger.step_bytes(16 + count, count, [length] * count)
         return load(folder, memory_limit=limit, **options)
 
     return load_tight
@@ -131,8 +131,8 @@ def test_weights_that_do_not_fit_are_refused_before_loading(load, model, checkpo
 
 
 def test_models_on_one_budget_take_turns(load, model, checkpoint):
-    memory = engine_of(model).memory
-    limit = 2 * memory.weights + memory.session_bytes(640) + memory.step_bytes(17, 1, [640])
+    ledger = engine_of(model).ledger
+    limit = 2 * ledger.weights + ledger.sequence_bytes(640) + ledger.step_bytes(17, 1, [640])
     budget, folders = mlxrt.MemoryBudget(limit), [checkpoint(), checkpoint(seed=1)]
     models = [load(folder, memory_limit=budget) for folder in folders]
     streams = [[each.stream(ids(n, 450), **greedy(9)) for n in range(3)] for each in models]

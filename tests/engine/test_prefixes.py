@@ -198,3 +198,15 @@ def test_a_prefix_that_was_trimmed_from_the_folder_is_written_again(load, checkp
         settled(model)
     model.close()
     assert run_once(load, checkpoint(), cache_dir=tmp_path).usage.cached_tokens == 89
+
+
+@every_kind
+def test_rewritten_replies_leave_one_copy_of_the_conversation(load, checkpoint, architecture):
+    model, history = load(checkpoint(architecture)), []
+    for turn in range(12):
+        history.append({"role": "user", "content": f"what is day {turn}"})
+        reply = model.generate(history, **greedy(20))
+        history.append({"role": "assistant", "content": "an answer without its thinking"})
+    assert settled(model).prefix_bytes
+    [kept] = engine_of(model).ledger.prefix_cache.idle
+    assert len(kept.tokens) == reply.usage.prompt_tokens + 19

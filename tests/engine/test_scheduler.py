@@ -1,197 +1,202 @@
-import sys
-from dataclasses import dataclass
+"""Scheduling, preemption and eviction with no model: a plan is carried out by counting."""
 
-import numpy as np
+import mlx.core as mx
+import pytest
 
 from mlxrt.api.options import PRIORITIES
-from mlxrt.api.stats import StepRecord
-from mlxrt.engine.chunk_size import MAX_CHUNK, MIN_CHUNK, Pacing
-from mlxrt.engine.queue import MAX_ROWS, Follow, Scheduler
-from mlxrt.kv.prefix import PrefixIndex
-from tests.engine.support import greedy, held_engine, ids, steps_since
-
-IDLE, PACED = 512, 64
-INTERACTIVE, DEFAULT, BATCH = range(len(PRIORITIES))
-
-
-@dataclass(eq=False)
-class Job:
-    length: int
-    priority: int = DEFAULT
-    paced: bool = True
-    fed: int = 0
-
-    @property
-    def unread(self):
-        return self.length - self.fed
-
-    def chunk(self, limit):
-        return min(limit, self.unread)
+from mlxrt.api.stats import Totals
+from mlxrt.engine.chunk_size import ChunkSizer
+from mlxrt.engine.footprint import Footprint, step_bytes
+from mlxrt.engine.job import Job
+from mlxrt.engine.scheduler import Scheduler
+from mlxrt.engine.session_calls import SessionJob
+from mlxrt.errors import OutOfMemory
+from mlxrt.kv.layout import KVLayout, Leaf, Part
+from mlxrt.kv.store import Store
+from mlxrt.memory.budget import MemoryBudget
+from mlxrt.memory.ledger import RECENT_PREFIXES, Ledger
+from mlxrt.memory.reuse import PrefixReuse
+from mlxrt.memory.sequence import SequenceState
+from tests.engine.support import ids, lines_run
 
 
-def scheduled(*jobs):
-    scheduler = Scheduler()
-    for job in jobs:
-        scheduler.add(job, job.unread)
-    return scheduler
+class Costs:
+    vocab_size = 1
+
+    def __init__(self, per_token):
+        self.store = Store(KVLayout([Leaf((Part(1, 8, mx.float32),) * 2)]), shares=False)
+        self.scratch_bytes = lambda tokens, logit_rows, lengths: per_token * tokens
 
 
-def step(scheduler, start=lambda job: True, retire=False):
-    scheduler.admit(IDLE, start)
-    chunks = scheduler.chunks(IDLE, PACED)
-    for job, count in chunks:
-        job.fed += count
-        if retire and not job.unread:
-            scheduler.remove(job)
-    return chunks
+class Counted(Job):
+    ended, outcome, cached, tokens_left = False, None, None, 0
+
+    def finish(self, reason):
+        self.ended, self.outcome = True, reason
+
+    fail = finish
+
+    def on_start(self):
+        self.cached = self.num_computed if self.cached is None else self.cached
+
+    def on_token(self, drawn):
+        self.tokens.append(drawn)
+        self.generated += 1
+        self.tokens_left -= 1
 
 
-def test_chunks_are_large_until_a_stream_is_waiting():
-    long = Job(4000)
-    scheduler = scheduled(long)
-    assert step(scheduler) == [(long, IDLE)]
-    short = Job(10)
-    scheduler.add(short, 10)
-    assert step(scheduler) == [(short, 10), (long, PACED - 10)]
-    assert step(scheduler) == [(long, PACED)]
-    short.paced = False
-    assert step(scheduler) == [(long, IDLE)]
+class Rig:
+    """A scheduler whose budget holds sequences of the given lengths, and their smallest step."""
+
+    def __init__(self, *lengths, scratch_per_token=1):
+        self.budget, self.totals = MemoryBudget(1), Totals()
+        self.ledger = ledger = Ledger(self.budget, Costs(scratch_per_token), 0)
+        self.budget.limit = sum(map(ledger.sequence_bytes, lengths))
+        self.budget.limit += step_bytes(ledger, [Footprint()] * len(lengths), lengths)
+        self.scheduler = Scheduler(ledger, PrefixReuse(ledger), ChunkSizer(256), self.totals)
+
+    def add(self, prompt, count=1, priority="default"):
+        job = Counted(SequenceState(list(prompt), self.ledger.store.new()))
+        job.tokens_left, job.priority = count, PRIORITIES.index(priority)
+        self.scheduler.add(job)
+        return job
+
+    def step(self):
+        plan = self.scheduler.schedule()
+        assert self.budget.used <= self.budget.limit
+        for job in [*plan.decoding, *plan.drawing]:
+            if not job.drawn:
+                job.on_token(7)
+        fed = dict.fromkeys(plan.decoding, 1) | dict(plan.chunks)
+        self.ledger.store.prepare({job.cache: n for job, n in fed.items()}, [])
+        for job, count in fed.items():
+            job.cache.length += count
+        for job in self.scheduler.running:
+            if not job.tokens_left and (job.generated or not job.prefill_left):
+                job.finish("length")
+        self.scheduler.retire(self.scheduler.ended())
+        return plan
+
+    def drain(self):
+        plans = []
+        while len(self.scheduler):
+            plans.append(self.step())
+            assert len(plans) < 5000
+        return plans
 
 
-def test_priority_comes_before_arrival():
-    jobs = [Job(IDLE, priority) for priority in (BATCH, DEFAULT, INTERACTIVE)]
-    scheduler = scheduled(*jobs)
-    assert [step(scheduler, retire=True)[0][0] for _ in jobs] == jobs[::-1]
+def test_a_plan_has_every_decoding_row_and_then_chunks():
+    rig = Rig(1024, 1024, 1024)
+    going, ending = rig.add(ids(1, 9), 5), rig.add(ids(2, 9), 1)
+    assert rig.step().chunks == [(going, 9), (ending, 9)]
+    long = rig.add(ids(3, 600))
+    plan = rig.step()
+    assert (plan.decoding, plan.drawing, plan.chunks) == ([going], [ending], [(long, 256)])
 
 
-def test_an_endless_run_of_short_urgent_prompts_starves_nobody():
-    waiting = [Job(4000), Job(4000, BATCH)]
-    scheduler = scheduled(*waiting)
-    for _ in range(400):
-        for _ in range(4):
-            scheduler.add(Job(IDLE // 4, INTERACTIVE, paced=False), IDLE // 4)
-        step(scheduler, retire=True)
-    assert [job.unread for job in waiting] == [0, 0]
+def test_jobs_that_do_not_fit_wait_their_turn():
+    rig = Rig(256, 256)
+    jobs = [rig.add(ids(seed, 200), 40) for seed in range(5)]
+    assert max(len(plan.decoding) for plan in rig.drain()) == 2
+    assert ([job.generated for job in jobs], rig.totals.preemptions) == ([40] * 5, 0)
 
 
-def test_a_job_without_memory_is_not_overtaken_but_running_ones_go_on():
-    running, blocked, later = Job(900, BATCH), Job(100), Job(200)
-    scheduler = scheduled(running)
-    step(scheduler)
-    scheduler.add(blocked, 100)
-    scheduler.add(later, 200)
-    assert step(scheduler, start=lambda job: job is not blocked) == [(running, 900 - IDLE)]
-    assert scheduler.running == [running]
+def test_growth_preempts_the_lowest_priority_which_then_resumes():
+    rig = Rig(256, 256)
+    batch, urgent = rig.add(ids(1, 9), 300, "batch"), rig.add(ids(2, 9), 300, "interactive")
+    while not urgent.ended:
+        rig.step()
+    assert (rig.totals.preemptions, batch.ended) == (1, False)
+    rig.drain()
+    assert (batch.generated, urgent.generated) == (300, 300)
 
 
-def test_a_follower_lends_its_urgency_and_starts_when_the_prefix_is_ready():
-    leader, rival, follower = Job(2000, BATCH), Job(5000), Job(1100, INTERACTIVE)
-    scheduler = scheduled(leader)
-
-    def start(job):
-        return Follow(leader, 1000) if job is follower and leader.fed < 1000 else True
-
-    step(scheduler)
-    scheduler.add(rival, 5000)
-    scheduler.add(follower, 1100)
-    assert [step(scheduler, start)[0][0] for _ in range(2)] == [leader, follower]
+def test_an_urgent_newcomer_preempts_but_an_equal_one_waits():
+    rig = Rig(512)
+    running = rig.add(ids(1, 400), 50)
+    rig.step()
+    rig.add(ids(2, 400))
+    assert [job for job, _ in rig.step().chunks] == [running]
+    urgent = rig.add(ids(3, 400), priority="interactive")
+    assert (rig.step().chunks[0].job, rig.totals.preemptions) == (urgent, 1)
 
 
-def test_the_victim_is_the_newest_of_the_lowest_priority():
-    jobs = [Job(1, priority) for priority in (BATCH, BATCH, INTERACTIVE, DEFAULT)]
-    scheduler = scheduled(*jobs)
-    step(scheduler)
-    assert scheduler.victim() is scheduler.victim(below=DEFAULT) is jobs[1]
-    assert scheduler.victim(below=BATCH) is None
+def test_what_can_never_fit_ends_and_holds_up_nobody():
+    rig = Rig(256)
+    endless, huge = rig.add(ids(1, 9), 999), rig.add(ids(2, 300))
+    later = rig.add(ids(3, 9), 1, "batch")
+    rig.drain()
+    assert (endless.outcome, len(endless.tokens), later.generated) == ("length", 256, 1)
+    assert isinstance(huge.outcome, OutOfMemory)
 
 
-def test_a_full_batch_still_admits_a_more_urgent_job():
-    scheduler = scheduled(*(Job(1, BATCH) for _ in range(MAX_ROWS + 5)))
-    step(scheduler)
-    scheduler.add(chat := Job(1, INTERACTIVE), 1)
-    assert step(scheduler) == [(chat, 1)]
-    assert len(scheduler.running) == MAX_ROWS + 1
+def test_the_least_recently_used_prefix_is_evicted_but_never_the_one_matched():
+    rig = Rig(128, 128)
+
+    def cached(first):
+        job = rig.add([first, *ids(first, 99)])
+        rig.drain()
+        return job.cached
+
+    assert [cached(first) for first in (5, 6, 5, 7, 5, 6)] == [0, 0, 99, 0, 99, 0]
 
 
-def test_chunks_follow_measured_step_times():
-    def sizes(decode_seconds, token_seconds):
-        pacing = Pacing()
-        pacing.observe(StepRecord(0, 1, 0, 0, decode_seconds))
-        pacing.observe(StepRecord(1, 0, 100, 0, 100 * token_seconds))
-        return pacing.idle_chunk, pacing.paced_chunk
-
-    assert sizes(2**-5, 2**-8) == (256, 64)
-    assert sizes(2**-5, 2**-7) == (128, 32)
-    assert sizes(0.001, 1e-6)[0] == MAX_CHUNK
-    assert sizes(0.1, 10) == (MIN_CHUNK, MIN_CHUNK)
-
-
-def lines_run(work):
-    """A count of executed lines stands in for time, and does not depend on the machine."""
-    count = 0
-
-    def trace(*_):
-        nonlocal count
-        count += 1
-        return trace
-
-    previous = sys.gettrace()
-    sys.settrace(trace)
-    try:
-        work()
-    finally:
-        sys.settrace(previous)
-    return count
+@pytest.mark.parametrize("length", [500, 29_000])
+def test_conversations_that_fit_together_never_evict_each_other(length):
+    rig = Rig(length + 200, length + 200, scratch_per_token=length // 4)
+    chats = [[first, *ids(first, length)] for first in (1, 2)]
+    for turn in range(4):
+        for chat in chats:
+            job = rig.add(chat + ids(turn, 30), 2)
+            rig.drain()
+            assert job.cached == (len(chat) if turn else 0)
+            chat[:] = job.tokens
 
 
-def test_scheduling_grows_linearly_with_requests():
-    def drain(count):
-        scheduler = scheduled(*(Job(50 + index * 37 % 400, index % 3) for index in range(count)))
-        while len(scheduler):
-            step(scheduler, retire=True)
+def test_a_chunk_shrinks_for_recent_prefixes_but_not_for_stale_ones():
+    def first_chunk(prefixes):
+        rig = Rig(*[128] * prefixes, 1024, scratch_per_token=64)
+        for first in range(prefixes):
+            rig.add([first, *ids(first, 99)])
+            rig.drain()
+        rig.add([99, *ids(0, 999)])
+        return rig.step().chunks[0].length, len(rig.ledger.prefix_cache.idle)
 
-    assert lines_run(lambda: drain(1000)) <= 11 * lines_run(lambda: drain(100))
-
-
-def test_look_up_grows_no_faster_than_requests_or_tokens():
-    def fill(count, length):
-        index, shared = PrefixIndex(), np.arange(length)
-        for item in range(count):
-            keys = np.concatenate([shared, ids(item, 20)])
-            assert next(index.matches(keys), (length, 0))[0] >= length
-            index.insert(keys, item)
-
-    small = lines_run(lambda: fill(100, 10_000))
-    assert lines_run(lambda: fill(1000, 10_000)) <= 12 * small
-    assert lines_run(lambda: fill(100, 100_000)) <= 2 * small
+    assert first_chunk(RECENT_PREFIXES) == (16, RECENT_PREFIXES)
+    assert first_chunk(RECENT_PREFIXES + 5) == (256, RECENT_PREFIXES + 3)
 
 
-def test_the_index_agrees_with_a_plain_search():
-    rng, index, stored = np.random.default_rng(0), PrefixIndex(), {}
-    for _ in range(600):
-        keys, item = rng.integers(0, 3, rng.integers(1, 9)), int(rng.integers(30))
-        if rng.random() < 0.4:
-            index.remove(item)
-            stored.pop(item, None)
-        else:
-            index.insert(keys, item)
-            stored[item] = keys
-        query = rng.integers(0, 3, 8)
-        shared = {i: int(np.cumprod(k == query[: len(k)]).sum()) for i, k in stored.items()}
-        found = list(index.matches(query))
-        assert sorted(found) == sorted((n, i) for i, n in shared.items() if n)
-        assert [n for n, _ in found] == sorted((n for n, _ in found), reverse=True)
+def test_a_session_shares_the_plan_and_is_refused_rather_than_queued():
+    rig = Rig(512, 128)
+    request = rig.add(ids(1, 9), 9)
+    rig.step()
+    session, large = (
+        SessionJob(SequenceState(ids(2, n), rig.ledger.store.new())) for n in (400, 600)
+    )
+    with pytest.raises(OutOfMemory, match="session of 600 tokens"):
+        rig.scheduler.add_running([large])
+    rig.scheduler.add_running([session])
+    plan = rig.step()
+    assert (plan.decoding, plan.chunks[0].job) == ([request], session)
 
 
-def test_a_stream_keeps_moving_and_a_short_prompt_passes_a_long_one(model):
-    stream = model.stream("hello", **greedy(3000))
-    next(stream)
-    with held_engine():
-        before = model.stats()
-        long, short = (model.stream(ids(n, n), **greedy(1)) for n in (4000, 10))
-    long.result()
-    stream.close()
-    steps = [step for step in steps_since(model, before) if step.prefill_tokens]
-    assert short.result().timing.total < long.result().timing.total
-    assert len(steps) >= 8
-    assert all(step.decode_rows for step in steps)
+def test_a_blocked_prompt_is_not_matched_again_at_every_step(monkeypatch):
+    rig = Rig(512)
+    rig.add(ids(1, 200), 40)
+    rig.step()
+    rig.add(ids(2, 400))
+    rig.step()
+    monkeypatch.setattr(rig.ledger.prefix_cache, "match", None)
+    assert all(rig.step().decoding for _ in range(20))
+
+
+def test_a_step_costs_the_same_however_many_wait_or_are_cached():
+    def cost(count):
+        rig = Rig(*[128] * (count + 8))
+        for seed in range(2 * count):
+            rig.add([1, 2, 3, *ids(seed, 60)], 2)
+        while len(rig.scheduler) > count:
+            rig.step()
+        return lines_run(lambda: [rig.step() for _ in range(10)])
+
+    assert cost(600) <= 1.2 * cost(100)

@@ -1,5 +1,7 @@
 import gc
 import random
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import mlx.core as mx
 import numpy as np
@@ -271,3 +273,36 @@ def test_an_array_for_a_token_is_refused_and_costs_nobody_their_kv(model):
     with pytest.raises(mlxrt.PendingTokenMismatch):
         model.decode([DecodeInput(session, np.array([5, 6]))])
     assert model.stats().faults == 0
+
+
+def test_a_long_prefill_is_chunked_and_streams_move_meanwhile(load, checkpoint):
+    model = load(checkpoint(), prefill_chunk=32)
+    with model.stream([5, 6], max_tokens=3000, ignore_eos=True) as stream:
+        next(stream)
+        before = model.stats()
+        [session] = prefilled(model, ids(1, 400))
+    chunks = [step for step in steps_since(model, before) if step.prefill_tokens]
+    assert [step.prefill_tokens for step in chunks] == [32] * 12 + [16]
+    assert all(step.decode_rows for step in chunks)
+    assert np.allclose(session.pending.logits, stock_logits(checkpoint(), ids(1, 400)), atol=1e-3)
+
+
+def test_calls_from_several_threads_have_a_session_in_turn(load, checkpoint):
+    model = load(checkpoint(), prefill_chunk=4)
+    session = model.session()
+    with ThreadPoolExecutor(4) as threads:
+        list(threads.map(lambda token: model.prefill({session: [token] * 20}), range(5, 9)))
+    assert sorted(session.tokens[::20]) == [5, 6, 7, 8]
+    assert np.allclose(
+        session.pending.logits, stock_logits(checkpoint(), session.tokens), atol=1e-3
+    )
+
+
+def test_closing_the_model_answers_a_call_that_is_under_way(load, checkpoint, monkeypatch):
+    model, began = load(checkpoint(), prefill_chunk=1), threading.Event()
+    around_passes(model, monkeypatch, lambda run, *rest: began.set() or run(*rest))
+    with ThreadPoolExecutor(1) as threads:
+        call = threads.submit(prefilled, model, ids(1, 4000))
+        began.wait(60)
+        model.close()
+        assert isinstance(call.exception(60), mlxrt.ModelClosed)

@@ -10,6 +10,7 @@ from mlxrt.sampling.draw import Drawn
 from mlxrt.sampling.sampler import Sampler
 from mlxrt.sampling.settings import Sampling
 from mlxrt.speculation.speculator import Speculator
+from mlxrt.speculation.verify import verify
 
 GREEDY = Sampling(temperature=0)
 STEP = 1000.0  # seconds, so that real time spent drafting counts for nothing
@@ -78,7 +79,9 @@ def run(owner, rows, cost, vocab_size=512):
             targets += [row.script[len(row.tokens) + len(path)] for path in draft.paths()]
             result.drafts.append((step, len(draft.tokens)))
         if checks:
-            owner.verify(checks, (mx.array(targets)[:, None] == mx.arange(vocab_size)) * 1.0)
+            logits = (mx.array(targets)[:, None] == mx.arange(vocab_size)) * 1.0
+            for row, verification in zip(drafts, verify(checks, logits), strict=True):
+                all(map(row.commit, verification))
         for row in rows:
             if row not in drafts:
                 if not row.drawn:

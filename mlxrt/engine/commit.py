@@ -1,0 +1,88 @@
+"""Applies a step's result to its jobs. This is the one place where tokens are committed."""
+
+from mlxrt.api.stats import Totals
+from mlxrt.engine.job import Job
+from mlxrt.engine.plan import Plan
+from mlxrt.engine.request import Request
+from mlxrt.engine.runner import Runner, StepResult
+from mlxrt.errors import GenerationError
+from mlxrt.memory.ledger import Ledger
+from mlxrt.sampling.draw import Drawn
+from mlxrt.speculation.speculator import Speculator
+from mlxrt.speculation.verify import verify
+
+
+class Committer:
+    def __init__(
+        self, runner: Runner, ledger: Ledger, speculator: Speculator, totals: Totals
+    ) -> None:
+        self._runner = runner
+        self._ledger = ledger
+        self._speculator = speculator
+        self._totals = totals
+
+    def commit(self, plan: Plan, result: StepResult) -> None:
+        for job, drawn in result.drawn.items():
+            commit_token(job, drawn)
+        last_kept = self._commit_drafts(plan, result) if plan.drafts else {}
+        if result.taps:
+            self._hand_over_taps(result, last_kept)
+        if not plan.overlaps:
+            self._runner.wait_for_pass()
+        for job, _ in plan.chunks:
+            self._commit_chunk(job, result)
+        if plan.alone and not plan.chunks:
+            plan.alone.retry_alone = False
+
+    def _commit_drafts(self, plan: Plan, result: StepResult) -> dict[Job, int]:
+        """Commit what each draft got right. Returns the last row kept of each segment."""
+        assert result.logits is not None
+        checks = [(job, draft, result.rows[job].start) for job, draft in plan.drafts.items()]
+        last_kept = {}
+        for (job, draft, _), verification in zip(
+            checks, verify(checks, result.logits), strict=True
+        ):
+            for drawn in verification:
+                commit_token(job, drawn)
+                if job.ended:
+                    break
+            self._ledger.store.accept(job.cache, verification.kept)
+            self._totals.proposed += len(draft.tokens)
+            self._totals.accepted += len(verification.kept) - 1
+            last_kept[job] = verification.kept[-1]
+        return last_kept
+
+    def _hand_over_taps(self, result: StepResult, last_kept: dict[Job, int]) -> None:
+        for job, rows in result.rows.items():
+            if job.drafting and rows:
+                row = rows[last_kept.get(job, -1)]
+                self._speculator.tap(job, {layer: tap[row] for layer, tap in result.taps.items()})
+
+    def _commit_chunk(self, job: Job, result: StepResult) -> None:
+        if isinstance(job, Request) and job.scoring:
+            assert result.logits is not None
+            job.score_prompt(result.logits, result.rows[job])
+        if job.snapshot_due:
+            self._ledger.snapshot(job.sequence)
+        if not job.sequence.backlog and not job.tokens_left:
+            job.finish("length")
+
+
+def commit_token(job: Job, drawn: Drawn) -> None:
+    """Add a token to the job's sequence and its sampler, and pass it on."""
+    if drawn.error:
+        job.fail(drawn.error)
+        return
+    job.tokens.append(drawn.token)
+    if drawn.token in job.end_tokens:
+        job.finish("stop")
+        return
+    try:
+        job.sampler.commit(drawn.token)
+    except GenerationError as error:
+        job.fail(error)
+        return
+    job.generated += 1
+    job.on_token(drawn)
+    if not job.tokens_left:
+        job.finish("length")

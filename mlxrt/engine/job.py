@@ -1,0 +1,106 @@
+"""What the loop works on: one sequence, for a request or for a caller's call on a session."""
+
+from abc import ABC, abstractmethod
+
+from mlxrt.api.options import PRIORITIES
+from mlxrt.api.reply import FinishReason
+from mlxrt.engine.footprint import Footprint
+from mlxrt.errors import MlxrtError
+from mlxrt.kv.store import Cache
+from mlxrt.memory.ledger import MARGIN
+from mlxrt.memory.sequence import SequenceState
+from mlxrt.sampling.draw import Drawn
+from mlxrt.sampling.sampler import Sampler
+from mlxrt.speculation.drafting import Drafting
+
+
+class Job(ABC):
+    """Its backlog is prefilled, and then it decodes until it has no `tokens_left`, or ends."""
+
+    sampler: Sampler  # from when it first starts
+    priority = PRIORITIES.index("default")  # lower is more urgent
+    streaming = False  # somebody waits for each of its tokens
+    keeps_sequence = False  # it outlives the job: it is not preempted, and its last token is fed
+    end_tokens: frozenset[int] = frozenset()
+    drafting: Drafting | None = None
+
+    def __init__(self, sequence: SequenceState, *, scored: bool = False) -> None:
+        self.sequence = sequence
+        inserts = [each for each in sequence.inserts if each.end > sequence.cache.length]
+        self.footprint = Footprint.of(inserts, scored)
+        self.generated = 0
+        self.failed = False
+        self.retry_alone = False  # it was in a step that failed, and has not run alone since
+
+    @property
+    @abstractmethod
+    def ended(self) -> bool: ...
+
+    @property
+    @abstractmethod
+    def tokens_left(self) -> int: ...
+
+    @abstractmethod
+    def finish(self, reason: FinishReason) -> None:
+        """End it, unless it has ended."""
+
+    @abstractmethod
+    def fail(self, error: MlxrtError) -> None:
+        """Set `failed`, and end it with `error` unless it has ended."""
+
+    @abstractmethod
+    def on_start(self) -> None:
+        """It has its memory, and any cached prefix. Called again after a preemption."""
+
+    @abstractmethod
+    def on_token(self, drawn: Drawn) -> None:
+        """A token has been committed."""
+
+    @property
+    def tokens(self) -> list[int]:
+        return self.sequence.tokens
+
+    @property
+    def cache(self) -> Cache:
+        return self.sequence.cache
+
+    @property
+    def num_computed(self) -> int:
+        """How many of its tokens are in its cache."""
+        return self.cache.length
+
+    @property
+    def drawn(self) -> bool:
+        """Whether the last token that it generated is all that is left to feed."""
+        return self.sequence.backlog == 1 and self.generated > 0
+
+    @property
+    def prefill_left(self) -> int:
+        return 0 if self.drawn else self.sequence.backlog
+
+    @property
+    def room(self) -> int:
+        """The longest draft that both the reply and its memory have room for."""
+        return min(self.tokens_left - 1, self.sequence.reserved_tokens - len(self.tokens))
+
+    @property
+    def margin(self) -> int:
+        """How many tokens to reserve beyond its length."""
+        return MARGIN if self.keeps_sequence else max(min(MARGIN, self.tokens_left), 1)
+
+    @property
+    def cacheable(self) -> int:
+        """How much may come from the prefix cache, which has KV but no logits."""
+        return len(self.tokens) - 1
+
+    @property
+    def scoring(self) -> bool:
+        """Whether its next chunk needs logits for every token."""
+        return False
+
+    @property
+    def snapshot_due(self) -> bool:
+        return self.num_computed in self.sequence.snapshot_at
+
+    def chunk(self, limit: int) -> int:
+        return self.sequence.chunk(limit)
