@@ -6,8 +6,8 @@ from mlxrt.forward.hooks import Plan
 from mlxrt.forward.structure import ModelStructure
 from mlxrt.kv.layout import KVLayout
 
-# From this head size on, Metal may prefill without its fused attention.
-_UNFUSED_WIDTH = 192
+# With other head sizes, Metal may prefill without its fused attention.
+_FUSED_WIDTHS = frozenset({64, 72, 80, 96, 128})
 # MLX runs this far ahead of a recurrence, so this many of its steps can be alive together.
 _LIVE_STATES = 32
 # Mamba-2 relates each token to every other in a block of this many, in about 16 float32 arrays.
@@ -31,7 +31,8 @@ class Scratch:
         fused = (
             mx.default_device() == mx.gpu
             and plan.tier in ("routed", "hybrid")
-            and max(widths, default=0) < _UNFUSED_WIDTH
+            and len(set(widths)) == 1
+            and widths[0] in _FUSED_WIDTHS
         )
         # Fused attention builds only masks; otherwise there are scores, masked scores and weights.
         self._per_score = 4 if fused else 4 + 4 * structure.heads * size
