@@ -25,6 +25,7 @@ _RANGES = {
     "presence_penalty": (-1e3, 1e3),
 }
 _SHAPING = ("temperature", "top_k", "top_p", "min_p", "typical_p", "xtc_probability")
+_UNSHAPED = {"temperature": 1, "top_p": 1, "typical_p": 1}  # the others do nothing at 0
 
 
 @dataclass(frozen=True)
@@ -59,6 +60,17 @@ class Sampling:
         if config.get("do_sample") is False:
             given["temperature"] = 0.0
         return cls(**given)
+
+    @classmethod
+    def for_chat(cls, config: Mapping[str, Any]) -> "Sampling":
+        """The defaults for a person's chat: the checkpoint's, or sound ones if it shapes nothing.
+
+        Left alone, such a checkpoint is sampled from its whole tail, and often talks nonsense.
+        """
+        own = cls.from_generation_config(config)
+        if any(getattr(own, name) not in (None, _UNSHAPED.get(name, 0)) for name in _SHAPING):
+            return own
+        return replace(own, temperature=0.6, top_p=0.9, min_p=0.05)
 
     def over(self, defaults: "Sampling") -> "Sampling":
         """These settings, with `defaults` filling the gaps."""

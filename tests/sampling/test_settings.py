@@ -53,6 +53,16 @@ def test_checkpoint_defaults():
     assert not Sampling(temperature=0.7).over(read({"do_sample": False})).greedy
 
 
+def test_a_chat_gets_sound_defaults_only_if_the_checkpoint_shapes_nothing():
+    sound = {"temperature": 0.6, "top_p": 0.9, "min_p": 0.05}
+    assert Sampling.for_chat({}) == Sampling(**sound)
+    assert Sampling.for_chat({"temperature": 1.0, "top_p": 1.0}) == Sampling(**sound)
+    penalised = {"repetition_penalty": 1.1}
+    assert Sampling.for_chat(penalised) == Sampling(**sound, **penalised)
+    for config in ({"top_k": 64}, {"temperature": 0.15}, {"do_sample": False}):
+        assert Sampling.for_chat(config) == Sampling.from_generation_config(config)
+
+
 def test_given_values_win_even_when_zero_and_host_samplers_inherit_no_shaping():
     defaults = Sampling(temperature=0.7, top_k=20, repetition_penalty=1.1)
     assert Sampling(top_k=0).over(defaults) == Sampling(0.7, 0, repetition_penalty=1.1)
