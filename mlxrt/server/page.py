@@ -14,7 +14,7 @@ _TYPES = {
 # A request's name is only ever looked up here, never joined to a path.
 _FILES = {
     path.name: path
-    for path in Path(__file__).with_name("static").iterdir()
+    for path in Path(__file__).with_name("static").rglob("*")
     if path.suffix in _TYPES
 }
 _POLICY = (

@@ -5,6 +5,14 @@ import { byId } from "./dom.js";
 const KEY = "mlxrt.v1.key";
 let asking = null;
 
+// An answer from the server, as opposed to none.
+export class Refusal extends Error {
+  constructor({ message, type, code }) {
+    super(message);
+    Object.assign(this, { type, code });
+  }
+}
+
 // Requests that are refused together share one dialog.
 function askForKey(wasWrong) {
   asking ??= new Promise((resolve) => {
@@ -24,15 +32,17 @@ function askForKey(wasWrong) {
   return asking;
 }
 
-export async function request(path, options = {}) {
+// `patience`, in milliseconds, leaves out the time that the user takes to give a key.
+export async function request(path, options, patience) {
   for (;;) {
     const key = sessionStorage.getItem(KEY);
     const headers = { ...options.headers, ...(key && { Authorization: `Bearer ${key}` }) };
-    const response = await fetch(path, { ...options, headers });
+    const signal = patience ? AbortSignal.timeout(patience) : options.signal;
+    const response = await fetch(path, { ...options, headers, signal });
     if (response.ok) return response;
     if (response.status !== 401) {
       const body = await response.json().catch(() => ({}));
-      throw new Error(body.error?.message ?? `The server answered ${response.status}.`);
+      throw new Refusal(body.error ?? { message: `The server answered ${response.status}.` });
     }
     if (key === sessionStorage.getItem(KEY)) await askForKey(Boolean(key));
   }
@@ -42,7 +52,7 @@ export async function* streamChat(body, signal) {
   const response = await request("v1/chat/completions", {
     method: "POST",
     headers: { "Content-Type": "application/json" },
-    body: JSON.stringify({ ...body, stream: true, stream_options: { include_usage: true } }),
+    body: JSON.stringify({ ...body, stream: true, return_progress: true, stream_options: { include_usage: true } }),
     signal,
   });
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
@@ -54,7 +64,7 @@ export async function* streamChat(body, signal) {
       const data = line.slice("data:".length).trim();
       if (data === "[DONE]") return;
       const event = JSON.parse(data);
-      if (event.error) throw new Error(event.error.message);
+      if (event.error) throw new Refusal(event.error);
       yield event;
     }
   }

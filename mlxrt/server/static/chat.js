@@ -1,149 +1,122 @@
-// The conversation: composing, sending and stopping.
+// The list of conversations, and the one that is open, which the address names after its `#`.
 
-import { request, streamChat } from "./api.js";
-import { byId, element } from "./dom.js";
-import { drawEngine } from "./engine.js";
-import { ReplyView } from "./reply.js";
+import { compose, draft, giveBack, restoreDraft } from "./composer.js";
+import { Conversation } from "./conversation.js";
+import { byId, element, report } from "./dom.js";
+import { choose, poll } from "./models.js";
+import { listChats, readMessages, recall, watchOtherTabs } from "./store.js";
 
-const POLL_MS = 500;
-const input = byId("message");
-let messages = [];
-let images = []; // Data URLs for the next message.
-let models = [];
-let running = null; // The AbortController of the reply in progress.
+const answering = new Map(); // The conversations with a reply in progress, by id.
+const host = { changed, giveBack };
+let current = fresh();
+let listed = "";
 
-const report = (problem) => (byId("problem").textContent = problem);
-const chosenModel = () => models.find(({ name }) => name === byId("model").value);
-const picture = (url) => element("img", { src: url, alt: "Attached image" });
-
-function compose(text, urls) {
-  input.value = text;
-  images = urls;
-  const remover = (url, index) => {
-    const onclick = () => {
-      compose(input.value, images.toSpliced(index, 1));
-      input.focus();
-    };
-    return element("button", { type: "button", ariaLabel: "Remove image", onclick }, picture(url));
-  };
-  byId("attachments").replaceChildren(...urls.map(remover));
-  fitInput();
+function fresh() {
+  const id = crypto.getRandomValues(new BigUint64Array(1))[0].toString(36);
+  return new Conversation(id, [], host);
 }
 
-function fitInput() {
-  input.style.height = "auto";
-  input.style.height = `${input.scrollHeight}px`;
+const inHand = (id) => (id === current.id ? current : answering.get(id));
+const scrollToEnd = () => (byId("scroller").scrollTop = byId("scroller").scrollHeight);
+
+function changed(conversation) {
+  if (conversation.running) answering.set(conversation.id, conversation);
+  else answering.delete(conversation.id);
+  if (conversation === current && current.running) scrollToEnd();
+  draw();
 }
 
-function attach(files) {
-  if (!chosenModel()?.vision) return report("This model cannot see images.");
-  for (const file of files) {
-    const reader = new FileReader();
-    reader.onload = () => compose(input.value, [...images, reader.result]);
-    reader.onerror = () => report(`Could not read ${file.name}.`);
-    reader.readAsDataURL(file);
+function draw() {
+  const { id, messages, running, title } = current;
+  if (document.activeElement.matches("#send, #stop") || (running && document.activeElement === document.body)) {
+    byId("message").focus();
   }
-  input.focus();
-}
-
-function setRunning(controller) {
-  running = controller;
-  if (document.activeElement.matches("#send, #stop")) input.focus();
   byId("send").hidden = Boolean(running);
   byId("stop").hidden = !running;
+  byId("log").classList.toggle("running", Boolean(running));
+  document.title = messages.length ? `${title} · mlxrt` : "mlxrt";
+  history.replaceState(null, "", messages.length ? `#${id}` : location.pathname);
+  drawList();
 }
 
-async function send() {
-  const [text, urls, history] = [input.value, images, messages];
-  if (running || !(text.trim() || urls.length)) return;
-  const parts = urls.map((url) => ({ type: "image_url", image_url: { url } }));
-  const message = { role: "user", content: urls.length ? [...parts, { type: "text", text }] : text };
-  const bubble = element("article", { className: "user" }, ...urls.map(picture), element("p", {}, text));
-  const reply = new ReplyView();
-  report("");
-  compose("", []);
-  byId("log").append(bubble, reply.node);
-  byId("scroller").scrollTop = byId("scroller").scrollHeight;
-  setRunning(new AbortController());
-  try {
-    const body = { model: byId("model").value, messages: [...history, message] };
-    for await (const event of streamChat(body, running.signal)) reply.take(event);
-  } catch (error) {
-    if (!running.signal.aborted) {
-      report(error instanceof TypeError ? "The server cannot be reached." : error.message);
-    }
-    if (!reply.content && !reply.reasoning) {
-      // Nothing came of the turn, so it goes back to be edited and sent again.
-      bubble.remove();
-      reply.node.remove();
-      if (history === messages) compose([text, input.value].join("\n").trim(), [...urls, ...images]);
-      return setRunning(null);
-    }
-  }
-  const thoughts = reply.reasoning && { reasoning_content: reply.reasoning };
-  history.push(message, { role: "assistant", content: reply.content, ...thoughts });
-  reply.finish(running.signal.aborted);
-  setRunning(null);
+async function drawList() {
+  const chats = await listChats();
+  // Rebuilding an unchanged list would take the focus, or a click, from it.
+  const state = JSON.stringify([chats, current.id, [...answering.keys()]]);
+  if (state !== listed) byId("chats").replaceChildren(...chats.map(listItem));
+  listed = state;
 }
 
-function startAfresh() {
-  running?.abort();
-  messages = [];
-  byId("log").replaceChildren();
-  report("");
-  input.focus();
+function listItem({ id, title, updated }) {
+  const date = new Date(updated);
+  const isToday = date.toDateString() === new Date().toDateString();
+  const when = date.toLocaleString([], isToday ? { timeStyle: "short" } : { dateStyle: "medium" });
+  const label = [element("span", {}, title), element("small", {}, answering.has(id) ? "answering" : when)];
+  const link = element("a", { href: `#${id}`, title, ariaCurrent: String(id === current.id) }, ...label);
+  link.onclick = () => void byId("list").togglePopover(false);
+  const onclick = () => confirm(`Delete “${title}”?`) && remove(id);
+  return element("li", {}, link, element("button", { ariaLabel: `Delete ${title}`, onclick }, "×"));
 }
 
-function showModel() {
-  byId("attach").hidden = !chosenModel()?.vision;
-  drawEngine(chosenModel());
+function remove(id) {
+  (inHand(id) ?? new Conversation(id, [], host)).delete();
+  if (id === current.id) show(fresh());
+  else drawList();
 }
 
-async function poll() {
-  try {
-    if (!document.hidden) {
-      ({ models } = await (await request("stats")).json());
-      offerModels();
-      showModel();
-    }
-  } catch {
-    drawEngine(undefined);
-  }
-  setTimeout(poll, POLL_MS);
+function show(conversation) {
+  current = conversation;
+  byId("log").replaceChildren(current.node);
+  draw();
 }
 
-function offerModels() {
-  const select = byId("model");
-  const names = models.map(({ name }) => name);
-  if (names.join("\n") === [...select.options].map(({ value }) => value).join("\n")) return;
-  const chosen = chosenModel() ?? models.find(({ loaded }) => loaded) ?? models[0];
-  select.replaceChildren(...names.map((name) => new Option(name, name, false, name === chosen.name)));
+async function openAddress() {
+  const id = location.hash.slice(1);
+  const conversation = inHand(id) ?? new Conversation(id, await readMessages(id), host);
+  if (id !== location.hash.slice(1)) return; // The reader has moved on.
+  show(conversation.messages.length ? conversation : fresh());
+  if (id && !conversation.messages.length) report("This browser has no chat at that address.");
+  scrollToEnd();
+  byId("message").focus();
 }
+
+watchOtherTabs(async ({ id, takesOver }) => {
+  if (takesOver) answering.get(id)?.abandon();
+  const messages = id === current.id && (await readMessages(id));
+  if (!messages || id !== current.id || (current.running && !takesOver)) return drawList();
+  show(messages.length ? new Conversation(id, messages, host) : fresh());
+});
+
+// The second click of a double click would land on whatever took the button's place, such as Stop.
+function ignoreRepeat(event) {
+  if (event.detail < 2 || !event.target.closest("button")) return;
+  event.preventDefault();
+  event.stopPropagation();
+}
+document.addEventListener("click", ignoreRepeat, { capture: true });
 
 byId("composer").onsubmit = (event) => {
   event.preventDefault();
-  send();
+  const question = draft();
+  if (!current.takes(question)) return;
+  compose("", []);
+  current.ask(question);
 };
-input.onkeydown = (event) => {
-  if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
-  event.preventDefault();
-  send();
+byId("stop").onclick = () => current.running?.abort();
+byId("new").onclick = () => {
+  if (current.messages.length) history.pushState(null, "", location.pathname);
+  report("");
+  show(fresh());
+  byId("message").focus();
 };
-input.oninput = fitInput;
-input.onpaste = (event) => {
-  const files = [...event.clipboardData.files].filter(({ type }) => type.startsWith("image/"));
-  // Office programs copy a picture of the text along with the text itself.
-  if (!files.length || event.clipboardData.types.includes("text/rtf")) return;
-  event.preventDefault();
-  attach(files);
+document.onkeydown = ({ key, defaultPrevented }) => {
+  if (key === "Escape" && !defaultPrevented && !byId("list").matches(":popover-open")) current.running?.abort();
 };
-byId("files").onchange = ({ target }) => {
-  attach([...target.files]);
-  target.value = "";
+window.onhashchange = async () => {
+  report("");
+  await openAddress();
+  if (current.messages.length) choose(current.messages.at(-1).model);
 };
-byId("attach").onclick = () => byId("files").click();
-byId("stop").onclick = () => running?.abort();
-byId("new").onclick = startAfresh;
-byId("model").onchange = showModel;
-document.onkeydown = ({ key }) => void (key === "Escape" && running?.abort());
-poll();
+window.onpagehide = () => answering.forEach((conversation) => conversation.saveReply());
+await Promise.all([restoreDraft(), recall("model").then(choose), openAddress()]);
+poll(() => current.redraw());

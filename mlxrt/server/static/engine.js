@@ -51,9 +51,8 @@ function drawMemory(stats) {
 }
 
 // `model` is an entry of `/stats`, or undefined when the server does not answer.
-export function drawEngine(model) {
+export function drawEngine(model, state) {
   const stats = model?.stats;
-  const state = !model ? "offline" : !stats ? "not loaded" : stats.running ? "running" : "idle";
   byId("state").textContent = byId("state").dataset.state = state;
   byId("rate").textContent = stats ? rate(model.name, stats.completion_tokens) : "–";
   byId("requests").textContent = stats ? `${stats.running} / ${stats.waiting}` : "–";

@@ -1,0 +1,83 @@
+// The served models: which is chosen, and what state it is in, as `/stats` last told.
+
+import { request } from "./api.js";
+import { byId, report } from "./dom.js";
+import { drawEngine } from "./engine.js";
+import { remember } from "./store.js";
+
+const POLL_MS = 500;
+const PATIENCE_MS = 3000;
+const STALL_SECONDS = 60;
+const select = byId("model");
+let models = [];
+let silence = null; // Why the last poll got no answer.
+let wanted = null;
+
+export const modelNamed = (name) => models.find((model) => model.name === name);
+export const chosenModel = () => modelNamed(select.value);
+
+// As few of a name's last parts as tell it from the others.
+export function shortName(name) {
+  const parts = name.split("/");
+  const isShared = (end) => models.some((other) => other.name !== name && `/${other.name}`.endsWith(`/${end}`));
+  return parts.map((_, index) => parts.slice(index).join("/")).findLast((end) => !isShared(end)) ?? name;
+}
+
+export function stateOf(name) {
+  const { stats, loading } = modelNamed(name) ?? {};
+  if (silence) return silence;
+  if (!stats) return loading ? "loading" : "not loaded";
+  if (stats.failure) return "failed";
+  if (stats.seconds_since_progress > STALL_SECONDS) return "stalled";
+  return stats.running ? "running" : "idle";
+}
+
+// Chooses a model if it is served, now or when the list arrives.
+export function choose(name) {
+  wanted = name;
+  if (!modelNamed(name)) return;
+  select.value = name;
+  remember("model", name);
+  draw();
+}
+
+function draw() {
+  const model = chosenModel();
+  const settings = Object.entries(model?.chat_sampling ?? {});
+  byId("sampling").textContent = settings.map((setting) => setting.join("\u00a0")).join(" · ");
+  byId("attach").hidden = !model?.vision;
+  select.title = select.value;
+  drawEngine(silence ? undefined : model, stateOf(select.value));
+}
+
+function offer() {
+  const names = models.map(({ name }) => name);
+  if (names.join("\n") === [...select.options].map(({ value }) => value).join("\n")) return;
+  const chosen = chosenModel() ?? modelNamed(wanted) ?? models.find(({ loaded }) => loaded) ?? models[0];
+  select.replaceChildren(...names.map((name) => new Option(shortName(name), name, false, name === chosen.name)));
+}
+
+async function refresh() {
+  try {
+    ({ models } = await (await request("stats", {}, PATIENCE_MS)).json());
+    if (silence && byId("problem").matches(".passing")) report("");
+    silence = null;
+    offer();
+  } catch (error) {
+    silence = error.name === "TimeoutError" ? "not responding" : "offline";
+  }
+  draw();
+}
+
+// A request that could not connect knows it before the next poll does.
+export function noteOffline() {
+  silence = "offline";
+  draw();
+}
+
+export async function poll(onNews) {
+  if (!document.hidden) await refresh().then(onNews);
+  setTimeout(poll, POLL_MS, onNews);
+}
+
+select.onchange = () => choose(select.value);

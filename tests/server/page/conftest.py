@@ -1,0 +1,85 @@
+"""One tab of headless Chromium for all the page's tests, since each new one costs a second."""
+
+import re
+import shutil
+
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+from tests.server.conftest import KEY
+from tests.server.page.stand_in import StandIn
+
+BROWSERS = ("chromium", "chromium-browser", "google-chrome", "chrome")
+QUIET = ("quic", "gpu", "background-networking", "component-update", "sync")
+WIDE = {"width": 1280, "height": 720}
+
+
+@pytest.fixture(scope="package")
+def tab():
+    if not (path := next(filter(None, map(shutil.which, BROWSERS)), None)):
+        pytest.skip(f"no browser on PATH: looked for {', '.join(BROWSERS)}")
+    with sync_playwright() as playwright:
+        # Playwright turns the sandbox off, which root needs.
+        flags = ["--no-first-run", *(f"--disable-{feature}" for feature in QUIET)]
+        browser = playwright.chromium.launch(executable_path=path, args=flags)
+        expect.set_options(timeout=60_000)
+        context = browser.new_context(permissions=["clipboard-read", "clipboard-write"])
+        yield context.new_page()
+        browser.close()
+
+
+@pytest.fixture
+def visit(tab):
+    """Opens the page with nothing stored.
+
+    The test fails on a script error, a policy violation or an outside request.
+    """
+    faults, origins = [], []
+    listeners = {
+        "pageerror": lambda event: faults.append(event),
+        "console": lambda log: "Policy" in log.text and faults.append(log.text),
+        "request": lambda sent: sent.url.startswith(origins[-1] + "/") or faults.append(sent.url),
+    }
+
+    def go(origin, key=None, script=None):
+        origins.append(origin)
+        tab.goto(origin + "/static/icon.svg")
+        tab.evaluate("key => sessionStorage.setItem('mlxrt.v1.key', key ?? '')", key)
+        tab.evaluate("new Promise(done => indexedDB.deleteDatabase('mlxrt').onsuccess = done)")
+        if script:
+            tab.evaluate(*script)
+        for event, listener in listeners.items():
+            tab.on(event, listener)
+        tab.set_viewport_size(WIDE)
+        tab.goto(origin)
+        return tab
+
+    yield go
+    for event, listener in listeners.items():
+        tab.remove_listener(event, listener)
+    tab.unroute_all()
+    assert not faults
+
+
+@pytest.fixture
+def page(visit, several):
+    """The page of a real server."""
+    page = visit(several.url, KEY)
+    expect(page.locator("#state")).to_have_text(re.compile("idle|running|not loaded"))
+    page.get_by_label("Model").select_option(index=0)
+    page.locator("#message").focus()
+    return page
+
+
+@pytest.fixture
+def stand_in(several):
+    with StandIn(several) as server:
+        yield server
+
+
+@pytest.fixture
+def staged(visit, stand_in):
+    """The page of a server that does what the test says."""
+    page = visit(stand_in.url)
+    expect(page.locator("#state")).to_have_text("idle")
+    return page
