@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, Protocol
 from mlxrt.api.options import Options
 from mlxrt.api.stats import Stats
 from mlxrt.api.stream import Stream
+from mlxrt.errors import EngineFailure
 from mlxrt.sampling.settings import Sampling
 
 Message = dict[str, Any]
@@ -46,6 +47,18 @@ class Turn(NamedTuple):
 class SavedChat(NamedTuple):
     messages: list[Message]  # with images as bytes
     cache_keys: list[int] | None  # of the KV that goes with them
+
+
+class BackendLost(EngineFailure):
+    """The process that held the model is gone. `worker` tells one such loss from another."""
+
+    def __init__(self, reason: str, worker: int) -> None:
+        super().__init__(reason)
+        self.worker = worker
+
+    def again(self) -> "BackendLost":
+        """A copy for one more caller: a shared error would collect all their tracebacks."""
+        return BackendLost(str(self), self.worker)
 
 
 class Backend(Protocol):

@@ -8,6 +8,8 @@ from typing import Any, NamedTuple, Protocol
 from mlxrt.api.backend import Backend
 from mlxrt.api.stats import Stats
 
+STALL_SECONDS = 120.0  # with work to do and no progress, an engine counts as hung
+
 
 @dataclass(frozen=True)
 class Listing:
@@ -33,10 +35,14 @@ class LoaderStatus:
     models: dict[str, Stats] = field(default_factory=dict)  # the loaded ones, by name
     active_bytes: int = 0
     free_pool_bytes: int = 0
+    seconds_since_progress: float = 0.0  # 0 with no work to do
+    failure: str | None = None  # why nothing can be served
 
 
 class Loader(Protocol):
     """Models under one memory budget. As with a `Backend`, only plain data goes in and out."""
+
+    recovers: bool  # from a failure, by losing its backends
 
     def locate(self, name: str) -> Listing:
         """Find a folder or a hub id, and download it if need be."""
@@ -49,4 +55,10 @@ class Loader(Protocol):
     def load(self, listing: Listing, options: Mapping[str, Any]) -> Backend:
         """`options` are those of `mlxrt.load`."""
 
-    def status(self) -> LoaderStatus: ...
+    def has_lost(self, backend: Backend) -> bool:
+        """Whether it went with its process, and must be loaded again. Never blocks."""
+
+    def status(self) -> LoaderStatus:
+        """Answers within a second, whatever the models are doing."""
+
+    def close(self) -> None: ...

@@ -21,15 +21,18 @@ class Mailbox:
         self._chunks: deque[Chunk] = deque()
         self._changed = threading.Condition()
         self._wake_task: Callable[[], object] | None = None
+        self._sink: Callable[[Chunk | MlxrtError], None] | None = None
 
     def put(self, item: Chunk | MlxrtError) -> None:
         """Add a chunk or an error. The first outcome stands: nothing is taken after it."""
         with self._changed:
             if self.outcome is not None:
                 return
-            if isinstance(item, Chunk):
-                self._chunks.append(item)
             self.outcome = item.reply if isinstance(item, Chunk) else item
+            if self._sink:
+                self._sink(item)
+            elif isinstance(item, Chunk):
+                self._chunks.append(item)
             if self.outcome is not None:
                 self.ended.set()
             self._changed.notify_all()
@@ -37,6 +40,15 @@ class Mailbox:
         if wake:
             with contextlib.suppress(RuntimeError):  # its event loop has closed
                 wake()
+
+    def forward(self, sink: Callable[[Chunk | MlxrtError], None]) -> None:
+        """Give all that has come and will come to `sink`, which must not block, not to `get`."""
+        with self._changed:
+            self._sink = sink
+            while self._chunks:
+                sink(self._chunks.popleft())
+            if isinstance(self.outcome, MlxrtError):
+                sink(self.outcome)
 
     def get(self) -> Chunk | None:
         """The next chunk, or None after the last."""

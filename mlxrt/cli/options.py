@@ -29,7 +29,7 @@ def parse_size(text: str) -> int:
 
 
 @contextmanager
-def _without_collecting() -> Iterator[None]:
+def without_collecting() -> Iterator[None]:
     """Imports make many objects that never die; scanning them is a tenth of the start-up."""
     gc.disable()
     try:
@@ -102,7 +102,7 @@ class LoadFlags:
         """The model, loaded in this process until the block ends."""
         from mlxrt.loading.device import default_model
 
-        with _without_collecting():
+        with without_collecting():
             from mlxrt.local.build import build
             from mlxrt.local.load_options import LoadOptions
         name = default_model() if model is None else model

@@ -2,16 +2,20 @@
 
 import math
 import re
+from collections.abc import Sequence
+from contextlib import closing
+from functools import partial
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from mlxrt.cli.options import LoadFlags, SamplingFlags, with_flag_groups
+from mlxrt.cli.options import LoadFlags, SamplingFlags, with_flag_groups, without_collecting
 from mlxrt.errors import InvalidArgument
 from mlxrt.ranks.launch import is_launched
 
 if TYPE_CHECKING:
-    from mlxrt.server.pool import ModelPool
+    from mlxrt.api.loader import Listing, Loader
+    from mlxrt.server.served import ServedModel
 
 _ORIGIN = re.compile(r"\*|null|[a-z][a-z0-9+.-]*://[^/*\s]*")
 
@@ -78,6 +82,7 @@ def serve(
     """Serve the OpenAI, Anthropic and Ollama APIs. Sampling flags set defaults for requests."""
     from mlxrt.server.exchange import Service
     from mlxrt.server.guard import Access, is_loopback
+    from mlxrt.server.pool import ModelPool
     from mlxrt.server.run import bind, run
 
     defaults = sampling.keywords()
@@ -90,8 +95,16 @@ def serve(
         if wrong := [each for each in origins if not _ORIGIN.fullmatch(each)]:
             raise InvalidArgument(f"{wrong[0]!r} is no origin; write it like https://app.example")
         access = Access(api_key, loopback, origins, frozenset(map(str.lower, allow_host or ())))
-        pool = _pool(models or [], cached_models, default_model, idle_unload, loading)
-        run(Service(pool, defaults), access, listener, preload=bool(models) or not cached_models)
+        with closing(_loader(loading)) as loader:
+            pool = ModelPool(
+                loader,
+                _served(_find(loader, models or [], cached_models), loading),
+                default=default_model,
+                idle_unload=math.inf if idle_unload is None else idle_unload,
+                pinned=is_launched(),
+            )
+            preload = bool(models) or not cached_models
+            run(Service(pool, defaults), access, listener, preload=preload)
 
 
 def _join_ranks(names: list[str], swaps: bool, loading: LoadFlags) -> None:
@@ -122,26 +135,43 @@ def _check_key(key: str | None, *, waived: bool, loopback: bool) -> None:
         )
 
 
-def _pool(
-    names: list[str], cached: bool, default: str | None, idle: float | None, loading: LoadFlags
-) -> "ModelPool":
-    from mlxrt.loading.device import default_model
-    from mlxrt.local.loader import LocalLoader
-    from mlxrt.server.pool import ModelPool, ServedModel
+def _loader(loading: LoadFlags) -> "Loader":
+    from mlxrt.remote.supervisor import Supervisor
 
-    loader = LocalLoader(loading.memory_limit, loading.trust_remote_code)
+    make = partial(_local_loader, loading.memory_limit, loading.trust_remote_code)
+    # Ranks meet once, so rank 0 cannot be replaced: it keeps its model in this process.
+    return make() if is_launched() else Supervisor(make)
+
+
+def _local_loader(memory_limit: int | None, trust_remote_code: bool) -> "Loader":
+    with without_collecting():
+        from mlxrt.local.loader import LocalLoader
+    return LocalLoader(memory_limit, trust_remote_code)
+
+
+def _find(loader: "Loader", names: list[str], cached: bool) -> list["Listing"]:
+    from mlxrt.loading.device import default_model
+
     named = [loader.locate(name) for name in names or ([] if cached else [default_model()])]
     listings = {listing.name: listing for listing in named}
     for found in loader.on_disk() if cached else ():
         listings.setdefault(found.name, found)
     if not listings:
         raise InvalidArgument("the hub's cache holds no models: name one with --model")
-    if len(listings) > 1 and loading.adapter is not None:
+    return list(listings.values())
+
+
+def _served(listings: Sequence["Listing"], loading: LoadFlags) -> list["ServedModel"]:
+    """Among several models, --max-context and --draft-model apply to those that they fit."""
+    from mlxrt.server.served import ServedModel
+
+    if len(listings) == 1:
+        return [ServedModel(listings[0], loading.keywords())]
+    if loading.adapter is not None:
         raise InvalidArgument("an adapter fits one model: serve only that one with --adapter")
-    return ModelPool(
-        loader,
-        [ServedModel(listing, loading.keywords()) for listing in listings.values()],
-        default=default,
-        idle_unload=math.inf if idle is None else idle,
-        pinned=is_launched(),
-    )
+    served = []
+    for listing in listings:
+        context = loading.max_context and min(loading.max_context, listing.context_length)
+        options = loading.keywords() | {"max_context": context}
+        served.append(ServedModel(listing, options, needs_drafter=False))
+    return served

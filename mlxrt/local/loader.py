@@ -1,5 +1,6 @@
 """Finds and loads a server's models in this process."""
 
+import time
 import weakref
 from collections.abc import Mapping
 from contextlib import suppress
@@ -7,6 +8,7 @@ from typing import Any
 
 import mlx.core as mx
 
+from mlxrt.api.backend import Backend
 from mlxrt.api.loader import Abilities, Listing, LoaderStatus
 from mlxrt.errors import ModelClosed
 from mlxrt.loading import device, source
@@ -20,10 +22,14 @@ from mlxrt.text.codec import Codec
 
 
 class LocalLoader:
+    recovers = False
+
     def __init__(self, memory_limit: int | None, trust_remote_code: bool) -> None:
         self._budget = MemoryBudget(device.memory_limit() if memory_limit is None else memory_limit)
         self._trust = trust_remote_code
         self._loaded = weakref.WeakValueDictionary[str, LocalBackend]()
+        self._memory = (0, 0)
+        self._memory_moved = time.monotonic()
 
     def locate(self, name: str) -> Listing:
         fits = None if is_launched() else self._budget.limit  # a rank holds only its share
@@ -44,12 +50,26 @@ class LocalLoader:
         self._loaded[listing.name] = backend
         return backend
 
+    def has_lost(self, backend: Backend) -> bool:
+        return False
+
     def status(self) -> LoaderStatus:
         models = {}
         for name, backend in self._loaded.copy().items():
             with suppress(ModelClosed):
                 models[name] = backend.stats()
-        return LoaderStatus(models, mx.get_active_memory(), mx.get_cache_memory())
+        # A vision tower or another model's weights can hold up the steps for long, but MLX's
+        # memory keeps moving as long as it computes.
+        memory, now = (mx.get_active_memory(), mx.get_cache_memory()), time.monotonic()
+        if memory != self._memory:
+            self._memory, self._memory_moved = memory, now
+        since_step = max((each.seconds_since_progress for each in models.values()), default=0.0)
+        failure = next((each.failure for each in models.values() if each.failure), None)
+        return LoaderStatus(models, *memory, min(since_step, now - self._memory_moved), failure)
+
+    def close(self) -> None:
+        for backend in self._loaded.copy().values():
+            backend.close()
 
 
 def _listing(found: source.Source) -> Listing:

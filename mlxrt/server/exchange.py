@@ -2,15 +2,17 @@
 
 import asyncio
 from collections.abc import Callable
+from contextlib import AsyncExitStack
 from typing import cast
 
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from mlxrt.api.backend import Backend
+from mlxrt.api.backend import Backend, BackendLost
 from mlxrt.api.stream import Stream
 from mlxrt.server import limits
+from mlxrt.server.crashes import Crashes
 from mlxrt.server.job import EventWriter
 from mlxrt.server.metrics import Metrics
 from mlxrt.server.pool import ModelPool
@@ -27,6 +29,7 @@ class Service:
         self.defaults = defaults
         self.exchanges: set[Exchange] = set()
         self.metrics = Metrics(lambda: pool.status, self.waiting)
+        self.crashes = Crashes()
         self.choices = 0  # in flight
 
     def waiting(self) -> int:
@@ -44,14 +47,15 @@ def service_of(request: Request) -> Service:
 
 async def respond(request: Request, make_writer: Callable[[], EventWriter]) -> Response:
     """Translates a request on a worker thread, since its history may be long, and runs it."""
-    return Exchange(service_of(request), await asyncio.to_thread(make_writer))
+    return Exchange(service_of(request), await asyncio.to_thread(make_writer), request.state.digest)
 
 
 class Exchange(Response):
     """Generation fills an outbox that delivery empties, so a stuck client holds no model."""
 
-    def __init__(self, service: Service, writer: EventWriter) -> None:
+    def __init__(self, service: Service, writer: EventWriter, digest: bytes) -> None:
         self.background = None
+        self._digest = digest
         self._service = service
         self._writer = writer
         self._job = writer.job
@@ -61,6 +65,8 @@ class Exchange(Response):
         self._outbox: list[str] = []
         self._news = asyncio.Event()
         self._streaming = False  # once true, the status is 200 and errors travel as events
+        self._replying = False  # once true, a crash ends the reply instead of restarting it
+        self._probation = AsyncExitStack()
         self._quiet = True
         self._over = False
         self._refusal: Refusal | None = None
@@ -104,18 +110,35 @@ class Exchange(Response):
         self._service.exchanges.discard(self)
 
     async def _generate(self) -> None:
+        crashes = self._service.crashes
+        while True:
+            try:
+                await self._attempt()
+                crashes.clear(self._digest)
+                return self._end(self._writer.finish())
+            except Exception as error:
+                cause = error.exceptions[0] if isinstance(error, ExceptionGroup) else error
+                if isinstance(cause, BackendLost):
+                    crashes.note(self._digest, cause)
+                if self._replying or not isinstance(cause, BackendLost):
+                    return self.fail(refusal_for(cause))
+            if self._writer.prompt_tokens:  # one that was still being prepared is the likelier
+                await asyncio.sleep(0.1)  # cause, and goes first
+
+    async def _attempt(self) -> None:
+        service = self._service
         try:
-            async with self._service.pool.lease(self._served, self._submit, self._job.keep_alive):
+            if service.crashes.suspects(self._digest):
+                await self._probation.enter_async_context(service.crashes.probation)
+                service.crashes.suspects(self._digest)  # its twin may have crashed meanwhile
+            async with service.pool.lease(self._served, self._submit, self._job.keep_alive):
                 self._start_streaming()
                 async with asyncio.TaskGroup() as group:
                     for index, stream in enumerate(self._streams):
                         group.create_task(self._relay(index, stream))
-            self._end(self._writer.finish())
-        except Exception as error:
-            cause = error.exceptions[0] if isinstance(error, ExceptionGroup) else error
-            self.fail(refusal_for(cause))
         finally:
             self._close_streams()
+            await self._probation.aclose()
 
     def _submit(self, backend: Backend) -> None:
         """On a worker thread: templates, tokenises and hands the prompts to the engine."""
@@ -130,6 +153,9 @@ class Exchange(Response):
 
     async def _relay(self, index: int, stream: Stream) -> None:
         async for chunk in stream:
+            if not self._replying:
+                self._replying = True
+                await self._probation.aclose()
             if reply := chunk.reply:
                 if reply.finish_reason == "cancelled":
                     raise Refusal("the model was closed before the reply ended", status=503)

@@ -1,6 +1,7 @@
 """Request bodies: bytes to checked values, within the limits and off the event loop."""
 
 import asyncio
+import hashlib
 import json
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
@@ -94,9 +95,12 @@ async def _read(request: Request, body_type: type[B]) -> B:
         raw += piece
         if len(raw) > limits.BODY_BYTES:
             raise too_large
-    if len(raw) <= _SMALL_BODY:
+
+    def read() -> B:
+        request.state.digest = hashlib.sha256(raw).digest()
         return parse(raw, body_type)
-    return await asyncio.to_thread(parse, raw, body_type)
+
+    return read() if len(raw) <= _SMALL_BODY else await asyncio.to_thread(read)
 
 
 def parse(raw: bytearray, body_type: type[B]) -> B:

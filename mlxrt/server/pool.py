@@ -3,51 +3,19 @@
 import asyncio
 import math
 import time
-from collections.abc import AsyncIterator, Callable, Coroutine, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import asynccontextmanager
-from dataclasses import dataclass, field
+from contextlib import asynccontextmanager, suppress
 from typing import Any, TypeVar
 
-from mlxrt.api.backend import Backend
-from mlxrt.api.loader import Listing, Loader, LoaderStatus
+from mlxrt.api.backend import Backend, BackendLost
+from mlxrt.api.loader import Loader, LoaderStatus
 from mlxrt.errors import OutOfMemory
 from mlxrt.server.refusal import Refusal, log
+from mlxrt.server.served import ServedModel
 from mlxrt.server.threads import in_thread
 
 T = TypeVar("T")
-
-
-@dataclass(eq=False)
-class ServedModel:
-    """One served model, loaded or not."""
-
-    listing: Listing
-    load_options: Mapping[str, Any]
-    backend: Backend | None = None
-    leases: int = 0
-    last_used: float = 0.0
-    keep_alive: float = math.inf
-    leaving: bool = False  # chosen to make room, so new requests queue behind its successor
-    waiters: list[asyncio.Future[None]] = field(default_factory=list)
-    idle: asyncio.Event = field(default_factory=asyncio.Event)
-    timer: asyncio.TimerHandle | None = None
-
-    @property
-    def name(self) -> str:
-        return self.listing.name
-
-    @property
-    def context_length(self) -> int:
-        return (self.backend or self.listing).context_length
-
-    @property
-    def vision(self) -> bool:
-        return self.backend.info.vision if self.backend else self.listing.vision
-
-    @property
-    def seconds_left(self) -> float:
-        return self.keep_alive - (0 if self.leases else time.monotonic() - self.last_used)
 
 
 class ModelPool:
@@ -95,6 +63,7 @@ class ModelPool:
     async def refresh(self) -> LoaderStatus:
         loop = asyncio.get_running_loop()
         self.status = await loop.run_in_executor(self._watcher, self.loader.status)
+        self._forget_lost()
         return self.status
 
     @asynccontextmanager
@@ -104,8 +73,8 @@ class ModelPool:
         """Keeps the model loaded, and yields what `start` made of it on a worker thread."""
 
         async def attempt() -> T:
-            backend = served.backend
-            assert backend is not None
+            if (backend := served.backend) is None:
+                raise BackendLost(f"{served.name} was lost with its worker process", 0)
             return await in_thread(lambda: start(backend))
 
         keep_alive = self._granted(keep_alive)
@@ -132,6 +101,9 @@ class ModelPool:
     async def use(
         self, served: ServedModel, work: Callable[[Backend], T], keep_alive: float | None = None
     ) -> T:
+        with suppress(BackendLost):  # then once more, in the next worker
+            async with self.lease(served, work, keep_alive) as result:
+                return result
         async with self.lease(served, work, keep_alive) as result:
             return result
 
@@ -165,7 +137,13 @@ class ModelPool:
             raise Refusal("a model that is split over ranks cannot unload: leave out keep_alive")
         return self._idle_unload if keep_alive is None or self._pinned else keep_alive
 
+    def _forget_lost(self) -> None:
+        for served in self.models:
+            if served.backend and self.loader.has_lost(served.backend):
+                served.backend = None
+
     async def _acquire(self, served: ServedModel) -> None:
+        self._forget_lost()
         if served.backend is not None and not served.leaving:
             served.leases += 1
             return
@@ -222,9 +200,10 @@ class ModelPool:
     async def _load(self, served: ServedModel) -> None:
         def load() -> None:
             began = time.monotonic()
-            served.backend = self.loader.load(served.listing, served.load_options)
+            served.backend = served.load(self.loader)
             log.info("Loaded %s in %.1f s", served.name, time.monotonic() - began)
 
+        self._forget_lost()
         if served.backend is None:
             served.keep_alive = self._idle_unload
             await self._with_room(served, lambda: in_thread(load))

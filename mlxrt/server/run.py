@@ -92,10 +92,10 @@ class _Server(uvicorn.Server):
 
     async def on_tick(self, counter: int) -> bool:
         if counter % 5 == 0:  # twice a second
-            status = await self._service.pool.refresh()
-            self._service.pool.relieve()
-            failures = (stats.failure for stats in status.models.values())
-            self._failure = next(filter(None, failures), None)
+            pool = self._service.pool
+            status = await pool.refresh()
+            pool.relieve()
+            self._failure = None if pool.loader.recovers else status.failure
         return await super().on_tick(counter) or self._failure is not None
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:

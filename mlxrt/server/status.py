@@ -9,13 +9,13 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from mlxrt.api.backend import Backend
+from mlxrt.api.loader import STALL_SECONDS
 from mlxrt.api.stats import Stats
-from mlxrt.server import limits
 from mlxrt.server.exchange import service_of
 from mlxrt.server.job import check_countable
 from mlxrt.server.parsing import Body, Count, Many, Unsupported, post
-from mlxrt.server.pool import ServedModel
 from mlxrt.server.refusal import Json, json_response
+from mlxrt.server.served import ServedModel
 
 router = APIRouter()
 
@@ -36,14 +36,13 @@ class DetokenizeRequest(Body):
 @router.get("/health")
 async def health(request: Request) -> Response:
     service = service_of(request)
-    models = (await service.pool.refresh()).models.values()
-    silence = max((stats.seconds_since_progress for stats in models), default=0.0)
-    failure = next((stats.failure for stats in models if stats.failure), None)
-    status = "failed" if failure else "stalled" if silence > limits.STALL_SECONDS else "ok"
+    now = await service.pool.refresh()
+    silence = now.seconds_since_progress
+    status = "failed" if now.failure else "stalled" if silence > STALL_SECONDS else "ok"
     body = {
         "status": status,
-        "failure": failure,
-        "running": sum(stats.running for stats in models),
+        "failure": now.failure,
+        "running": sum(stats.running for stats in now.models.values()),
         "waiting": service.waiting(),
         "seconds_since_progress": silence,
     }

@@ -11,6 +11,7 @@ import mlxrt
 from mlxrt.cli import main
 from mlxrt.loading import paths
 from tests.cli.support import Terminal
+from tests.server.pickling import PicklingLoader
 from tests.server.steering import write_thinker
 
 
@@ -36,6 +37,7 @@ def run(capsys, monkeypatch):
             patch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin)))
             patch.setattr(sys.stdout, "isatty", lambda: terminal)
             patch.setattr(sys.stderr, "isatty", lambda: terminal)
+            patch.setattr("mlxrt.remote.supervisor.Supervisor", PicklingLoader)
             main([str(argument) for argument in arguments])
         out, err = capsys.readouterr()
         return SimpleNamespace(code=exit.value.code, out=out, err=err)

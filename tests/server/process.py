@@ -1,15 +1,20 @@
 """A real `mlxrt serve` process on a free loopback port."""
 
+import os
 import re
 import subprocess
 import sys
 import tempfile
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import httpx
+import psutil
 from prometheus_client.parser import text_string_to_metric_families
+
+REAL = (sys.executable, "-m", "mlxrt")
+PICKLING = (sys.executable, "-P", str(Path(__file__).with_name("pickling.py")))
 
 
 def until(condition, seconds=120):
@@ -19,6 +24,13 @@ def until(condition, seconds=120):
         assert time.monotonic() < deadline, "the condition never held"
         time.sleep(0.02)
     return value
+
+
+def has_ended(pid):
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
 
 
 class Server:
@@ -36,6 +48,14 @@ class Server:
     @property
     def log(self):
         return self._log_path.read_text()
+
+    def worker(self):
+        """The worker process, which leads a group of its own, if there is one."""
+        for child in psutil.Process(self.process.pid).children():
+            with suppress(ProcessLookupError):
+                if os.getpgid(child.pid) == child.pid:
+                    return child
+        return None
 
     def models(self):
         return self.http.get("/stats").json()["models"]
@@ -58,8 +78,8 @@ class Server:
 
 
 @contextmanager
-def serve(*flags, api_key=None, env=None, launcher=(sys.executable, "-m", "mlxrt")):
-    """Runs `mlxrt serve FLAGS` until the block ends."""
+def serve(*flags, api_key=None, env=None, launcher=PICKLING):
+    """Runs `mlxrt serve FLAGS` until the block ends. Only `REAL` starts a worker process."""
     key = ["--api-key", api_key] if api_key else []
     command = [*launcher, "serve", "--port", "0", *key, *map(str, flags)]
     with tempfile.TemporaryDirectory() as folder, (Path(folder) / "log").open("w") as log:

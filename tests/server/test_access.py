@@ -2,6 +2,7 @@
 
 import os
 import socket
+from unittest import mock
 
 import pytest
 from starlette.datastructures import Headers
@@ -10,6 +11,7 @@ from mlxrt.cli import main
 from mlxrt.server.guard import Access
 from mlxrt.server.refusal import refusal_for
 from tests.server import steering, wire
+from tests.server.pickling import PicklingLoader
 from tests.server.process import until
 
 
@@ -62,7 +64,8 @@ def test_only_an_allowed_origin_passes_the_preflight(server):
 
 
 def refused_at_start(capsys, *flags):
-    with pytest.raises(SystemExit) as ending:
+    in_process = mock.patch("mlxrt.remote.supervisor.Supervisor", PicklingLoader)
+    with in_process, pytest.raises(SystemExit) as ending:
         main(["serve", "--port", "0", *map(str, flags)])
     assert ending.value.code == 1
     return " ".join(capsys.readouterr().err.split())

@@ -10,20 +10,20 @@ import pytest
 
 from tests.server import steering, wire
 from tests.server.clients import anthropic_client, openai_client
-from tests.server.process import serve, until
+from tests.server.process import PICKLING, serve, until
 
 ENDLESS = 10**6
 # Intervals that are short beside a prefill, and signals that fake a stalled or a dead engine.
-PROGRAM = """
-import dataclasses, signal, mlxrt.cli
-from mlxrt.local.backend import LocalBackend
+PROGRAM = f"""
+import dataclasses, runpy, signal
+from mlxrt.local.loader import LocalLoader
 from mlxrt.server import limits
 limits.HEARTBEAT_SECONDS, limits.SHUTDOWN_SECONDS = 0.01, 0.5
-true_stats, changes = LocalBackend.stats, {}
-LocalBackend.stats = lambda model: dataclasses.replace(true_stats(model), **changes)
+true_status, changes = LocalLoader.status, dict()
+LocalLoader.status = lambda loader: dataclasses.replace(true_status(loader), **changes)
 signal.signal(signal.SIGUSR1, lambda *_: changes.update(seconds_since_progress=999))
 signal.signal(signal.SIGUSR2, lambda *_: changes.update(failure="rank 1 is gone"))
-mlxrt.cli.main()
+runpy.run_path({PICKLING[-1]!r}, run_name="__main__")
 """
 
 

@@ -11,8 +11,8 @@ from starlette.responses import Response
 
 from mlxrt.server.exchange import service_of
 from mlxrt.server.parsing import Body, post
-from mlxrt.server.pool import ServedModel
 from mlxrt.server.refusal import Json, json_response
+from mlxrt.server.served import ServedModel
 
 router = APIRouter()
 # Clients compare this with the release of Ollama that brought a feature; it is not our version.

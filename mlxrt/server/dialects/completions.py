@@ -60,6 +60,7 @@ class CompletionWriter(ChoicesWriter):
         self._pieces: dict[int, list[Json]] = defaultdict(list)
 
     def prepare(self, backend: Backend) -> None:
+        self._prompts.clear()  # after a crash it is prepared again
         for prompt in self._request.prompts:
             text = prompt if isinstance(prompt, str) else backend.detokenize(prompt)
             first = ""

@@ -1,0 +1,1 @@
+"""Models in another process, behind the same `Loader` and `Backend`."""

@@ -1,0 +1,59 @@
+"""One of the server's models, and its place in the pool."""
+
+import asyncio
+import math
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from mlxrt.api.backend import Backend
+from mlxrt.api.loader import Listing, Loader
+from mlxrt.errors import InvalidArgument, LoadError
+from mlxrt.server.refusal import log
+
+
+@dataclass(eq=False)
+class ServedModel:
+    listing: Listing
+    load_options: Mapping[str, Any]
+    needs_drafter: bool = True  # false when `draft_model` was given for several models at once
+    backend: Backend | None = None
+    leases: int = 0
+    last_used: float = 0.0
+    keep_alive: float = math.inf
+    leaving: bool = False  # chosen to make room, so new requests queue behind its successor
+    waiters: list[asyncio.Future[None]] = field(default_factory=list)
+    idle: asyncio.Event = field(default_factory=asyncio.Event)
+    timer: asyncio.TimerHandle | None = None
+
+    @property
+    def name(self) -> str:
+        return self.listing.name
+
+    @property
+    def context_length(self) -> int:
+        return self.load_options.get("max_context") or self.listing.context_length
+
+    @property
+    def vision(self) -> bool:
+        return self.backend.info.vision if self.backend else self.listing.vision
+
+    @property
+    def seconds_left(self) -> float:
+        return self.keep_alive - (0 if self.leases else time.monotonic() - self.last_used)
+
+    def load(self, loader: Loader) -> Backend:
+        try:
+            return loader.load(self.listing, self.load_options)
+        except (InvalidArgument, LoadError) as error:
+            if self.needs_drafter or self.load_options.get("draft_model") is None:
+                raise
+            reason = str(error)
+        without = {**self.load_options, "draft_model": None}
+        if without.get("speculation") != "off":
+            without["speculation"] = "auto"
+        backend = loader.load(self.listing, without)
+        log.warning("%s runs without the draft model: %s", self.name, reason)
+        self.load_options = without
+        return backend

@@ -1,0 +1,35 @@
+"""`mlxrt`, with the worker as a thread: every call is pickled, and no process is started."""
+
+import socket
+import threading
+
+from mlxrt.cli import main
+from mlxrt.remote import supervisor
+from mlxrt.remote.channel import LOADER
+from mlxrt.remote.client import Client
+from mlxrt.remote.worker import Host
+
+
+class PicklingLoader(supervisor.Supervisor):
+    recovers = False  # like rank 0's
+
+    def __init__(self, make_loader):
+        ours, theirs = socket.socketpair()
+        host, self.client = Host(theirs), Client(ours)
+        host.loader.set_result(make_loader())
+        for serve in (host.serve, self.client.listen):
+            threading.Thread(target=serve, daemon=True).start()
+
+    def _client(self):
+        return self.client
+
+    def status(self):
+        return self.client.ask(LOADER, "status").result()
+
+    def close(self):
+        self.client.channel.close()
+
+
+if __name__ == "__main__":
+    supervisor.Supervisor = PicklingLoader
+    main()
