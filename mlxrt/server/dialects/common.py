@@ -6,6 +6,7 @@ from typing import Annotated, ClassVar, Literal
 
 from pydantic import AfterValidator, Field, WithJsonSchema
 
+from mlxrt.api.options import Keywords
 from mlxrt.api.reply import TokenLogprob
 from mlxrt.server.parsing import Body, Grammar, Schema, Unsupported
 from mlxrt.server.refusal import Json, Refusal
@@ -61,6 +62,10 @@ class Settings(Body):
     chat_template_kwargs: Json | None = None
 
     unsupported: ClassVar[Unsupported] = {
+        # The library's keywords, which users will try here.
+        **dict.fromkeys(Keywords.__annotations__, ()),
+        "image_splitting": (True,),
+        "speculation": ("auto",),
         # Each dialect's own spellings, which mean nothing in the others.
         **dict.fromkeys(("max_tokens", "max_completion_tokens", "max_output_tokens"), ()),
         **dict.fromkeys(("num_predict", "options", "format", "system", "instructions"), ()),
@@ -72,8 +77,8 @@ class Settings(Body):
         "continue_final_message": (False,),
         "suffix": ("",),
         "tool_choice": ("auto", "none"),
-        # Other servers' extensions, and the library's keywords, which users will try here.
-        **dict.fromkeys(("max_new_tokens", "schema", "choices", "certificate"), ()),
+        # Other servers' extensions.
+        **dict.fromkeys(("max_new_tokens", "enable_thinking", "draft_model"), ()),
         **dict.fromkeys(("guided_json", "guided_regex", "guided_choice", "guided_grammar"), ()),
         **dict.fromkeys(("structured_outputs", "json_schema", "chat_template", "adapters"), ()),
         **dict.fromkeys(("min_tokens", "mirostat", "dry_multiplier", "top_a"), (0,)),
@@ -81,7 +86,6 @@ class Settings(Body):
         **dict.fromkeys(("stop_token_ids", "bad_words", "allowed_token_ids"), ([],)),
         **dict.fromkeys(("use_beam_search", "include_stop_str_in_output"), (False,)),
         **dict.fromkeys(("repetition_context_size", "truncate_prompt_tokens", "moderation"), ()),
-        **dict.fromkeys(("enable_thinking", "prompt_logprobs", "draft_model"), ()),
     }
 
     def settings(self) -> Json:

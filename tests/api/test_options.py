@@ -1,0 +1,122 @@
+"""Each option is offered or refused by every way in. None is dropped."""
+
+import io
+import json
+import sys
+from contextlib import nullcontext, suppress
+from dataclasses import fields
+from unittest import mock
+
+import pytest
+import typer
+
+import mlxrt
+from mlxrt.api.options import Keywords, Options
+from mlxrt.cli import app
+from mlxrt.cli.options import LoadFlags
+from mlxrt.server.dialects.anthropic_request import MessagesRequest
+from mlxrt.server.dialects.chat import ChatRequest
+from mlxrt.server.dialects.completions import CompletionRequest
+from mlxrt.server.dialects.ollama import GenerateRequest, OllamaChatRequest
+from mlxrt.server.dialects.responses_request import ResponsesRequest
+from mlxrt.server.parsing import parse
+from mlxrt.server.refusal import Refusal
+from tests.server import wire
+
+TOOL = {"type": "function", "name": "f", "function": {"name": "f"}}
+# For each option, JSON that asks for something other than its default.
+VALUES = {
+    **dict.fromkeys(("max_tokens", "top_k", "seed", "logprobs", "prompt_logprobs"), 3),
+    **dict.fromkeys(("temperature", "top_p", "min_p", "typical_p", "repetition_penalty"), 0.25),
+    **dict.fromkeys(("xtc_probability", "xtc_threshold"), 0.25),
+    **dict.fromkeys(("frequency_penalty", "presence_penalty"), 0.25),
+    **dict.fromkeys(("ignore_eos", "raw", "reasoning", "continue_final_message"), True),
+    **dict.fromkeys(("parallel_tool_calls", "image_splitting"), False),
+    **dict.fromkeys(("stop", "choices"), ("a", "b")),
+    **dict.fromkeys(("regex", "grammar", "certificate", "sampler"), "a"),
+    "priority": "batch",
+    "sampling": {"temperature": 0.25},
+    "logit_bias": {"3": 1},
+    "tools": [TOOL],
+    "tool_choice": "required",
+    "chat_template_kwargs": {"a": 1},
+    "images": ["aGk="],
+    "schema": {"type": "object"},
+    "speculation": "off",
+    "min_exactness": "approximate",
+}
+BODIES = {
+    wire.CHAT: ChatRequest,
+    wire.COMPLETIONS: CompletionRequest,
+    wire.RESPONSES: ResponsesRequest,
+    wire.MESSAGES: MessagesRequest,
+    wire.OLLAMA_CHAT: OllamaChatRequest,
+    wire.OLLAMA_GENERATE: GenerateRequest,
+}
+
+
+def test_the_typed_keywords_are_the_checked_ones():
+    checked = {each.name for kind in (Options, mlxrt.Sampling) for each in fields(kind)}
+    assert set(Keywords.__annotations__) == checked == set(VALUES)
+
+
+@pytest.mark.parametrize("path", BODIES)
+def test_a_dialect_drops_no_option(path):
+    def job(body):
+        try:
+            return parse(bytearray(json.dumps(body).encode()), BODIES[path]).job()
+        except Refusal:
+            return "refused"
+
+    plain = wire.body(path)
+    with_tool = plain | {"tools": [TOOL | {"type": "custom"} if path == wire.MESSAGES else TOOL]}
+    for name, value in VALUES.items():
+        # Ollama's dialect names a setting that has no effect in `job.ignored`.
+        base = with_tool if name == "parallel_tool_calls" and job(with_tool) != "refused" else plain
+        assert job(base) != "refused"
+        assert job(base | {name: value}) != job(base), name
+        if "options" in base:
+            assert job(base | {"options": base["options"] | {name: value}}) != job(base), name
+
+
+@pytest.fixture
+def submitted(monkeypatch):
+    """Runs the command, and gives the options that reach its backend, or None if it refuses."""
+    command = typer.main.get_command(app)
+
+    def run(*arguments, stdin="hi"):
+        backend = mock.Mock()
+        backend.submit.side_effect = backend.submit_turn.side_effect = mlxrt.MlxrtError("enough")
+        monkeypatch.setattr(LoadFlags, "open", lambda *_: nullcontext(backend))
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin.encode())))
+        with suppress(SystemExit, mlxrt.MlxrtError):
+            command.main(arguments)
+        call = backend.submit.call_args or backend.submit_turn.call_args
+        return call and call.args[1]
+
+    return run
+
+
+@pytest.mark.parametrize("command", [("generate",), ("chat", "--no-save")])
+def test_a_flag_is_never_dropped(submitted, command, tmp_path):
+    plain, offered = submitted(*command), set()
+    for name, value in VALUES.items():
+        if name == "speculation":  # that flag is an option of loading
+            continue
+        if name in ("schema", "grammar"):
+            (value := tmp_path / name).write_text(json.dumps(VALUES[name]))
+        flag = f"--{'no-' * (value is False)}{name.replace('_', '-')}"
+        options = submitted(*command, flag, *([] if isinstance(value, bool) else [str(value)]))
+        assert options != plain, name
+        offered |= {name} if options else set()
+    assert {"temperature", "max_tokens", "reasoning", "image_splitting"} <= offered
+
+
+def test_a_batch_line_takes_every_option_that_json_can_hold(submitted):
+    def line(**options):
+        return submitted("generate", "--batch", "-", stdin=json.dumps({"prompt": "hi"} | options))
+
+    plain = line()
+    for name, value in VALUES.items():
+        options = line(**{name: value})
+        assert options != plain and (options is None) == (name in ("sampler", "sampling")), name

@@ -1,0 +1,19 @@
+"""A user's program, which mypy checks with the package. It also fails on an unneeded `ignore`."""
+
+import mlxrt
+
+
+def spelt_right(model: mlxrt.Model) -> str:
+    model.stream("Hi", stop="\n", logprobs=True, min_exactness=mlxrt.Exactness.APPROXIMATE)
+    model.chat(system="Be brief.", sampler=mlxrt.Mirostat()).send("Hi", choices=["yes", "no"])
+    return model.generate([{"role": "user", "content": "Hi"}], temperature=0, max_tokens=None).text
+
+
+def misspelt(model: mlxrt.Model, chat: mlxrt.Chat) -> None:
+    model.generate("Hi", temprature=0.7)  # type: ignore[call-arg]
+    model.generate("Hi", temperature="hot")  # type: ignore[arg-type]
+    model.stream("Hi", max_token=8)  # type: ignore[call-arg]
+    model.generate_many(["Hi"], sed=1)  # type: ignore[call-arg]
+    model.chat(topp=0.9)  # type: ignore[call-arg]
+    chat.send("Hi", shema={})  # type: ignore[call-arg]
+    chat.stream("Hi", stops=["."])  # type: ignore[call-arg]
