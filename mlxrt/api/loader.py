@@ -23,6 +23,7 @@ class Listing:
     precision: str  # its quantisation, or else its dtype
     disk_bytes: int
     modified: float
+    chat_sampling: Mapping[str, float] = field(default_factory=dict, hash=False)  # for people
 
 
 class Abilities(NamedTuple):

@@ -4,6 +4,7 @@ import time
 import weakref
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import asdict
 from typing import Any
 
 import mlx.core as mx
@@ -18,6 +19,7 @@ from mlxrt.local.build import build
 from mlxrt.local.load_options import LoadOptions
 from mlxrt.memory.budget import MemoryBudget
 from mlxrt.ranks.launch import is_launched
+from mlxrt.sampling.settings import Sampling
 from mlxrt.text.codec import Codec
 
 
@@ -73,6 +75,7 @@ class LocalLoader:
 
 
 def _listing(found: source.Source) -> Listing:
+    sampling = asdict(Sampling.for_chat(found.generation_config))
     return Listing(
         name=found.name.rstrip("/"),
         path=found.path,
@@ -82,4 +85,5 @@ def _listing(found: source.Source) -> Listing:
         precision=found.quantization or found.stored_dtype,
         disk_bytes=found.disk_bytes,
         modified=found.modified,
+        chat_sampling={name: value for name, value in sampling.items() if value is not None},
     )

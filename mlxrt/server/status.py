@@ -17,6 +17,8 @@ from mlxrt.server.parsing import Body, Count, Many, Unsupported, post
 from mlxrt.server.refusal import Json, json_response
 from mlxrt.server.served import ServedModel
 
+_SHOWN = ("temperature", "top_k", "top_p", "min_p")
+
 router = APIRouter()
 
 
@@ -51,11 +53,10 @@ async def health(request: Request) -> Response:
 
 @router.get("/stats")
 async def stats(request: Request) -> Response:
-    pool = service_of(request).pool
-    loaded = (await pool.refresh()).models
-    return json_response(
-        {"models": [_describe(each, loaded.get(each.name)) for each in pool.models]}
-    )
+    service = service_of(request)
+    loaded = (await service.pool.refresh()).models
+    models = [_describe(m, loaded.get(m.name), service.defaults) for m in service.pool.models]
+    return json_response({"models": models})
 
 
 @router.get("/metrics")
@@ -84,12 +85,15 @@ async def detokenize(request: Request, body: DetokenizeRequest) -> Response:
     return json_response({"prompt": text})
 
 
-def _describe(served: ServedModel, stats: Stats | None) -> Json:
+def _describe(served: ServedModel, stats: Stats | None, defaults: Json) -> Json:
+    sampling = {**served.listing.chat_sampling, **defaults}
     described: Json = {
         "name": served.name,
         "loaded": stats is not None,
+        "loading": stats is None and bool(served.waiters),
         "vision": served.vision,
         "context_length": served.context_length,
+        "chat_sampling": {name: sampling[name] for name in _SHOWN if name in sampling},
     }
     if stats is not None:
         described["stats"] = asdict(stats)

@@ -7,7 +7,7 @@ import { remember } from "./store.js";
 
 const POLL_MS = 500;
 const PATIENCE_MS = 3000;
-const STALL_SECONDS = 60;
+const STALL_SECONDS = 120; // As for `/health`.
 const select = byId("model");
 let models = [];
 let silence = null; // Why the last poll got no answer.
