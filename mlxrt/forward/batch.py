@@ -52,7 +52,8 @@ class ForwardBatch:
         self.narrows = bool(self.chosen) and self.chosen != list(range(self.size))
         self.narrowed = False
 
-        self.taps: dict[int, mx.array | None] = {}
+        self.taps: dict[int, mx.array | None] = {}  # layers' outputs, for the rows with logits
+        self.hidden: dict[int, Any] = {}  # and for all rows, in the step's own order
         self.spans = [(run, span) for run in self.runs for span in run.segment.spans]
         self.axes = next((span.axes for _, span in self.spans if span.axes), ())
         self.positions = [[cache.position(cache.length) for cache in decoding]]

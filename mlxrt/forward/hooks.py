@@ -37,7 +37,7 @@ class Shadow:
         }
 
     def __call__(self, step: ForwardBatch, tokens: mx.array, caches: list[Any]) -> Any:
-        layers = {*step.taps, *(index for _, span in step.spans for index in span.additions)}
+        layers = {*step.taps, *step.hidden, *(i for _, span in step.spans for i in span.additions)}
         switches = [self._layers[index] for index in layers if index in self._layers]
         switches += self._ropes if step.axes else ()
         self._current.step = step
@@ -70,7 +70,7 @@ def _hooked_copies(structure: ModelStructure, plan: Plan, current: Current) -> d
     for part, wrapper in (
         (structure.trunk, _trunk),
         (structure.head, _head),
-        (structure.last_mlp, _mlp),
+        (structure.last_mlp, partial(_mlp, len(structure.layers) - 1)),
     ):
         if plan.slabs and part is not None:
             hook(copies[part], partial(wrapper, current))
@@ -108,6 +108,8 @@ def _layer(current: Current, index: int, method: Method, *args: Any, **kwargs: A
             hidden = rows.reshape(hidden.shape)
     if index in step.taps:
         step.taps[index] = step.choose(_first_stream(hidden, step.size)).flatten(0, 1)
+    if index in step.hidden:
+        step.hidden[index] = _first_stream(hidden, step.size)
     return (hidden, *result[1:]) if isinstance(result, tuple) else hidden
 
 
@@ -126,10 +128,10 @@ def _head(current: Current, method: Method, module: Any, x: mx.array) -> Any:
     return method(module, current.step.narrow(x))
 
 
-def _mlp(current: Current, method: Method, module: Any, x: mx.array) -> Any:
+def _mlp(layer: int, current: Current, method: Method, module: Any, x: mx.array) -> Any:
     """The last layer's MLP, on the rows that need logits. The others get values nobody reads."""
     step = current.step
-    if not step.narrows or len(step.chosen) == step.size:
+    if not step.narrows or len(step.chosen) == step.size or layer in step.hidden:
         return method(module, x)
     places = np.zeros(step.size, np.int32)
     places[step.chosen] = np.arange(len(step.chosen))

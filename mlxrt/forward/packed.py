@@ -10,6 +10,8 @@ import mlx.core as mx
 from mlxrt.errors import InvalidArgument, LoadError
 from mlxrt.forward import probe
 from mlxrt.forward.batch import ForwardBatch
+from mlxrt.forward.heads.base import Head
+from mlxrt.forward.heads.runner import HeadRunner
 from mlxrt.forward.hooks import Plan, Shadow
 from mlxrt.forward.scratch import Scratch
 from mlxrt.forward.segment import EmbeddedSpan, Output, Segment
@@ -75,7 +77,8 @@ class PackedModel:
         kv_heads = min((leaf.plain[0].heads for leaf in layout.leaves if leaf.plain), default=0)
         # Metal's fast attention takes 8 queries at most, and 32 counting the heads that share keys.
         self.max_verify_length = max(min(8, 32 * kv_heads // structure.heads), 1) if kv_heads else 8
-        self._structure, self._plan = structure, plan
+        self.structure, self._plan, self._kv_bits = structure, plan, kv_bits
+        self._head: HeadRunner | None = None
         self._scratch = Scratch(structure, plan, layout)
         current = Current()
         self._shadow = Shadow(structure, plan, current)
@@ -90,6 +93,12 @@ class PackedModel:
         indexes = list(compress(self._stand_ins, structure.is_index))
         self._unread_leaves = {each.index for each in indexes if isinstance(each, KVStandIn)}
         self._unread_states = {each.index for each in indexes if isinstance(each, StateStandIn)}
+
+    def attach(self, head: Head) -> HeadRunner:
+        """Have every pass keep a trained drafter up to date. This replaces the store."""
+        self._head = HeadRunner(head, self.store, self._kv_bits)
+        self.store = self._head.store
+        return self._head
 
     def run(
         self, segments: Sequence[Segment], tokens: mx.array, taps: Sequence[int] = ()
@@ -115,14 +124,15 @@ class PackedModel:
     def scratch_bytes(self, tokens: int, logit_rows: int, lengths: Sequence[int]) -> int:
         """A bound on what a pass over sessions of these `lengths` takes beyond the store."""
         held_twice = self.store.working_bytes(lengths)
-        return self._scratch.bytes_for(tokens, logit_rows, max(lengths)) + held_twice
+        tapped = tokens * self._head.scratch_per_token if self._head else 0
+        return self._scratch.bytes_for(tokens, logit_rows, max(lengths)) + held_twice + tapped
 
     def check_span(self, span: EmbeddedSpan) -> None:
         """Raise InvalidArgument unless this model can take `span`."""
         count = span.end - span.start
         if span.start < 0 or count < 1:
             raise InvalidArgument(f"a span from {span.start} to {span.end} covers no tokens")
-        if self._structure.embedding is None:
+        if self.structure.embedding is None:
             raise InvalidArgument("this model cannot take embeddings in place of tokens")
         arrays = {"embeddings": (span.embeddings, self.hidden_size)}
         for layer, addition in span.additions.items():
@@ -145,7 +155,7 @@ class PackedModel:
         widths = [leaf.plain[0].width for leaf in self.store.layout.leaves if leaf.plain]
         if self.tier not in ("routed", "hybrid"):
             raise InvalidArgument(f"in the {self.tier} tier, a span cannot have its own positions")
-        fits = self._structure.ropes and 2 * len(axes) <= min(widths, default=0)
+        fits = self.structure.ropes and 2 * len(axes) <= min(widths, default=0)
         if axes and (not fits or min(axes) < 0):
             raise InvalidArgument("a span's axes do not match this model's rotary frequencies")
         shape = (max(axes, default=0) + 1, count)
@@ -205,7 +215,10 @@ class PackedModel:
         step = ForwardBatch(segments, decoding, self.tier, self._plan.shares)
         step.taps = dict.fromkeys(taps if step.chosen else ())
         caches = self._own_caches(step) if self.tier == "serial" else list(self._caches)
-        logits = self._shadow(step, step.arrange(tokens), caches)
+        step.hidden = dict.fromkeys(self._head.taps(step) if self._head else ())
+        logits = self._shadow(step, tokens := step.arrange(tokens), caches)
+        if self._head and step.hidden:
+            step.kept += self._head.record(step, tokens)
         state = step.kept + self._unread_kv(step) + self._unread_state(step)
         for segment in segments:
             cache = segment.cache
@@ -248,7 +261,7 @@ class PackedModel:
             View(stand_in, run) if isinstance(stand_in, KVStandIn) else run.state[stand_in.index]
             for stand_in in self._stand_ins
         )
-        return nest(self._structure.template, own)
+        return nest(self.structure.template, own)
 
     def _replay(self, cache: Cache, tokens: mx.array, count: int) -> None:
         self._call([Segment(cache, count, logits=0)], (), tokens[:count], ())

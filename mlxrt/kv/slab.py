@@ -77,3 +77,14 @@ class Slab:
             for array, part in zip(self.arrays[index], saved, strict=True):
                 cells = min(part.shape[2], array.shape[2])
                 array[slot : slot + 1, :, :cells] = part[:, :, :cells]
+
+
+def cells_before(caches: Sequence[Cache], index: int) -> mx.array:
+    """What a leaf of one part holds for the last token of each cache, [caches, heads, width].
+
+    The caches are in one slab. An empty one gives its first cell.
+    """
+    assert caches[0].slab is not None
+    array = caches[0].slab.arrays[index][0]
+    cells = [max(cache.length - 1, 0) % array.shape[2] for cache in caches]
+    return array[mx.array([cache.slot for cache in caches]), :, mx.array(cells)]

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Protocol
 
+from mlxrt.kv.cache import Cache
 from mlxrt.sampling.sampler import Sampler
 from mlxrt.speculation.certificate import Certificate
 from mlxrt.speculation.controller import Acceptance
@@ -31,6 +32,9 @@ class DecodingRequest(Protocol):
     def num_computed(self) -> int: ...
 
     @property
+    def cache(self) -> Cache: ...
+
+    @property
     def drawn(self) -> bool: ...
 
     @property
@@ -45,12 +49,15 @@ class StrategyState:
         self.certificate = certificate
         self.acceptance = Acceptance()
         self.proposed = self.accepted = 0
+        self.on_offer = False  # it had a draft when last asked
+        self.taken = self.declined = 0  # steps in which it drafted, and in which that would not pay
         self.retired = False
         self._vocab_size = vocab_size
         self._view: DraftRow | None = None
 
     def view(self, row: DecodingRequest) -> DraftRow:
         self._view = self._view or DraftRow(row.tokens, row.sampler, self._vocab_size)
+        self._view._cache = row.cache
         return self._view
 
     def bytes_for(self, tokens: int) -> int:
@@ -102,6 +109,7 @@ class Drafting:
             best.certificate.exactness,
             sum(state.proposed for state in self.states),
             sum(state.accepted for state in self.states),
+            tuple(state.entry.id for state in self.states if state.declined > state.taken),
         )
 
 

@@ -14,3 +14,4 @@ class Speculation:
     exactness: Exactness
     proposed: int
     accepted: int
+    turned_off: tuple[str, ...] = ()  # by `auto`, for most of the reply, as they did not pay

@@ -81,6 +81,10 @@ class Speculator:
         """Of all the decoding rows, those worth drafting for in this step."""
         self._rows = len(rows)
         plan = self._plan(rows)
+        for row in rows:
+            for state in row.drafting.working if row.drafting else ():
+                state.declined += state.on_offer and row not in plan
+                state.on_offer = False
         return [row for row in rows if row in plan or self._on_a_roll(row)]
 
     def propose(self, rows: Sequence[R]) -> dict[R, Draft]:
@@ -89,6 +93,7 @@ class Speculator:
         for row, (state, length) in self._plan(rows).items():
             assert row.drafting is not None
             row.drafting.current, state.view(row).limit = state, length
+            state.taken += 1
             batches.setdefault(state.entry, {})[row] = state
         began, drafts = time.perf_counter(), {}
         for entry, states in batches.items():
@@ -153,7 +158,8 @@ class Speculator:
             longest = min(room, 2 * self._longest + 1 if outgrown else self._longest)
             if available is not None:
                 longest = min(longest, int(available) - (not row.drawn))
-            if forecast and chance >= HOPELESS and longest > 0:
+            state.on_offer = forecast > 0 and longest > 0
+            if state.on_offer and chance >= HOPELESS:
                 return Offer(id(state.entry), chance, longest)
         return None
 

@@ -11,6 +11,7 @@ from mlxrt.speculation.certificate import Certificate
 if TYPE_CHECKING:
     import mlx.core as mx
 
+    from mlxrt.kv.cache import Cache
     from mlxrt.sampling.sampler import Sampler
 
 Proposal = Sequence[int] | Sequence[Sequence[int]]  # one continuation, or several, best first
@@ -38,11 +39,18 @@ class DraftRow:
         self.limit = 0  # the most tokens wanted from `propose`
         self.state: Any = None  # the strategy's own
         self._sampler = sampler
+        self._cache: Cache | None = None
 
 
 def sampler_of(row: DraftRow) -> "Sampler":
     """For the built-in strategies: samplers are not public."""
     return row._sampler
+
+
+def cache_of(row: DraftRow) -> "Cache":
+    """Likewise for the model's own cache."""
+    assert row._cache is not None
+    return row._cache
 
 
 class Strategy(ABC):

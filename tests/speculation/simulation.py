@@ -42,7 +42,7 @@ class ScriptedRow:
         self.drafting = owner.admit(GREEDY, constrained=matcher is not None, **options)
         self.sampler = Sampler(GREEDY)
         self.sampler.begin(prompt, matcher=matcher)
-        self.drawn = False
+        self.drawn, self.cache = False, None
 
     @property
     def room(self):

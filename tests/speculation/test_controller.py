@@ -106,3 +106,13 @@ def test_a_strategy_that_becomes_useful_is_found_again():
     row = ScriptedRow(owner, [0], range(1, 400))
     run(owner, [row], cpu)
     assert row.drafting.report().strategy == "mine" and row.drafting.report().accepted > 100
+
+
+@pytest.mark.parametrize("cost", [cpu, nearly_free])
+def test_a_strategy_that_is_always_wrong_is_turned_off_and_the_report_says_so(cost):
+    owner, reply = simulation.speculator(), random.Random(0).sample(range(500), 300)
+    owner.register(strategy(propose=lambda row: [511] * row.limit))
+    row = ScriptedRow(owner, [510], reply)
+    late = [length for step, length in run(owner, [row], cost).drafts if step >= 200]
+    assert sum(cost(1 + length) - 1 + simulation.EARLY_READ for length in late) < 0.03 * 100
+    assert row.drafting.report().turned_off == ("mine",)

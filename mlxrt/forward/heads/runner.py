@@ -1,0 +1,197 @@
+"""Runs a head over the target's own caches, which hold its state as further leaves.
+
+So that state is counted, forked, cut, evicted and saved with the target's, and by the same code.
+A head that drafts a token at a time keeps, in cell t, the keys of token t with the features at
+t - 1. Nothing in a cell then depends on later tokens, and any prefix can be reused. Cell 0 has no
+such pair, and is never read. The features themselves are one more leaf.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, cast
+
+import mlx.core as mx
+import numpy as np
+
+from mlxrt.forward.attention import attend
+from mlxrt.forward.batch import ForwardBatch
+from mlxrt.forward.heads.base import Head
+from mlxrt.forward.segment import EmbeddedSpan, Segment
+from mlxrt.forward.shadow import replace_helper
+from mlxrt.forward.standins import Current, Handle, KVStandIn
+from mlxrt.kv.cache import Cache
+from mlxrt.kv.layout import KVLayout, Leaf, Part
+from mlxrt.kv.slab import cells_before
+from mlxrt.kv.store import Store
+
+# Given rows of logits and the index of the cache that each is for, draws their tokens.
+Guess = Callable[[Sequence[int], mx.array], list[int]]
+
+
+class HeadRunner:
+    def __init__(self, head: Head, target: Store, kv_bits: int | None) -> None:
+        self.head = head
+        mx.eval(head.tensors)
+        for module in head.modules():  # type: ignore[no-untyped-call]
+            replace_helper(module, _attend)
+        self._dtype: mx.Dtype = head.norm.weight.dtype
+        # The tapped rows, their concatenation, and the features with their shifted copy.
+        self.scratch_per_token = (
+            (2 * len(head.taps) + 4) * head.target.hidden_size * self._dtype.size
+        )
+        base = target.layout
+        leaves = list(base.leaves)
+        for heads, width, window in head.attention:
+            part, bits = Part(heads, width, self._dtype), None if width % 32 else kv_bits
+            leaves.append(Leaf((part, part), _kept_window(target, window), bits))
+        self._keys = {index: leaves[index] for index in range(len(base.leaves), len(leaves))}
+        self._features = len(leaves)
+        if head.feature_size:
+            leaves.append(Leaf((Part(1, head.feature_size, self._dtype),), _kept_window(target, 1)))
+        self._written = range(len(base.leaves), len(leaves))
+        state = base.blank_state, base.state_shapes, base.state_bytes, base.state_bytes_per_token
+        self.store = Store(KVLayout(leaves, *state), shares=target.shares)
+
+    def taps(self, step: ForwardBatch) -> Sequence[int]:
+        """The layers whose output `record` needs, for every row of this pass."""
+        # A head without keys needs only each prompt's last row, and a model may skip whole layers
+        # for a chunk that needs no logits.
+        return self.head.taps if self._keys or step.chosen else ()
+
+    def record(self, step: ForwardBatch, tokens: mx.array) -> list[mx.array]:
+        """Bring the head's leaves up to date with a pass. Returns what must be evaluated."""
+        hidden = [step.hidden[i].reshape(step.size, 1, -1) for i in self.head.taps]
+        features = self.head.features([rows.astype(self._dtype) for rows in hidden])
+        features = features.astype(self._dtype)
+        if self.head.feature_size:
+            features = self._shift(step, features)
+        if self._keys:
+            writers = [_Writer(step, index, leaf) for index, leaf in self._keys.items()]
+            self.head.write(tokens.reshape(-1, 1), features, writers)
+        slabs = {group.slab: None for group in step.groups}
+        return [array for slab in slabs for index in self._written for array in slab.arrays[index]]
+
+    def chain(
+        self, caches: Sequence[Cache], roots: Sequence[int], limits: Sequence[int], guess: Guess
+    ) -> None:
+        """Draft after each cache's root, the token that it has yet to read, a pass a token."""
+        rows, tokens = list(range(len(caches))), list(roots)
+        with self._ahead(caches, limits):
+            features = _joined([cells_before([cache], self._features) for cache in caches])
+            for cache in caches if self.head.borrowed else ():
+                cache.length -= 1  # every query sees what the target's last token saw
+            for depth in range(1, max(limits) + 1):
+                segments = [Segment(caches[row], 1) for row in rows]
+                hidden, features = self._run(segments, tokens, features)
+                tokens = guess(rows, self.head.logits(hidden)[:, 0])
+                going = [place for place, row in enumerate(rows) if limits[row] > depth]
+                if 0 < len(going) < len(rows):
+                    features = features[mx.array(going)]
+                rows, tokens = [rows[p] for p in going], [tokens[p] for p in going]
+                mx.synchronize()  # a pass in flight would make the next write copy the leaf
+
+    def block(
+        self, caches: Sequence[Cache], roots: Sequence[int], limits: Sequence[int]
+    ) -> mx.array:
+        """The logits of `limits[i]` tokens after each root, from one pass."""
+        segments = []
+        tokens: list[int] = []
+        masked: list[int] = []
+        for cache, root, limit in zip(caches, roots, limits, strict=True):
+            span = EmbeddedSpan(cache.length, cache.length + limit + 1, mx.array([]), True)
+            segments.append(Segment(cache, limit + 1, spans=() if self.head.causal else [span]))
+            masked += range(len(tokens) + 1, len(tokens) + 1 + limit)
+            tokens += [root, *[self.head.mask_token] * limit]
+        with self._ahead(caches, limits):
+            hidden, _ = self._run(segments, tokens, None)
+        return cast(mx.array, self.head.logits(hidden[mx.array(masked)])[:, 0])
+
+    @contextmanager
+    def _ahead(self, caches: Sequence[Cache], limits: Sequence[int]) -> Iterator[None]:
+        """Lend the head the cells that the draft will be verified in."""
+        lengths = [cache.length for cache in caches]
+        self.store.prepare({c: limit + 1 for c, limit in zip(caches, limits, strict=True)}, ())
+        try:
+            yield
+        finally:
+            for cache, length in zip(caches, lengths, strict=True):
+                cache.length = length
+
+    def _run(self, segments: list[Segment], tokens: list[int], features: Any) -> tuple[Any, Any]:
+        current, leaves = Current(), self.store.layout.leaves
+        current.step = ForwardBatch(segments, (), "routed", stacked=False)
+        kind = _FromSecondCell if self.head.feature_size else KVStandIn
+        caches = [kind(current, index, leaf) for index, leaf in self._keys.items()]
+        caches += [_Reader(current, index, leaves[index]) for index in self.head.borrowed]
+        result = self.head(mx.array(tokens)[:, None], features, caches)
+        for segment in segments if self._keys else ():
+            segment.cache.length += segment.length
+            segment.cache.reach = max(segment.cache.reach, segment.cache.length)
+        return result
+
+    def _shift(self, step: ForwardBatch, features: mx.array) -> mx.array:
+        """Store each row's features, and return those of the token before it."""
+        index, leaf = self._features, self.store.layout.leaves[self._features]
+
+        def read() -> list[mx.array]:
+            return [cells_before(group.caches, index) for group in step.groups]
+
+        # A long chunk goes round a ring. Any other array is too large to be read before it is
+        # written, which copies it.
+        before = read() if leaf.ring else []
+        _Writer(step, index, leaf).write([features[:, None]])
+        before = before or read()
+        if not step.runs:
+            return _joined(before)
+        carried = sum(map(len, before))
+        places = np.arange(step.size)
+        for place, run in enumerate(step.runs, carried - len(step.runs)):
+            parents = np.array(run.segment.parents or range(-1, run.count - 1))
+            places[run.first : run.first + run.count] = carried + run.first + parents
+            places[run.first] = place
+        return mx.concatenate([*before, features])[mx.array(places)]
+
+
+class _Writer:
+    """A cache that only stores. The attention that follows is never evaluated."""
+
+    def __init__(self, step: ForwardBatch, index: int, leaf: Leaf) -> None:
+        self._step, self._index, self._leaf = step, index, leaf
+        self.offset = mx.array(step.positions[0]) if step.axis else step.offset
+
+    def write(self, parts: Sequence[mx.array]) -> None:
+        for group in self._step.groups:
+            group.write(self._index, self._leaf, [group.cut(part, 2) for part in parts])
+
+    def update_and_fetch(self, keys: mx.array, values: mx.array) -> tuple[None, None]:
+        self.write(self._leaf.encode(keys, values))
+        return None, None
+
+
+class _FromSecondCell(KVStandIn):
+    def update_and_fetch(self, keys: mx.array, values: mx.array) -> tuple[Handle, Handle]:
+        handle, _ = super().update_and_fetch(keys, values)
+        handle.parts = [[part[:, :, 1:] for part in parts] for parts in handle.parts]
+        return handle, handle
+
+
+class _Reader(KVStandIn):
+    def keys_and_values(self) -> tuple[Handle, Handle]:
+        groups = self.current.step.groups
+        handle = Handle(self.leaf, groups, [group.read(self.index, self.leaf) for group in groups])
+        return handle, handle
+
+
+def _attend(queries: mx.array, keys: Any, *args: Any, **kwargs: Any) -> mx.array:
+    return queries if keys is None else attend(queries, keys, *args, **kwargs)
+
+
+def _kept_window(target: Store, window: int | None) -> int | None:
+    """How far back a leaf is kept. It must not stop a cut that the target's own leaves allow."""
+    if window is None or not target.needs_snapshots:
+        return None
+    return max(window, min(filter(None, (leaf.window for leaf in target.layout.leaves)), default=0))
+
+
+def _joined(arrays: list[mx.array]) -> mx.array:
+    return arrays[0] if len(arrays) == 1 else mx.concatenate(arrays)
