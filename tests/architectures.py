@@ -77,6 +77,8 @@ WIDE = {"hidden_size": 128}
 
 SLIDING = {"layer_types": SLIDING_THEN_FULL}
 LATENT = {"num_key_value_heads": 4}
+# Stated, since mlxrt reads an absent key as transformers does, and stock mlx-lm does not.
+UNSCALED = {"routed_scaling_factor": 1.0}
 LFM2 = {**WIDE, "layer_types": ["conv", "full_attention"]}
 QWEN3_5 = {"rope_parameters": {**ROPE, "partial_rotary_factor": 0.5}}
 ROPE_BY_LAYER = {"rope_parameters": _each(ROPE, "sliding_attention full_attention")}
@@ -95,13 +97,15 @@ KIMI = {
 DIFFERENCES = {
     **_each({}, "bailing_moe_v3 deepseek_v32 dots1 ernie4_5 gemma gemma2 gemma3 gemma3_text"),
     **_each({}, "gemma4 glm glm4 glm4_moe hunyuan_v1_dense kimi_k25 Klear lfm2-vl mamba mistral3"),
-    **_each({}, "olmo2 olmoe pixtral plamo3 qwen2_vl qwen3 qwen3_moe qwen3_next qwen3_vl"),
+    **_each({}, "olmo2 olmoe pixtral plamo3 qwen2_vl qwen3 qwen3_moe qwen3_vl"),
     **_each({}, "qwen3_vl_moe solar_open talkie telechat3"),
     **_each(WIDE, "apertus bailing_moe deepseek exaone granite granitemoe helium internlm2"),
     **_each(WIDE, "internlm3 mimo minicpm mixtral nanochat phi phi3 qwen2 qwen2_moe stablelm"),
     **_each({**WIDE, "logit_scale": 1.0}, "cohere cohere2"),
     **_each(SLIDING, "afmoe olmo3"),
-    **_each(LATENT, "deepseek_v3 glm4_moe_lite kimi_vl youtu_llm"),
+    **_each(LATENT, "glm4_moe_lite kimi_vl youtu_llm"),
+    "deepseek_v3": {**LATENT, **UNSCALED},
+    "qwen3_next": {"norm_topk_prob": False},
     "afm7": {
         "hidden_dim": 128,
         "num_layers": 3,

@@ -19,6 +19,8 @@ _CONTEXT_KEYS = (
     "model_max_length",
     "block_size",
 )
+# The values of `quant_method` that mlx-lm reads, each for some families or variants.
+_READ_LAYOUTS = ("awq", "bitnet", "compressed-tensors", "fp8", "modelopt", "mxfp4", "mxfp8")
 # For models that state no limit, such as purely recurrent ones.
 _DEFAULT_CONTEXT = 32768
 
@@ -29,7 +31,7 @@ def text_section(config: Config) -> Config:
     return next((section for section in sections if isinstance(section, dict)), config)
 
 
-def _is_supported(config: Config) -> bool:
+def is_supported(config: Config) -> bool:
     """Whether mlx-lm has a model file for this config."""
     from mlx_lm.utils import _get_classes
 
@@ -45,18 +47,40 @@ def wraps_language_model(config: Config) -> bool:
     """Whether this is a vision model that mlx-lm lacks, around a language model that it has."""
     if "model_file" in config or "vision_config" not in config:
         return False
-    return not _is_supported(config) and _is_supported(text_section(config))
+    return not is_supported(config) and is_supported(text_section(config))
 
 
 def check_loadable(name: str, config: Config, *, trust_remote_code: bool) -> None:
     if config.get("model_file") is not None:
         if not trust_remote_code:
             raise needs_trust(name, repr(config["model_file"]))
-    elif not _is_supported(config) and not wraps_language_model(config):
+    elif not is_supported(config) and not wraps_language_model(config):
         raise LoadError(
             f"{name} has the architecture {config.get('model_type')!r}, which the installed mlx-lm "
             "cannot run: choose another model, or upgrade mlxrt"
         )
+
+
+def foreign_layout(config: Config) -> str | None:
+    """The method that the weights were quantised by, unless MLX did it."""
+    if config.get("quantization"):
+        return None
+    found = config.get("quantization_config") or text_section(config).get("quantization_config")
+    method = found.get("quant_method") if isinstance(found, dict) else None
+    return str(method) if method else None
+
+
+def check_layout(name: str, config: Config) -> None:
+    layout = foreign_layout(config)
+    if layout and layout not in _READ_LAYOUTS and config.get("model_file") is None:
+        raise unreadable_layout(name, layout)
+
+
+def unreadable_layout(name: str, layout: str, detail: str = "") -> LoadError:
+    return LoadError(
+        f"{name} is quantised with {layout}, in a layout that mlxrt cannot run{detail}: use an MLX "
+        "build, such as mlx-community's, or convert the unquantised model with mlx_lm.convert"
+    )
 
 
 def needs_trust(name: str, code: str) -> LoadError:
@@ -70,7 +94,7 @@ def context_length(config: Config) -> int:
     text = text_section(config)
     values = (section.get(key) for section in (text, config) for key in _CONTEXT_KEYS)
     stated = next((int(value) for value in values if _is_positive(value)), None)
-    length = stated or _usual_context(text.get("model_type"))
+    length = stated or _usual_context(text)
     rope = text.get("rope_scaling") or text.get("rope_parameters")
     if not isinstance(rope, dict) or not _is_positive(factor := rope.get("factor")):
         return length
@@ -94,12 +118,17 @@ def quantization(config: Config) -> str | None:
     return f"{settings.get('bits')}-bit" if method == "affine" else str(method)
 
 
-def _usual_context(model_type: object) -> int:
-    """Configs omit values that equal transformers' defaults."""
+def config_class(section: Config) -> Any:
+    """transformers' class for a config, or None."""
     from transformers import CONFIG_MAPPING
 
-    known = isinstance(model_type, str) and model_type in CONFIG_MAPPING
-    usual = getattr(CONFIG_MAPPING[model_type], _CONTEXT_KEYS[0], None) if known else None
+    family = section.get("model_type")
+    return CONFIG_MAPPING[family] if isinstance(family, str) and family in CONFIG_MAPPING else None
+
+
+def _usual_context(text: Config) -> int:
+    """Configs omit values that equal transformers' defaults."""
+    usual = getattr(config_class(text), _CONTEXT_KEYS[0], None)
     return int(usual) if _is_positive(usual) else _DEFAULT_CONTEXT
 
 

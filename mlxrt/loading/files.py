@@ -5,15 +5,19 @@ import json
 import math
 import re
 from collections.abc import Collection
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from mlxrt.errors import LoadError
 
 WEIGHTS = "model*.safetensors"
+SINGLE_FILE = "model.safetensors"
+INDEX = "model.safetensors.index.json"
 VOCABULARIES = ("tokenizer.json", "*.model", "*.tiktoken", "vocab.json", "vocab.txt")
 GGUF_ADVICE = "mlxrt reads safetensors, not GGUF: use an MLX build, such as mlx-community's"
 
+_SHARD = re.compile(r"-of-(\d+)\.")
 _LARGEST_HEADER = 100_000_000  # The format's own limit.
 _HASHED_WHOLE = 32 << 20
 _SAMPLE = 1 << 20
@@ -23,6 +27,7 @@ class Tensor(NamedTuple):
     dtype: str
     size: int
     nbytes: int
+    file: Path
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -38,8 +43,30 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
+def weight_map(index: dict[str, Any]) -> dict[str, str]:
+    """The file that an index gives for each tensor."""
+    entries = index.get("weight_map")
+    return {key: str(name) for key, name in entries.items()} if isinstance(entries, dict) else {}
+
+
+def weight_names(present: Collection[str], index: dict[str, Any]) -> list[str]:
+    """The files that hold the weights, in a folder or repository that has these names."""
+    listed = {name for name in weight_map(index).values() if name.endswith(".safetensors")}
+    # Converted checkpoints often keep their original's index, which names none of their files.
+    if listed.intersection(present):
+        return sorted(listed)
+    names = sorted(name for name in present if "/" not in name and fnmatchcase(name, WEIGHTS))
+    # Whoever saves shards writes an index, so without one they are left from an earlier save.
+    if SINGLE_FILE in names:
+        return [name for name in names if not _SHARD.search(name)]
+    return names
+
+
 def weight_files(folder: Path) -> list[Path]:
-    return sorted(file for file in folder.glob(WEIGHTS) if file.is_file())
+    """Those that the checkpoint needs, whether or not they are all there."""
+    found = (*folder.glob("*.safetensors"), *folder.glob("*/*.safetensors"))
+    present = [file.relative_to(folder).as_posix() for file in found if file.is_file()]
+    return [folder / name for name in weight_names(present, read_json(folder / INDEX))]
 
 
 def has_vocabulary(folder: Path) -> bool:
@@ -47,14 +74,9 @@ def has_vocabulary(folder: Path) -> bool:
 
 
 def has_every_shard(folder: Path) -> bool:
-    present = {file.name for file in weight_files(folder)}
-    index = read_json(folder / "model.safetensors.index.json").get("weight_map", {})
-    listed = {name for name in index.values() if Path(name).match(WEIGHTS)}
-    # Converted checkpoints often keep their original's index, which names none of their files.
-    if listed & present:
-        return listed <= present
-    totals = [int(found[1]) for name in present if (found := re.search(r"-of-(\d+)\.", name))]
-    return len(present) >= max(totals, default=1)
+    needed = weight_files(folder)
+    totals = [int(found[1]) for file in needed if (found := _SHARD.search(file.name))]
+    return len(needed) >= min(totals, default=1) and all(file.is_file() for file in needed)
 
 
 def why_no_model(names: Collection[str]) -> str:
@@ -80,7 +102,7 @@ def read_tensors(path: Path) -> dict[str, Tensor]:
         tensors, end = {}, 0
         for name, entry in header.items():
             start, stop = entry["data_offsets"]
-            tensors[name] = Tensor(entry["dtype"], math.prod(entry["shape"]), stop - start)
+            tensors[name] = Tensor(entry["dtype"], math.prod(entry["shape"]), stop - start, path)
             end = max(end, stop)
         if path.stat().st_size < 8 + length + end:
             raise ValueError("shorter than its header says")

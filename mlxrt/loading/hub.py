@@ -50,10 +50,13 @@ def download(
         api = huggingface_hub.HfApi()
         info = api.model_info(repository, files_metadata=True, timeout=_LISTING_TIMEOUT)
         sizes = {file.rfilename: file.size or 0 for file in info.siblings or ()}
-        weights = [name for name in sizes if _matches(name, files.WEIGHTS)]
+        index = {}
+        if files.INDEX in sizes:
+            index = files.read_json(_fetch(repository, [files.INDEX], progress=False) / files.INDEX)
+        weights = files.weight_names(sizes, index)
         if not weights or "config.json" not in sizes:
             raise LoadError(f"{repository} {files.why_no_model(sizes)}")
-        needed = sum(sizes[name] for name in weights)
+        needed = sum(sizes.get(name, 0) for name in weights)
         if budget is not None and needed > budget:
             raise OutOfMemory(repository, needed, budget)
         settings = [name for name in sizes if _is_setting(name)]

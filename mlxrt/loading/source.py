@@ -27,6 +27,10 @@ class Source:
     modified: float
 
     @property
+    def weight_files(self) -> list[Path]:
+        return sorted({tensor.file for tensor in self.tensors.values()})
+
+    @property
     def architecture(self) -> str:
         return str(self.config.get("model_type"))
 
@@ -87,17 +91,20 @@ def locate(
         raise InvalidArgument(f"model must be a folder or a hub id, not {model!r}")
     name = str(model)
 
-    def check(folder: Path) -> None:
+    def check_before_download(folder: Path) -> None:
         config = files.read_json(folder / "config.json")
         configs.check_loadable(name, config, trust_remote_code=trust_remote_code)
+        configs.check_layout(name, config)
 
     try:
         folder = _local_folder(model) or hub.cached(name)
-        folder = folder or hub.download(name, progress=progress, budget=budget, check=check)
+        folder = folder or hub.download(
+            name, progress=progress, budget=budget, check=check_before_download
+        )
         source = _read(name, folder)
     except OSError as error:
         raise LoadError(f"cannot read {name}: {files.one_line(error)}") from error
-    check(folder)
+    configs.check_loadable(name, source.config, trust_remote_code=trust_remote_code)
     return source
 
 
@@ -132,13 +139,35 @@ def _read(name: str, folder: Path) -> Source:
     if not weights or not (folder / "config.json").is_file():
         raise LoadError(f"{name} {files.why_no_model([file.name for file in folder.iterdir()])}")
     if not files.has_every_shard(folder):
-        raise LoadError(f"{name} lacks some of its {files.WEIGHTS} files: fetch it again")
+        raise LoadError(f"{name} lacks some of its safetensors files: fetch it again")
     return Source(
         name=name,
         path=folder,
         config=files.read_json(folder / "config.json"),
         generation_config=files.read_json(folder / "generation_config.json"),
-        tensors={key: value for file in weights for key, value in files.read_tensors(file).items()},
+        tensors=_tensors(name, folder, weights),
         disk_bytes=sum(file.stat().st_size for file in folder.iterdir() if file.is_file()),
         modified=max(file.stat().st_mtime for file in weights),
     )
+
+
+def _tensors(name: str, folder: Path, weights: list[Path]) -> dict[str, files.Tensor]:
+    """Where two files hold one tensor, the index decides, or else model.safetensors wins."""
+    index = files.weight_map(files.read_json(folder / files.INDEX))
+    tensors: dict[str, files.Tensor] = {}
+    for file in sorted(weights, key=lambda file: file.name != files.SINGLE_FILE):
+        found = files.read_tensors(file)
+        for key in found.keys() & tensors.keys():
+            first, named = tensors[key].file, folder / index.get(key, "")
+            if named == first:
+                del found[key]
+            elif named != file and first.name == files.SINGLE_FILE:
+                found = {}
+                break
+            elif named != file:
+                raise LoadError(
+                    f"{name} holds {key} twice, in {first.name} and {file.name}, and no index says "
+                    "which is meant: remove the files of the older save"
+                )
+        tensors |= found
+    return tensors

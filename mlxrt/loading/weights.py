@@ -2,11 +2,9 @@
 
 import hashlib
 import json
-import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import mlx.core as mx
 from mlx.utils import tree_flatten, tree_map_with_path
@@ -15,12 +13,11 @@ from mlx_lm import utils as mlx_lm
 from mlxrt.errors import LoadError
 from mlxrt.loading import config as configs
 from mlxrt.loading import files
+from mlxrt.loading.assembly import assemble
+from mlxrt.loading.corrections import Module as Module
 from mlxrt.loading.source import Source
 
-Module = Any  # mlx-lm's models are not typed.
-
 _ADAPTER_FILES = ("adapter_config.json", "adapters.safetensors")
-_LANGUAGE_PREFIX = re.compile(r"(model\.)?(text_model|language_model)\.(model\.)?|(?=lm_head\.)")
 # Weights that are cast or sharded are read a part at a time, or memory would hold them twice.
 _GROUPS_WHEN_CONVERTING = 16
 
@@ -47,13 +44,7 @@ def load_weights(
     """Load on the thread that owns MLX. `prepare` gets the model before any weight is read."""
     configs.check_loadable(source.name, source.config, trust_remote_code=trust_remote_code)
     adapter = None if adapter is None else _checked_adapter(Path(adapter).expanduser())
-    try:
-        module = _build(source, trust_remote_code)
-    except Exception as error:  # Model files raise whatever a bad config leads them to.
-        raise LoadError(
-            f"mlx-lm cannot build {source.name} ({files.one_line(error)}): its config and weights "
-            "may not match; fetch it again, or use another conversion"
-        ) from error
+    module, corrected = assemble(source, trust_remote_code)
     parameters = mlx_lm.get_total_parameters(module)
     if adapter is not None:
         _apply_adapter(module, adapter, source.name)
@@ -66,38 +57,8 @@ def load_weights(
         nbytes = _evaluate(module, groups=_GROUPS_WHEN_CONVERTING if casting or prepare else 1)
     except RuntimeError as error:
         raise LoadError(f"cannot load {source.name}: {files.one_line(error)}") from error
-    return Weights(module, dtype, nbytes, parameters, _fingerprint(source, dtype, adapter))
-
-
-def _build(source: Source, trust_remote_code: bool) -> Module:
-    if configs.wraps_language_model(source.config):
-        return _build_wrapped(source)
-    return mlx_lm.load_model(source.path, lazy=True, trust_remote_code=trust_remote_code)[0]
-
-
-def _build_wrapped(source: Source) -> Module:
-    """Take just the language model out of a vision checkpoint."""
-    has_head = any("lm_head." in name for name in source.tensors)
-    text = {**configs.text_section(source.config), "tie_word_embeddings": not has_head}
-    model_class, arguments_class = mlx_lm._get_classes(text)
-
-    def sanitize(model: Module, weights: dict[str, mx.array]) -> Any:
-        kept = {}
-        for name, array in weights.items():
-            if prefix := _LANGUAGE_PREFIX.match(name):
-                rest = name[prefix.end() :]
-                kept[rest if rest.startswith("lm_head.") else f"model.{rest}"] = array
-        return model_class.sanitize(model, kept) if hasattr(model_class, "sanitize") else kept
-
-    renaming = type(model_class.__name__, (model_class,), {"sanitize": sanitize})
-    module, _ = mlx_lm.load_model(
-        source.path,
-        lazy=True,
-        model_config=text,
-        get_model_classes=lambda config: (renaming, arguments_class),
-    )
-    module.__class__ = model_class
-    return module
+    fingerprint = _fingerprint(source, corrected, dtype, adapter)
+    return Weights(module, dtype, nbytes, parameters, fingerprint)
 
 
 def _checked_adapter(folder: Path) -> Path:
@@ -153,11 +114,16 @@ def _evaluate(module: Module, groups: int) -> int:
     return total
 
 
-def _fingerprint(source: Source, dtype: str, adapter: Path | None) -> str:
-    parts = files.weight_files(source.path)
+def _fingerprint(
+    source: Source, corrected: configs.Config, dtype: str, adapter: Path | None
+) -> str:
+    parts = list(source.weight_files)
     if model_file := source.config.get("model_file"):
         parts.append(source.path / model_file)
     if adapter is not None:
         parts += [adapter / name for name in _ADAPTER_FILES]
-    described = json.dumps([source.config, dtype, *map(files.identity, parts)], sort_keys=True)
-    return hashlib.sha256(described.encode()).hexdigest()[:32]
+    described = [source.config, dtype, *map(files.identity, parts)]
+    # KV that was stored under mlx-lm's own reading of a config stays valid if that was right.
+    if corrected:
+        described.append(corrected)
+    return hashlib.sha256(json.dumps(described, sort_keys=True).encode()).hexdigest()[:32]

@@ -206,3 +206,20 @@ def test_only_language_models_are_listed(hub):
     config.unlink()
     config.write_text('{"model_type": "bert"}')
     assert on_disk() == []
+
+
+def test_the_index_says_which_weights_to_download(hub):
+    hub.files["weights.safetensors"] = hub.files["model.safetensors"]
+    index = {"weight_map": {"model.norm.weight": "weights.safetensors"}}
+    hub.files["model.safetensors.index.json"] = json.dumps(index).encode()
+    assert locate(REPOSITORY, progress=False).tensors
+    assert [name for name in hub.served if name.endswith("safetensors")] == ["weights.safetensors"]
+
+
+def test_gptq_is_refused_before_its_weights_are_downloaded(hub):
+    config = json.loads(hub.files["config.json"]) | {
+        "quantization_config": {"quant_method": "gptq"}
+    }
+    hub.files["config.json"] = json.dumps(config).encode()
+    assert "quantised with gptq" in refusal()
+    assert "model.safetensors" not in hub.served

@@ -1,0 +1,144 @@
+"""Has mlx-lm build a checkpoint's model, as its makers meant it. The weights are left unread."""
+
+import contextlib
+import dataclasses
+import json
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from mlx_lm import utils as mlx_lm
+from mlx_lm.models.cache import make_prompt_cache
+
+from mlxrt.errors import LoadError
+from mlxrt.loading import config as configs
+from mlxrt.loading import files, tensors
+from mlxrt.loading.config import Config
+from mlxrt.loading.corrections import Module, Unsupported, correct
+from mlxrt.loading.normalise import normalise
+from mlxrt.loading.source import Source
+
+# How MLX says that weights do not fit a model.
+_MISFITS = ("Expected shape", "Missing", "Received")
+# It changes no logit, except through a RoPE, which is compared itself.
+_INERT = {"max_position_embeddings"}
+_TIED = "tie_word_embeddings"
+
+
+def assemble(source: Source, trust_remote_code: bool) -> tuple[Module, Config]:
+    """The model, and the settings in which it differs from what mlx-lm alone would have built."""
+    try:
+        return _assemble(source, trust_remote_code)
+    except Unsupported as error:
+        raise LoadError(
+            f"{source.name} has {error}, which mlx-lm's {source.architecture} model cannot run"
+        ) from error
+    except Exception as error:  # Model files raise whatever a bad config leads them to.
+        # The files are whole: their lengths have been checked.
+        detail = f" ({files.one_line(error)})"
+        if layout := configs.foreign_layout(source.config):
+            configs.check_layout(source.name, source.config)
+            raise configs.unreadable_layout(source.name, layout, detail) from error
+        raise LoadError(
+            f"mlx-lm cannot build {source.name}{detail}: its config and weights may not match, or "
+            "be in a layout that mlx-lm does not read; use an MLX build, such as mlx-community's"
+        ) from error
+
+
+def _assemble(source: Source, trust_remote_code: bool) -> tuple[Module, Config]:
+    stated = mlx_lm._decode_tagged_floats(source.config)
+    if own_file := stated.get("model_file"):  # Its own code says what its config means.
+        with _staged(source, {**stated, "model_file": str(source.path / own_file)}) as folder:
+            return mlx_lm.load_model(folder, lazy=True, trust_remote_code=trust_remote_code)[0], {}
+
+    config, meant = normalise(stated)
+    tied = _settle_head(source, config, stated)
+    try:
+        stock = _load(source, stated, tied=None)
+    except Exception:
+        stock = None
+    before = {} if stock is None else dict(_settings(stock))
+    try:
+        module = _load(source, config, tied)
+    except ValueError as error:
+        if stock is None or not str(error).startswith(_MISFITS):
+            raise
+        module = stock  # Made for mlx-lm: the weights fit its defaults, and not transformers'.
+    correct(module, meant, source)
+    after = dict(_settings(module))
+    return module, {key: after.get(key) for key in before if after.get(key) != before[key]}
+
+
+def _settle_head(source: Source, config: Config, stated: Config) -> bool | None:
+    """Whether the head is the embedding, which it also writes into `config`. None if unknown."""
+    text = configs.text_section(config)
+    said = [section[_TIED] for section in (config, text) if section.get(_TIED) is not None]
+    if any(map(tensors.HEAD.search, source.tensors)):
+        # transformers too uses a stored head that differs, whatever the config says.
+        tied = (any(said) or not said) and tensors.head_copies_embedding(source)
+    elif any(said):
+        tied = True
+    else:
+        if _TIED not in configs.text_section(stated):
+            text.pop(_TIED, None)  # The head has another name, or mlx-lm's default ties it.
+        return None
+    config[_TIED] = text[_TIED] = tied
+    return tied
+
+
+def _load(source: Source, config: Config, tied: bool | None) -> Module:
+    heads = set(filter(tensors.HEAD.search, source.tensors))
+    if wrapped := configs.wraps_language_model(config):
+        config = {**config, **configs.text_section(config), _TIED: tied or not heads}
+
+    def classes(config: Config) -> tuple[type, type]:
+        model_class, arguments_class = mlx_lm._get_classes(config)
+
+        def sanitize(model: Module, _: tensors.Arrays) -> Any:
+            model.__class__ = model_class
+            arrays = tensors.read(source)
+            paths = (f"{path}." for path, _ in model.named_modules())
+            if heads and "output" not in model and not any(map(tensors.HEAD.search, paths)):
+                if tied is False and not tensors.head_copies_embedding(source):
+                    raise Unsupported("a head that differs from its embedding")
+                arrays = {name: arrays[name] for name in arrays if name not in heads}
+            if tied and not heads and "lm_head" in model:
+                arrays |= tensors.embedding_as_head(arrays)
+            arrays = tensors.of_language_model(arrays) if wrapped else arrays
+            arrays = tensors.as_first_published(config["model_type"], arrays)
+            return model.sanitize(arrays) if hasattr(model, "sanitize") else arrays
+
+        return type(model_class.__name__, (model_class,), {"sanitize": sanitize}), arguments_class
+
+    with _staged(source, config) as folder:
+        return mlx_lm.load_model(folder, lazy=True, get_model_classes=classes)[0]
+
+
+@contextlib.contextmanager
+def _staged(source: Source, config: Config) -> Iterator[Path]:
+    """A folder of links, since mlx-lm reads every model*.safetensors there is, and no other."""
+    with tempfile.TemporaryDirectory(prefix="mlxrt-") as name:
+        folder = Path(name)
+        (folder / "config.json").write_text(json.dumps(config))
+        (folder / "hf_quant_config.json").symlink_to(source.path / "hf_quant_config.json")
+        for index, file in enumerate(source.weight_files):
+            (folder / f"model-{index}.safetensors").symlink_to(file)
+        yield folder
+
+
+def _settings(model: Module) -> Iterator[tuple[str, object]]:
+    """The plain values that a model computes with, by their place in it."""
+    for path, module in model.named_modules():
+        yield path, type(module).__name__
+        held = {**vars(module), **module}
+        for name, value in list(held.items()):
+            if dataclasses.is_dataclass(value):
+                fields = vars(value).keys() - _INERT
+                held |= {f"{name}.{field}": getattr(value, field) for field in fields}
+        for name, value in held.items():
+            if name == "_freqs" and value is not None:
+                yield f"{path}.{name}", value.tolist()
+            elif isinstance(value, bool | int | float | str) and name != "_training":
+                yield f"{path}.{name}", value
+    yield "windows", [getattr(cache, "max_size", None) for cache in make_prompt_cache(model)]

@@ -1,0 +1,74 @@
+"""A checkpoint's tensors, under the names and in the shapes that mlx-lm's model files take."""
+
+import re
+from collections import defaultdict
+
+import mlx.core as mx
+
+from mlxrt.loading.source import Source
+
+Arrays = dict[str, mx.array]
+
+HEAD = re.compile(r"(^|\.)(lm_head|embed_out)\.")
+_EMBEDDING = re.compile(r"(^|\.)(embed_tokens|embed_in|wte|embeddings)\.weight$")
+_LANGUAGE_PREFIX = re.compile(r"(model\.)?(text_model|language_model)\.(model\.)?|(?=lm_head\.)")
+_EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.(gate|up|down)_proj\.weight")
+
+
+def read(source: Source) -> Arrays:
+    """Lazily, and each from the file that `source` found it to belong to."""
+    loaded = {file: mx.load(str(file)) for file in source.weight_files}
+    return {name: loaded[tensor.file][name] for name, tensor in source.tensors.items()}  # type: ignore[misc, call-overload]
+
+
+def head_copies_embedding(source: Source) -> bool:
+    arrays = read(source)
+    heads = (arrays[name] for name in arrays if HEAD.search(name) and name.endswith(".weight"))
+    embeddings = [arrays[name] for name in arrays if _EMBEDDING.search(name)]
+    return any(mx.array_equal(head, embedding) for head in heads for embedding in embeddings)
+
+
+def embedding_as_head(arrays: Arrays) -> Arrays:
+    """For a model file that cannot tie its head. The two share their memory."""
+    prefix = next(name for name in arrays if _EMBEDDING.search(name)).removesuffix("weight")
+    return {f"lm_head.{n.removeprefix(prefix)}": arrays[n] for n in arrays if n.startswith(prefix)}
+
+
+def of_language_model(arrays: Arrays) -> Arrays:
+    kept = {}
+    for name, array in arrays.items():
+        if prefix := _LANGUAGE_PREFIX.match(name):
+            rest = name[prefix.end() :]
+            kept[rest if rest.startswith("lm_head.") else f"model.{rest}"] = array
+    return kept
+
+
+def as_first_published(architecture: str, arrays: Arrays) -> Arrays:
+    """mlx-lm knows these families as their makers saved them, and not as transformers does."""
+    if architecture == "gpt2":
+        return {name.removeprefix("transformer."): array for name, array in arrays.items()}
+    if architecture == "gpt_oss":
+        arrays = dict(arrays)
+        for name in [name for name in arrays if name.endswith((".gate_up_proj", ".down_proj"))]:
+            arrays[f"{name}.weight"] = mx.contiguous(arrays.pop(name).swapaxes(1, 2))
+    if architecture == "qwen3_5_moe":
+        return _with_fused_experts(arrays)
+    return arrays
+
+
+def _with_fused_experts(arrays: Arrays) -> Arrays:
+    kept: Arrays = {}
+    experts: dict[str, dict[tuple[str, int], mx.array]] = defaultdict(dict)
+    for name, array in arrays.items():
+        if found := _EXPERT.fullmatch(name):
+            experts[found[1]][found[3], int(found[2])] = array
+        else:
+            kept[name] = array
+    for prefix, parts in experts.items():
+        gate, up, down = (
+            mx.stack([parts[kind, index] for index in range(len(parts) // 3)])
+            for kind in ("gate", "up", "down")
+        )
+        kept[f"{prefix}.gate_up_proj"] = mx.concatenate([gate, up], axis=1)
+        kept[f"{prefix}.down_proj"] = down
+    return kept
