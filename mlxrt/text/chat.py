@@ -5,10 +5,13 @@ from typing import Any
 
 from mlxrt.errors import InvalidArgument
 from mlxrt.text.formats import Layout, Thinking
+from mlxrt.text.markup import shared_start
 from mlxrt.text.messages import Message, MessageReader, Tool, escaped, plain, read_tool_choice
 from mlxrt.text.prompt import Prompt
 from mlxrt.text.reasoning import Reasoning, is_off
-from mlxrt.text.template import ANSWER, ANSWERED, ASKED, QUESTION, SYSTEM, THOUGHT, Template
+from mlxrt.text.renderer import ANSWER, ANSWERED, ASKED, QUESTION, SYSTEM, THOUGHT, Renderer
+from mlxrt.text.signatures import in_order
+from mlxrt.text.template import Template
 from mlxrt.text.vocabulary import Vocabulary
 
 # Arguments of transformers' renderer, which a template variable must not shadow.
@@ -25,14 +28,15 @@ class ChatEncoder:
 
     def __init__(self, tokenizer: Any, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary
-        self._template = template = Template(tokenizer)
+        self._renderer = template = Renderer(tokenizer)
+        self._template = Template(template, tokenizer)
         own = tokenizer.has_thinking and Thinking(tokenizer.think_start, tokenizer.think_end)
         self.reasoning = Reasoning(template, own or None)
 
         turn = template.probe([ASKED, ANSWERED])
         opening = template.probe([ASKED], add_generation_prompt=True)
         self._leading_space = turn.startswith(f"{opening} {ANSWER}")
-        calls = template.call_format(forced=False)
+        calls = self._template.call_format(forced=False)
         self.end_tokens = self._control_after(ANSWER, turn)
         self.end_tokens -= self._control_after(
             THOUGHT, self.reasoning.sample_turn.partition(ANSWER)[0]
@@ -40,6 +44,13 @@ class ChatEncoder:
         self.end_tokens |= {
             vocabulary.controls[t] for t in calls.end_tokens if t in vocabulary.controls
         }
+        # A token that ends an answer and also opens a call cannot end the turn.
+        opener = vocabulary.split(calls.section[0] + "".join(calls.openings[:1]))[:1]
+        self._footer = next(
+            (t for t in opener if vocabulary.controls.get(t) in self.end_tokens), ""
+        )
+        self.end_tokens -= {vocabulary.controls.get(self._footer)}
+        self._header = self._find_header()
         turns = template.probe([ASKED, ANSWERED, ASKED])
         self._message_ends = (
             self._control_after(SYSTEM, template.probe([Message("system", (SYSTEM,)), ASKED]))
@@ -69,7 +80,14 @@ class ChatEncoder:
         calls = self._template.call_format(forced=must_call or bool(strict))
         options = self._options(reasoning, variables)
         # A named choice still shows every tool, so that the prompt's prefix stays cached.
-        described = [{key: tool[key] for key in tool if key != "strict"} for tool in tools]
+        described = [
+            {
+                "name": t["name"],
+                "description": t["description"],
+                "parameters": in_order(t["parameters"]),
+            }
+            for t in tools
+        ]
         shown = escaped(described, vocabulary.escape) if callable_tools else []
         ending = {"continue_final_message" if continuing else "add_generation_prompt": True}
         text = self._template.render(turns, shown, calls, options | ending)
@@ -87,10 +105,24 @@ class ChatEncoder:
             must_call=must_call,
             parallel=parallel,
             leading_space=self._leading_space and not continuing,
+            header="" if continuing or text.endswith(self._header) else self._header,
+            footer=self._footer,
         )
         cue = "" if continuing else self._generation_prompt(options) + silencer
         boundaries = self._boundaries(tokens, cue if text.endswith(cue) else "")
         return Prompt(tokens, boundaries, tuple(reader.images), layout, vocabulary)
+
+    def _find_header(self) -> str:
+        """What the template writes between the generation prompt, or a thought, and an answer."""
+        thinking = self.reasoning.markers
+        if thinking and thinking.headers:
+            return thinking.headers[0]
+        turn, found, _ = self._renderer.probe_calls([ANSWERED]).partition(ANSWER)
+        cue = self._renderer.probe_calls([], add_generation_prompt=True)
+        for marker in (thinking.open.strip(), thinking.close) if thinking else ():
+            turn, cue = turn.replace(marker, ""), cue.replace(marker, "")
+        cue = cue.rstrip()
+        return turn[len(cue) :].lstrip() if found and turn.startswith(cue) else ""
 
     def _options(self, reasoning: object, variables: object) -> dict[str, Any]:
         if variables is not None and not isinstance(variables, Mapping):
@@ -104,12 +136,9 @@ class ChatEncoder:
         return {**escaped(own, self._vocabulary.escape), **options}
 
     def _generation_prompt(self, options: dict[str, Any]) -> str:
-        bare = self._template.probe([ASKED], **options)
-        cued = self._template.probe([ASKED], add_generation_prompt=True, **options)
-        shared = next(
-            (i for i, (a, b) in enumerate(zip(bare, cued, strict=False)) if a != b), len(bare)
-        )
-        return cued[shared:]
+        bare = self._renderer.probe([ASKED], **options)
+        cued = self._renderer.probe([ASKED], add_generation_prompt=True, **options)
+        return cued.removeprefix(shared_start(bare, cued))
 
     def _boundaries(self, tokens: list[int], cue: str) -> tuple[int, ...]:
         last = len(tokens) - len(self._vocabulary.encode(cue, escaped=True))

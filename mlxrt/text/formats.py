@@ -1,14 +1,16 @@
 """How model families write reasoning and tool calls: data for the parser and the grammar."""
 
-import json
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal
 
-TOOL_NAME = r"[\w.:/-]{1,128}+"
-GEMMA_QUOTE = '<|"|>'
+import regex
+
+from mlxrt.text.markup import MARKER, Pattern, loosely
+from mlxrt.text.schemas import to_json
+from mlxrt.text.types import ToolCall
 
 
 @dataclass(frozen=True)
@@ -19,6 +21,15 @@ class Thinking:
     close: str
     headers: tuple[str, ...] = ()
     gap: str = ""  # the whitespace that the template leaves before the answer
+
+    @cached_property
+    def switches(self) -> dict[str, Pattern]:
+        """For a model with channels, each marker with a pattern that allows for stray words."""
+        markers = (self.open, self.close, *self.headers) if self.headers else ()
+        return {
+            marker: regex.compile(loosely(re.sub(r"(?<=>)\w+(?=<)", r"…\g<0>…", marker)))
+            for marker in markers
+        }
 
 
 THINKING = (
@@ -34,6 +45,7 @@ THINKING = (
     ),
     Thinking("<|content_thinking|>", "<|end_message|><|message_model|>", ("<|content_text|>",)),
     Thinking("<|channel>thought\n", "<channel|>"),
+    Thinking("<|inner_prefix|>", "<|inner_suffix|>"),
     Thinking("[THINK]", "[/THINK]"),
     Thinking("<think>", "</think>"),
 )
@@ -48,38 +60,90 @@ class Tags:
     padding: str = ""  # written on both sides of a value, and not part of it
 
     @cached_property
-    def pattern(self) -> re.Pattern[str]:
-        return re.compile(_loosely(self.open))
+    def pattern(self) -> Pattern:
+        return regex.compile(r"\s*+" + loosely(self.open))
+
+    def write(self, arguments: Mapping[str, Any]) -> str:
+        text = ""
+        for key, value in arguments.items():
+            is_string = isinstance(value, str)
+            tag = self.open.replace("STRING", to_json(is_string)).replace("KEY", key)
+            text += self.padding.join([tag, value if is_string else to_json(value), self.close])
+        return text
+
+
+@dataclass(frozen=True)
+class Pairs:
+    """Arguments with bare keys. Strings are raw between two of `quote`, or else as in JSON."""
+
+    open: str
+    equals: str
+    comma: str
+    close: str
+    quote: str = ""
+
+    def write(self, arguments: Mapping[str, Any]) -> str:
+        def spelt(value: object) -> str:
+            is_raw = self.quote and isinstance(value, str)
+            return f"{self.quote}{value}{self.quote}" if is_raw else to_json(value)
+
+        pairs = (key + self.equals + spelt(value) for key, value in arguments.items())
+        return self.open + self.comma.join(pairs) + self.close
 
 
 @dataclass(frozen=True)
 class CallFormat:
     """A call is an opening, arguments and a closing; a reply's calls sit inside `section`.
 
-    The first opening is the one that grammars force. The parser takes any, with any whitespace,
-    and `…` in one stands for anything. It looks for a call wherever it sees one of `starts`.
+    The first opening is the one that grammars force. The parser takes any, `loosely`, and looks
+    for a call wherever it sees one of `starts`.
     """
 
     starts: tuple[str, ...]
     openings: tuple[str, ...]
     closing: str = ""
-    arguments: Literal["json", "gemma"] | Tags = "json"
+    arguments: Literal["json"] | Pairs | Tags = "json"
     separator: str | None = ""  # None: a grammar allows only one call
     section: tuple[str, str] = ("", "")
     end_tokens: tuple[str, ...] = ()
-    # Reads the text between the start and `block_end` whole, where no opening fits.
+    # For a format without openings: reads the text between the start and the closing, whole.
     read_block: Callable[[str, Any], Any] | None = None
-    block_end: str = ""
 
     @cached_property
-    def pattern(self) -> re.Pattern[str]:
-        """Matches up to the arguments; the last group that matched is the tool's name."""
-        openings = "|".join(map(_loosely, self.openings)) or "(?!)"
-        return re.compile(rf"(?:{_loosely(self.section[0])}\s*)?(?:{openings})")
+    def patterns(self) -> list[Pattern]:
+        """Each matches up to the arguments of a first or a later call."""
+        leads = [loosely(lead) for lead in (self.section[0], self.separator or "") if lead.strip()]
+        lead = rf"(?:(?:{'|'.join([*leads, '[,;]'])})\s*+)?"
+        pairs = self.arguments if isinstance(self.arguments, Pairs) else None
+        bracket = rf"(?=\s*+[{re.escape(pairs.open)}{{])" if pairs else ""
+        return [regex.compile(lead + loosely(opening) + bracket) for opening in self.openings]
 
-    def write(self, name: str, arguments_json: str) -> str:
-        """One call, for the formats whose arguments are JSON."""
-        return self.openings[0].replace("NAME", name) + arguments_json + self.closing
+    @cached_property
+    def siblings(self) -> list["CallFormat"]:
+        """Formats that share a marker with this one. A model may slip into an older version's."""
+        own = self.section[0] + "".join(self.openings[:1])
+        return [
+            other
+            for other in CALL_FORMATS.values()
+            if other != self and any(start[0] in "<[" and start in own for start in other.starts)
+        ]
+
+    def starts_for(self, names: Iterable[str]) -> list[str]:
+        """`starts`, where one that holds NAME stands for a start for each tool."""
+        named = (start.replace("NAME", name) for name in names for start in self.starts)
+        return list(dict.fromkeys(named))
+
+    def opening(self, name: str) -> str:
+        return self.openings[0].replace("№", "0").replace("NAME", name)
+
+    def write(self, calls: Iterable[ToolCall]) -> str:
+        written = []
+        for call in calls:
+            spelling = self.arguments
+            body = call.arguments_json if spelling == "json" else spelling.write(call.arguments)
+            written.append(self.opening(call.name) + body + self.closing)
+        separator = "\n" if self.separator is None else self.separator
+        return separator.join(written).join(self.section)
 
 
 @dataclass(frozen=True)
@@ -94,21 +158,13 @@ class Layout:
     must_call: bool = False
     parallel: bool = True
     leading_space: bool = False  # the template, not the answer, owns a first space
+    header: str = ""  # what the model writes before an answer
+    footer: str = ""  # what it writes after one, where that cannot end the turn as calls may follow
 
 
-def _loosely(markup: str) -> str:
-    holes = {
-        "NAME": f"({TOOL_NAME})(?=(?s:.))",
-        "KEY": r"(?P<key>[^<>\n]+?)",
-        "STRING": "(?P<string>true|false)",
-        "…": "[^{]*?",
-    }
-    pieces = re.findall(r"NAME|KEY|STRING|[a-zA-Z_]+|\S", markup)
-    return r"\s*".join(holes.get(piece, re.escape(piece)) for piece in pieces)
-
-
-def _read_json(block: str, _tools: object) -> Any:
-    return json.loads(block, strict=False)
+def is_marker(start: str) -> bool:
+    """Whether a call's start is unlike prose, so that even an unknown name after it is a call."""
+    return start[0] == "<" or bool(MARKER.match(start))
 
 
 def _glm(space: str) -> CallFormat:
@@ -133,18 +189,23 @@ def _dsml(prefix: str, section: str) -> CallFormat:
     )
 
 
+def _json_list(start: str) -> CallFormat:
+    opening = '{"name": "NAME", "arguments": '
+    return CallFormat((start,), (opening,), "}", "json", ", ", (start + "[", "]"))
+
+
 HERMES = CallFormat(
     ("<tool_call>",),
     ('<tool_call>\n{"name": "NAME", "arguments": ',),
     "}\n</tool_call>",
     separator="\n",
-    read_block=_read_json,
-    block_end="</tool_call>",
 )
 
 # Taught to models whose template has no tools. Offered a second forced call, they never stop.
 GENERIC = replace(HERMES, separator=None)
 
+# Most formats are derived from the template. These hold what a rendering does not show: other
+# spellings that the model writes, a sibling version's, or calls that the template never renders.
 CALL_FORMATS = {
     "hermes": HERMES,
     "qwen-xml": CallFormat(
@@ -157,13 +218,30 @@ CALL_FORMATS = {
     "glm-4.5": _glm("\n"),
     "glm": _glm(""),
     "mistral": CallFormat(
-        ("[TOOL_CALLS]",), ("[TOOL_CALLS]NAME[ARGS]", "[TOOL_CALLS]NAME[CALL_ID]…[ARGS]")
+        ("[TOOL_CALLS]",),
+        ("[TOOL_CALLS]NAME[ARGS]", "[TOOL_CALLS]NAME[CALL_ID]…[ARGS]", "[TOOL_CALLS]NAME"),
+    ),
+    "mistral-nemo": _json_list("[TOOL_CALLS]"),
+    "granite": _json_list("<|tool_call|>"),
+    "kimi": CallFormat(
+        ("<|tool_calls_section_begin|>", "<|tool_call_begin|>"),
+        ("<|tool_call_begin|>functions.NAME:№<|tool_call_argument_begin|>",),
+        "<|tool_call_end|>",
+        section=("<|tool_calls_section_begin|>", "<|tool_calls_section_end|>"),
+    ),
+    "pythonic": CallFormat(
+        ("<|tool_call_start|>",),
+        ("NAME",),
+        "",
+        Pairs("(", "=", ", ", ")"),
+        ", ",
+        ("<|tool_call_start|>[", "]<|tool_call_end|>"),
     ),
     "gemma-4": CallFormat(
         ("<|tool_call>",),
         ("<|tool_call>call:NAME",),
         "<tool_call|>",
-        "gemma",
+        Pairs("{", ":", ",", "}", '<|"|>'),
         end_tokens=("<|tool_response>",),
     ),
     "deepseek-v3": _deepseek("function<｜tool▁sep｜>NAME\n```json\n", "\n```", "\n"),
@@ -190,12 +268,7 @@ CALL_FORMATS = {
     ),
     "llama-3": CallFormat(
         ("<|python_tag|>", '{"name"', '{"type"'),
-        (
-            '{"name": "NAME", "parameters": ',
-            '<|python_tag|>{"name": "NAME", "parameters": ',
-            '{"type": "function", "name": "NAME", "parameters": ',
-            '<|python_tag|>{"type": "function", "name": "NAME", "parameters": ',
-        ),
+        ('{"name": "NAME", "parameters": ', '<|python_tag|>{"name": "NAME", "parameters": '),
         "}",
         separator=None,
         end_tokens=("<|eom_id|>",),

@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 from mlxrt.errors import GrammarError
-from mlxrt.text.formats import GEMMA_QUOTE, CallFormat, Layout, Tags
+from mlxrt.text.formats import CallFormat, Layout, Pairs, Tags
 from mlxrt.text.schemas import Schema, alternatives, listed_values, to_json
 from mlxrt.text.vocabulary import Vocabulary
 
@@ -22,8 +22,7 @@ _MAX_NATIVE_DEPTH = 4
 
 def build_frame(layout: Layout, vocabulary: Vocabulary, constrained: bool) -> str | None:
     """Lark in which `@answer` is the user's grammar; None if that, or no grammar, is enough."""
-    has_header = bool(layout.thinking and layout.thinking.headers)
-    framed = layout.calls or layout.thought != "closed" or has_header
+    framed = layout.calls or layout.thought != "closed" or layout.header
     if layout.must_call or layout.strict or (constrained and framed):
         return _Frame(layout, vocabulary, free=not (layout.must_call or constrained)).lark()
     return None
@@ -40,11 +39,11 @@ class _Frame:
         self._free = free
         self._vocabulary = vocabulary
         self._rules: list[str] = []
-        self._gemma_rules: dict[object, str] = {}  # or recursive schemas multiply
+        self._value_rules: dict[object, str] = {}  # or recursive schemas multiply
 
     def lark(self) -> str:
         layout, thinking = self._layout, self._layout.thinking
-        header = thinking.headers[0] if thinking and thinking.headers else ""
+        header = layout.header
         prose = self._prose(layout.calls, header) if self._free and layout.calls else None
         bodies = [self._calls(layout.calls, None if header else prose)] if layout.calls else []
         if not layout.must_call:
@@ -64,8 +63,9 @@ class _Frame:
     def _literal(self, text: str) -> str:
         controls = self._vocabulary.controls
         # The lexer never backtracks, so a separator must not be the start of a longer lexeme.
-        pieces = [p for run in self._vocabulary.split(text) for p in re.split("^(\n)", run) if p]
-        return " ".join(f"<[{controls[p]}]>" if p in controls else to_json(p) for p in pieces)
+        pieces = [p for run in self._vocabulary.split(text) for p in re.split("(^\n|№)", run) if p]
+        special = {"№": "/[0-9]{1,9}/"} | {p: f"<[{controls[p]}]>" for p in pieces if p in controls}
+        return " ".join(special.get(piece) or to_json(piece) for piece in pieces)
 
     def _text_then(self, end: str, shape: str = _ANYTHING, padding: str = "") -> str:
         """Text of some shape, then `end`. The parser goes by spelling, so the text excludes it."""
@@ -81,7 +81,8 @@ class _Frame:
 
     def _prose(self, calls: CallFormat, header: str) -> str:
         """Any text that starts no call. A start that also opens an answer is too common to ban."""
-        starts = _either([to_json(start) for start in calls.starts if start not in header])
+        named = calls.starts_for(self._layout.tools)
+        starts = _either([to_json(start) for start in named if start not in header])
         banned = f" & ~({_ANYTHING} {starts} {_ANYTHING})" if starts != "()" else ""
         return self._rule(_ANYTHING + banned, "TEXT")
 
@@ -101,8 +102,9 @@ class _Frame:
             for name in self._layout.tools
         ]
         rest = self._rule(f"{_either(options)} {self._literal(calls.closing)}")
-        first = calls.section[0] + lead
-        run = f"{self._text_then(first, prose) if prose else self._literal(first)} {rest}"
+        first, number, more = (calls.section[0] + lead).partition("№")
+        run = self._text_then(first, prose) if prose and first else self._literal(first)
+        run += f" {self._literal(number + more)} {rest}"
         if self._layout.parallel and calls.separator is not None:
             run += f" ({self._literal(calls.separator + lead)} {rest})*"
         return f"{run} {self._literal(calls.section[1])}"
@@ -110,8 +112,11 @@ class _Frame:
     def _any_arguments(self, calls: CallFormat) -> str:
         if calls.arguments == "json":
             return self._json({"type": "object"}, {})
-        if calls.arguments == "gemma":
-            return f"(/[^<]+/ | {self._literal(GEMMA_QUOTE)} {self._text_then(GEMMA_QUOTE)})+"
+        if isinstance(pairs := calls.arguments, Pairs):
+            if pairs.quote:
+                return f"(/[^<]+/ | {self._literal(pairs.quote)} {self._text_then(pairs.quote)})+"
+            pair = rf"/[\w.$-]+/ {to_json(pairs.equals)} {self._json({}, {})}"
+            return _bracketed(pairs, f"({pair} ({to_json(pairs.comma)} {pair})*)?")
         before, _, after = calls.arguments.open.partition("KEY")
         ends = sorted({after.replace("STRING", flag) for flag in ("true", "false")})
         key = _either([self._text_then(end, r'/[^<>"\n]+/') for end in ends])
@@ -127,17 +132,21 @@ class _Frame:
             schema["properties"] = {key: value for key, value, _ in _members(schema)}
         if calls.arguments == "json":
             return self._json(schema, parameters)
-        if calls.arguments == "gemma":
-            return self._gemma(schema, parameters, 0)
+        spelling = calls.arguments
+        if isinstance(spelling, Pairs) and spelling.quote:
+            return self._value(spelling, schema, parameters, 0)
         branches = alternatives(schema, parameters)
-        return _either([self._tags(calls.arguments, branch, parameters) for branch in branches])
+        for branch in branches:
+            _require_only(_OBJECT_KEYWORDS, branch)
+        if isinstance(spelling, Pairs):
+            return _either([self._pairs(spelling, branch, parameters, 0) for branch in branches])
+        return _either([self._tags(spelling, branch, parameters) for branch in branches])
 
     def _json(self, schema: Schema, root: Schema) -> str:
         definitions = {key: root[key] for key in ("$defs", "definitions") if key in root}
         return self._rule(f"%json {to_json(definitions | schema)}")
 
     def _tags(self, tags: Tags, schema: Schema, root: Schema) -> str:
-        _require_only(_OBJECT_KEYWORDS, schema)
         members = []
         for key, value, required in _members(schema):
             options = [self._tag(tags, key, branch, root) for branch in alternatives(value, root)]
@@ -158,38 +167,48 @@ class _Frame:
         _require_only(_STRING_KEYWORDS, schema)
         return f"{opening(True)} {self._text_then(tags.close, _shape(schema), tags.padding)}"
 
-    def _gemma(self, schema: Any, root: Schema, depth: int) -> str:
-        if (key := (to_json(schema), id(root), depth)) not in self._gemma_rules:
-            values = [self._gemma_value(one, root, depth) for one in alternatives(schema, root)]
-            self._gemma_rules[key] = self._rule(" | ".join(values))
-        return self._gemma_rules[key]
+    def _value(self, pairs: Pairs, schema: Any, root: Schema, depth: int) -> str:
+        if (key := (to_json(schema), id(root), depth)) not in self._value_rules:
+            values = [self._branch(pairs, one, root, depth) for one in alternatives(schema, root)]
+            self._value_rules[key] = self._rule(" | ".join(values))
+        return self._value_rules[key]
 
-    def _gemma_value(self, schema: Schema, root: Schema, depth: int) -> str:
+    def _branch(self, pairs: Pairs, schema: Schema, root: Schema, depth: int) -> str:
         """Gemma's own spelling for plain schemas. The parser also reads JSON, for the others."""
+        if not pairs.quote:
+            return self._json(schema, root)
         kind, keywords = schema.get("type"), _assertions(schema)
-        quote = self._literal(GEMMA_QUOTE)
+        quote = self._literal(pairs.quote)
         values = listed_values(schema)
         if values and all(isinstance(value, str) for value in values):
             return f"{quote} {_either([to_json(value) for value in values])} {quote}"
         if kind == "string" and keywords <= _STRING_KEYWORDS:
-            return f"{quote} {self._text_then(GEMMA_QUOTE, _shape(schema))}"
+            return f"{quote} {self._text_then(pairs.quote, _shape(schema))}"
         if depth < _MAX_NATIVE_DEPTH and kind == "array" and keywords <= {"type", "items"}:
-            item = self._gemma(schema.get("items"), root, depth + 1)
+            item = self._value(pairs, schema.get("items"), root, depth + 1)
             return f'"[" ({item} ("," {item})*)? "]"'
         native = kind == "object" and keywords <= _OBJECT_KEYWORDS and "properties" in schema
         if depth < _MAX_NATIVE_DEPTH and native:
-            return f'"{{" {self._gemma_members(schema, root, depth)} "}}"'
+            return self._pairs(pairs, schema, root, depth)
         return self._json(schema, root)
 
-    def _gemma_members(self, schema: Schema, root: Schema, depth: int) -> str:
-        # Gemma sorts keys. From the last back: what may follow `{`, and what may follow a member.
+    def _pairs(self, pairs: Pairs, schema: Schema, root: Schema, depth: int) -> str:
+        members = _members(schema)
+        if pairs.quote:  # Gemma sorts keys.
+            members.sort(key=lambda member: member[0].lower())
+        # From the last back: what may follow the bracket, and what may follow a member.
         first = rest = '""'
-        for key, value, required in sorted(_members(schema), key=lambda m: m[0].lower())[::-1]:
-            spelt = key if re.fullmatch(r"[\w.$-]+", key) else to_json(key)
-            member = f"{to_json(spelt + ':')} {self._gemma(value, root, depth + 1)} {rest}"
+        comma = to_json(pairs.comma)
+        for key, value, required in reversed(members):
+            spelt = (key if re.fullmatch(r"[\w.$-]+", key) else to_json(key)) + pairs.equals
+            member = f"{to_json(spelt)} {self._value(pairs, value, root, depth + 1)} {rest}"
             first = self._rule(member if required else f"{member} | {first}")
-            rest = self._rule(f'"," {member}' if required else f'"," {member} | {rest}')
-        return first
+            rest = self._rule(f"{comma} {member}" if required else f"{comma} {member} | {rest}")
+        return _bracketed(pairs, first)
+
+
+def _bracketed(pairs: Pairs, body: str) -> str:
+    return f"{to_json(pairs.open)} {body} {to_json(pairs.close)}"
 
 
 def _either(options: list[str]) -> str:

@@ -2,32 +2,43 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import groupby
+from itertools import groupby, pairwise
 
-from mlxrt.text.formats import GENERIC, CallFormat
+from mlxrt.text.formats import CallFormat
 from mlxrt.text.messages import Message, Tool
 from mlxrt.text.schemas import to_json
+from mlxrt.text.types import ToolCall
 
 History = Sequence[Message]
 
 
 def link_results(messages: History) -> Iterator[Message]:
-    """Order results as their calls, with those ids and names. One with no call is user text."""
-    previous = Message("user")
+    """Order results as their calls, with those ids and names. One with no call is user text.
+
+    Templates look calls up by id, so one that is missing or used before is replaced.
+    """
+    previous, sent_ids = Message("user"), list[str]()
+    used: set[str] = set()
     for is_result, run in groupby(messages, lambda message: message.role == "tool"):
         if is_result:
-            yield from _link(previous, list(run))
+            yield from _link(previous, sent_ids, list(run))
             continue
         for message in run:
-            if any(not call.id for call in message.calls):
-                calls = [replace(c, id=c.id or f"call_{i}") for i, c in enumerate(message.calls)]
-                message = replace(message, calls=tuple(calls))
-            yield (previous := message)
+            sent_ids, calls = [call.id for call in message.calls], []
+            for call in message.calls:
+                call_id = call.id or f"call_{len(used)}"
+                while call_id in used:
+                    call_id += f"_{len(used)}"
+                used.add(call_id)
+                calls.append(replace(call, id=call_id))
+            yield (previous := replace(message, calls=tuple(calls)))
 
 
-def _link(caller: Message, results: list[Message]) -> list[Message]:
+def _link(caller: Message, sent_ids: list[str], results: list[Message]) -> list[Message]:
     calls = caller.calls
-    place_of = {call.id: place for place, call in enumerate(calls)}
+    place_of = dict(
+        reversed([(call_id, place) for place, call_id in enumerate(sent_ids) if call_id])
+    )
     places = [place_of.pop(result.call_id, None) for result in results]
     spare = iter(sorted(set(range(len(calls))) - set(places)))
     linked = []
@@ -45,7 +56,7 @@ def _link(caller: Message, results: list[Message]) -> list[Message]:
 
 def describe_tools(messages: History, tools: Sequence[Tool], calls: CallFormat) -> list[Message]:
     """Add the tools, and how to call them, to the system prompt."""
-    example = calls.write("tool_name", '{"parameter": "value"}').join(calls.section)
+    example = calls.write([ToolCall("", "tool_name", {"parameter": "value"})])
     listing = "\n".join(map(to_json, tools))
     text = (
         f"You can call these tools, given as JSON Schema:\n{listing}\n\n"
@@ -57,15 +68,18 @@ def describe_tools(messages: History, tools: Sequence[Tool], calls: CallFormat) 
     return [note, *messages]
 
 
-def calls_as_text(messages: History) -> Iterator[Message]:
-    """Write calls and results into the content, for a template that knows of neither."""
+def calls_as_text(messages: History, calls: CallFormat) -> Iterator[Message]:
+    """Write calls into the content, for a template that does not know them."""
+    for message in messages:
+        if message.calls:
+            message = _joined([message, Message("", (calls.write(message.calls),))])
+        yield replace(message, calls=())
+
+
+def results_as_text(messages: History) -> Iterator[Message]:
     for is_result, run in groupby(messages, lambda message: message.role == "tool"):
-        if is_result:
-            yield _joined([_result_as_text(result) for result in run])
-            continue
-        for message in run:
-            calls = "\n".join(GENERIC.write(c.name, c.arguments_json) for c in message.calls)
-            yield replace(_joined([message, Message("", (calls,))]), calls=()) if calls else message
+        turns = list(run)
+        yield from [_joined([_result_as_text(result) for result in turns])] if is_result else turns
 
 
 def one_call_a_turn(messages: History) -> Iterator[Message]:
@@ -79,13 +93,47 @@ def one_call_a_turn(messages: History) -> Iterator[Message]:
     yield from waiting
 
 
-def content_before_calls(messages: History) -> Iterator[Message]:
+def text_before_calls(messages: History) -> Iterator[Message]:
     """Give the text beside a call a turn of its own."""
     for message in messages:
         if message.calls and message.texts != ("",):
             yield replace(message, calls=())
             message = Message("assistant", calls=message.calls)
         yield message
+
+
+def text_as_reasoning(messages: History, *, lasting: bool) -> list[Message]:
+    """Add the text beside a call to its reasoning, as far back as the template shows that."""
+    others = [i for i, m in enumerate(messages) if m.role != "tool" and not m.calls]
+    start = 0 if lasting or not others else others[-1]
+    moved = [
+        replace(m, texts=("",), reasoning="\n\n".join(filter(None, [m.reasoning, m.texts[0]])))
+        if m.calls and len(m.texts) == 1
+        else m
+        for m in messages[start:]
+    ]
+    return [*messages[:start], *moved]
+
+
+def text_in_results(messages: History) -> list[Message]:
+    """Move the text beside a call to its result, for a template with no other place for it."""
+    turns = list(messages)
+    for at, (caller, result) in enumerate(pairwise(messages)):
+        if caller.calls and caller.texts != ("",) and result.role == "tool":
+            said = Message("", (f"(You wrote with this call: {' '.join(caller.texts)})",))
+            turns[at] = replace(caller, texts=("",))
+            turns[at + 1] = replace(result, texts=_joined([said, result]).texts)
+    return turns
+
+
+def system_in_last_question(messages: History) -> list[Message]:
+    """For a template that shows the system prompt only in a question that ends the chat."""
+    turns = list(messages)
+    questions = [at for at, message in enumerate(turns) if message.role == "user"]
+    if turns[0].role != "system" or turns[-1].role == "user" or not questions:
+        return turns
+    turns[questions[-1]] = replace(_joined([turns[0], turns[questions[-1]]]), role="user")
+    return turns[1:]
 
 
 def place_system(messages: History, *, first: bool, later: bool) -> list[Message]:

@@ -1,24 +1,17 @@
 """The one streaming parser: a reply's text in; answer, reasoning and tool calls out."""
 
-import re
-import uuid
 from collections.abc import Callable
-from contextlib import suppress
-from typing import Any, Protocol
+from typing import Protocol
 
-from mlxrt.text.arguments import read_object, read_tags
-from mlxrt.text.formats import CallFormat, Layout, Tags, Thinking
-from mlxrt.text.scanner import Reading, Scanner
-from mlxrt.text.schemas import from_json, to_json
-from mlxrt.text.types import ToolCall
+from mlxrt.text.calls import CallListener, CallReader, announce
+from mlxrt.text.formats import Layout, Thinking
+from mlxrt.text.markup import MARKER
+from mlxrt.text.scanner import PIECE, Reading, Scanner
 
 
-class Listener(Protocol):
+class Listener(CallListener, Protocol):
     def on_answer(self, text: str) -> None: ...
     def on_reasoning(self, text: str) -> None: ...
-    def on_call_start(self, call_id: str, name: str) -> None: ...
-    def on_arguments(self, fragment: str) -> None: ...
-    def on_call(self, call: ToolCall) -> None: ...
 
 
 class _Trimmed:
@@ -39,6 +32,37 @@ class _Trimmed:
         self.spaces.clear()
 
 
+class _Answer(_Trimmed):
+    """Also knows whether its next words would be in mid-sentence or in a code block."""
+
+    def __init__(self, sink: Callable[[str], None]) -> None:
+        super().__init__(sink)
+        self._line_start = self._last = ""
+        self._has_prose = self._fenced = False
+
+    def write(self, text: str) -> None:
+        super().write(text)
+        for line in text.splitlines(keepends=True):
+            self._line_start, self._last = (self._line_start + line).lstrip()[:3], line[-1]
+            if self._last == "\n":
+                self._fenced ^= self._line_start == "```"
+                self._has_prose |= self._line_start not in ("", "```")
+                self._line_start = ""
+
+    def start_line(self) -> None:
+        self.spaces.clear()
+        self._line_start = ""
+
+    @property
+    def in_example(self) -> bool:
+        """Small models fence their real calls, but then with no words before."""
+        return self._fenced and self._has_prose
+
+    @property
+    def in_sentence(self) -> bool:
+        return bool(self._line_start) and self._last in " \t`\"'(“‘«"  # noqa: RUF001
+
+
 class Parser:
     """`verbatim` is for an answer under a grammar: once it starts, nothing in it is markup."""
 
@@ -46,18 +70,25 @@ class Parser:
         self._layout = layout
         self._listener = listener
         self._verbatim = verbatim and not layout.must_call
+        self._exact = verbatim or layout.must_call
         self._scanner = Scanner()
-        self._answer = _Trimmed(listener.on_answer)
-        self._cut = False
+        self._calls = self._call_reader(self._scanner)
+        # A forced reply has no text, though a limit may leave it half a marker.
+        self._answer = _Answer((lambda _: None) if layout.must_call else listener.on_answer)
         self._steps = self._reply()
 
     def feed(self, text: str) -> None:
-        self._scanner.text += text
-        next(self._steps, None)
+        for start in range(0, len(text), PIECE):
+            self._scanner.text += text[start : start + PIECE]
+            next(self._steps, None)
 
     def finish(self, cut: bool) -> None:
-        self._scanner.ended, self._cut = True, cut
+        self._scanner.ended, self._scanner.cut = True, cut
         next(self._steps, None)
+
+    def _call_reader(self, scanner: Scanner) -> CallReader | None:
+        calls = self._layout.calls
+        return CallReader(scanner, self._layout, calls, exact=self._exact) if calls else None
 
     def _reply(self) -> Reading[None]:
         layout, scanner = self._layout, self._scanner
@@ -67,9 +98,13 @@ class Parser:
         # Reasoning comes first or not at all: later, its marker is only being talked about.
         if thinking and (layout.thought == "open" or (yield from self._opens(thinking))):
             yield from self._thought(thinking)
+        answering = yield from scanner.skip(layout.header.lstrip())
         if self._verbatim:
-            yield from self._verbatim_answer()
-        elif layout.calls or (thinking and thinking.headers):
+            # Beside a grammar a call always has a marker, so bare JSON is the answer.
+            starts = [s for s in self._calls.starts if s[0] != "{"] if self._calls else []
+            if not answering and starts and (yield from scanner.ahead(starts)):
+                yield from self._marked_answer()
+        elif self._calls or layout.footer or (thinking and thinking.headers):
             yield from self._marked_answer()
         yield from scanner.until((), self._listener.on_answer)
 
@@ -81,161 +116,84 @@ class Parser:
     def _thought(self, thinking: Thinking) -> Reading[None]:
         scanner = self._scanner
         yield from scanner.skip_spaces()
-        yield from scanner.until([thinking.close], _Trimmed(self._listener.on_reasoning).write)
+        # The thought has a scanner of its own, so that no call begun in it can run past its end.
+        inner = Scanner()
+        steps = self._thought_text(inner)
+
+        def feed(text: str) -> None:
+            inner.text += text
+            next(steps, None)
+
+        yield from scanner.until([thinking.close], feed)
+        inner.ended = True
+        next(steps, None)
         yield from scanner.skip(thinking.close)
         if self._verbatim:
             yield from scanner.skip(thinking.gap, spaces=False)
         else:
             yield from scanner.skip_spaces()
 
-    def _verbatim_answer(self) -> Reading[None]:
-        calls, thinking = self._layout.calls, self._layout.thinking
-        if (
-            thinking
-            and thinking.headers
-            and (yield from self._scanner.skip(thinking.headers[0].strip()))
-        ):
-            return
-        # Beside a grammar a call always has a marker, so bare JSON is the answer.
-        if calls and (yield from self._scanner.ahead([s for s in calls.starts if s[0] != "{"])):
-            yield from self._marked_answer()
+    def _thought_text(self, inner: Scanner) -> Reading[None]:
+        """Calls in a thought are reasoning, unless the model ends its turn on them."""
+        outer, write = self._scanner, _Trimmed(self._listener.on_reasoning).write
+        reader = self._call_reader(inner)
+        while reader and (start := (yield from inner.until(reader.starts, write))):
+            inner.taken.clear()
+            run = yield from reader.read(start, None)
+            is_last = run.calls and not run.broken and not (yield from inner.more())
+            if is_last and outer.ended and not (outer.text or outer.cut):
+                for call in run.calls:
+                    announce(self._listener, call)
+            else:
+                write(inner.since(0) or inner.take(len(start)))
+        yield from inner.until((), write)
 
     def _marked_answer(self) -> Reading[None]:
-        scanner, calls, thinking = self._scanner, self._layout.calls, self._layout.thinking
-        markers = list(calls.starts if calls else ())
-        if thinking and thinking.headers:
-            markers += [part.strip() for part in (thinking.open, thinking.close, *thinking.headers)]
-        # A forced reply has no text, though a limit may leave it half a marker.
-        sink = (lambda _: None) if self._layout.must_call else self._answer.write
-        while marker := (yield from scanner.until(markers, sink)):
-            if calls and marker in calls.starts:
-                yield from self._call_or_text(calls, marker)
+        scanner, answer, layout = self._scanner, self._answer, self._layout
+        starts = self._calls.starts if self._calls else []
+        switches = layout.thinking.switches if layout.thinking else {}
+        markers = [*starts, *map(_first_marker, switches), *filter(None, [layout.footer.strip()])]
+        while marker := (yield from scanner.until(markers, answer.write)):
+            scanner.taken.clear()
+            if self._calls and (yield from self._read_calls(self._calls, marker)):
+                continue
+            if layout.thinking and (yield from self._switch_channel(layout.thinking)):
                 continue
             scanner.take(len(marker))
-            self._answer.spaces.clear()
-            if thinking and marker == thinking.open.strip():
-                yield from self._thought(thinking)
-        self._answer.flush()
+            if marker == layout.footer.strip():
+                yield from scanner.skip_spaces()
+            else:
+                answer.write(marker)
+        answer.flush()
 
-    def _call_or_text(self, calls: CallFormat, start: str) -> Reading[None]:
-        scanner = self._scanner
-        scanner.taken.clear()
-        if opening := (yield from scanner.match(calls.pattern)):
-            name = opening[opening.lastindex or 0]
-            # Without a marker, only a known name tells a call from an answer in JSON.
-            is_call = name in self._layout.tools or start[0] != "{"
-            if is_call and (yield from self._call(calls, name)):
-                return (yield from self._after_call(calls))
-            if is_call and self._cut and scanner.ended:
-                scanner.take(len(scanner.text))  # Half a call is not an answer.
-                return None
-        elif self._cut and scanner.ended and self._begins_an_opening(calls):
-            scanner.take(len(scanner.text))
-            return None
-        else:
-            scanner.take(len(start))
-        if (yield from self._block(calls, start)):
-            return (yield from self._after_call(calls))
-        return self._answer.write("".join(scanner.taken))
+    def _switch_channel(self, thinking: Thinking) -> Reading[bool]:
+        for marker, pattern in thinking.switches.items():
+            if (yield from self._scanner.match(pattern)):
+                self._answer.start_line()
+                if marker == thinking.open:
+                    yield from self._thought(thinking)
+                return True
+        return False
 
-    def _begins_an_opening(self, calls: CallFormat) -> bool:
-        """Whether the unread text could only have gone on to call one of the tools."""
-        text = self._scanner.text
-        openings = (o.replace("NAME", name) for o in calls.openings for name in self._layout.tools)
-        may_be_json = text.startswith("{") and not (self._layout.must_call or self._layout.strict)
-        return not may_be_json and any(
-            (calls.section[0] + opening).lstrip().startswith(text) for opening in openings
-        )
-
-    def _call(self, calls: CallFormat, name: str) -> Reading[bool]:
-        scanner, listener = self._scanner, self._listener
-        call_id = _new_id()
-        fragments: list[str] = []
-
-        def write(fragment: str) -> None:
-            # A brace alone is too little to announce a call on: it may yet prove to be text.
-            fragments.append(fragment)
-            if len(fragments) == 2:
-                listener.on_call_start(call_id, name)
-                listener.on_arguments("".join(fragments))
-            elif len(fragments) > 2:
-                listener.on_arguments(fragment)
-
-        if isinstance(calls.arguments, Tags):
-            parameters = self._layout.tools.get(name, {})
-            whole = yield from read_tags(scanner, write, calls.arguments, parameters)
-            whole = whole and (yield from self._tags_end(calls, name))
-        else:
-            whole = yield from read_object(scanner, write, gemma=calls.arguments == "gemma")
-        text = "".join(fragments) + "}"
-        try:
-            arguments = from_json(text) if whole else None
-        except ValueError:
-            return False
-        if arguments is not None:
-            write("}")
-            listener.on_call(ToolCall(call_id, name, arguments, text))
-        return whole
-
-    def _tags_end(self, calls: CallFormat, name: str) -> Reading[bool]:
-        """Tags have no last brace: they end at a closing, another call or the end of turn."""
-        scanner = self._scanner
-        if (yield from scanner.ahead([*_pieces(calls.closing), *calls.starts])):
-            return True
-        return (
-            scanner.ended and not (scanner.text.strip() or self._cut) and name in self._layout.tools
-        )
-
-    def _block(self, calls: CallFormat, start: str) -> Reading[bool]:
-        """Read on to the end marker and parse it all at once, if the format has a way to."""
-        scanner = self._scanner
-        if calls.read_block is None:
-            return False
-        if calls.openings and not (yield from scanner.ahead(["{", '"'])):
-            return False
-        ends = [calls.block_end] if calls.block_end else []
-        yield from scanner.until(ends, lambda _: None)
-        block = "".join(scanner.taken).removeprefix(start)
-        if not (yield from scanner.skip(calls.block_end)) and self._cut and ends:
-            return False
-        tools = [
-            {"type": "function", "function": {"name": name, "parameters": parameters}}
-            for name, parameters in self._layout.tools.items()
-        ]
-        found: list[ToolCall] = []
-        with suppress(Exception):  # mlx-lm's parsers raise all sorts on malformed text.
-            parsed = calls.read_block(block, tools)
-            found = [
-                _whole_call(call) for call in (parsed if isinstance(parsed, list) else [parsed])
-            ]
-        for call in found:
-            self._listener.on_call_start(call.id, call.name)
-            self._listener.on_arguments(call.arguments_json)
-            self._listener.on_call(call)
-        return bool(found)
-
-    def _after_call(self, calls: CallFormat) -> Reading[None]:
-        scanner = self._scanner
-        self._answer.spaces.clear()
-        for piece in _pieces(calls.closing + calls.section[1]):
-            yield from scanner.skip_spaces()
-            if not (yield from scanner.skip(piece)) and piece.startswith(scanner.text):
-                scanner.take(len(scanner.text))  # The reply ended inside the closing.
-        yield from scanner.skip_spaces()
+    def _read_calls(self, reader: CallReader, start: str) -> Reading[bool]:
+        """Whether anything was read. Calls that may only be quoted are held until that is known."""
+        scanner, answer = self._scanner, self._answer
+        in_doubt = (answer.in_example or answer.in_sentence) and not self._exact
+        run = yield from reader.read(start, None if in_doubt else self._listener)
+        text = scanner.since(0)
+        if in_doubt and run.calls:
+            ends_line = "\n" in text[len(text.rstrip()) :] and not answer.in_example
+            if run.broken or (not ends_line and (yield from scanner.more())):
+                answer.write(text)
+                return True
+            for call in run.calls:
+                announce(self._listener, call)
+        if run.calls:
+            answer.start_line()
+        answer.write(run.broken)
+        return bool(text)
 
 
-def _pieces(closing: str) -> list[str]:
-    return re.findall(r"<[^>]*>|[^<\s]+", closing)
-
-
-def _whole_call(parsed: dict[str, Any]) -> ToolCall:
-    name = parsed["name"]
-    arguments = parsed.get("arguments", parsed.get("parameters")) or {}
-    arguments = from_json(arguments if isinstance(arguments, str) else to_json(arguments))
-    if not (name and isinstance(name, str) and isinstance(arguments, dict)):
-        raise ValueError("not a call")
-    return ToolCall(str(parsed.get("id") or _new_id()), name, arguments)
-
-
-def _new_id() -> str:
-    return f"call_{uuid.uuid4().hex[:24]}"
+def _first_marker(markup: str) -> str:
+    marker = MARKER.match(markup)
+    return marker[0] if marker else markup.strip()

@@ -29,8 +29,9 @@ class ReplyReader:
         self._stop = stop
         self._held = ""  # answer text that may be the start of a stop string
         self._calls_started = 0
-        self._text = self._reasoning = ""
-        self._call_deltas: list[ToolCallDelta] = []
+        self._text: list[str] = []
+        self._reasoning: list[str] = []
+        self._call_deltas: list[tuple[ToolCallDelta, list[str]]] = []  # each with its fragments
 
     def feed(self, token: int) -> Delta:
         self._parser.feed(self._utf8.decode(self._token_bytes(token)))
@@ -55,24 +56,24 @@ class ReplyReader:
         else:
             end = unfinished(text, self._stop)
             self._held = text[end:]
-        self._text += text[:end]
+        self._text.append(text[:end])
 
     def on_reasoning(self, text: str) -> None:
         if self.stopped is None:
-            self._reasoning += text
+            self._reasoning.append(text)
 
     def on_call_start(self, call_id: str, name: str) -> None:
         if self._takes_calls():
             self._release()
-            self._call_deltas.append(ToolCallDelta(self._calls_started, call_id, name, ""))
+            self._call_deltas.append((ToolCallDelta(self._calls_started, call_id, name, ""), []))
             self._calls_started += 1
 
     def on_arguments(self, fragment: str) -> None:
         if not self._takes_calls():
             return
-        deltas = self._call_deltas
-        last = deltas.pop() if deltas else ToolCallDelta(self._calls_started - 1, None, None, "")
-        deltas.append(replace(last, arguments=last.arguments + fragment))
+        if not self._call_deltas:
+            self._call_deltas.append((ToolCallDelta(self._calls_started - 1, None, None, ""), []))
+        self._call_deltas[-1][1].append(fragment)
 
     def on_call(self, call: ToolCall) -> None:
         if self._takes_calls():
@@ -82,11 +83,11 @@ class ReplyReader:
         return self.stopped is None and (self._parallel or not self.tool_calls)
 
     def _release(self) -> None:
-        self._text += self._held
+        self._text.append(self._held)
         self._held = ""
 
     def _delta(self) -> Delta:
-        delta = Delta(self._text, self._reasoning, tuple(self._call_deltas))
-        self._text = self._reasoning = ""
-        self._call_deltas.clear()
+        calls = (replace(call, arguments="".join(parts)) for call, parts in self._call_deltas)
+        delta = Delta("".join(self._text), "".join(self._reasoning), tuple(calls))
+        self._text, self._reasoning, self._call_deltas = [], [], []
         return delta

@@ -7,27 +7,42 @@ from typing import Any, Literal
 
 from mlxrt.errors import InvalidArgument
 from mlxrt.text.formats import THINKING, Thinking
-from mlxrt.text.template import ANSWER, ANSWERED, ASKED, QUESTION, THOUGHT, Template
+from mlxrt.text.markup import MARKER
+from mlxrt.text.renderer import (
+    ANSWER,
+    ANSWERED,
+    ASKED,
+    CALLED,
+    QUESTION,
+    THOUGHT,
+    Renderer,
+    answered,
+)
 
 EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
-_SWITCHES = ("enable_thinking", "thinking")
+# Each variable's values for off and on.
+_SWITCHES = {
+    **dict.fromkeys(("enable_thinking", "thinking", "reasoning"), (False, True)),
+    "thinking_budget": (0, -1),
+}
+_CUT_AT_THOUGHT = re.compile(r"""split\(\s*["']</([^<>]*(?:think|thought|reason)[^<>]*)>""")
 _DIALS = ("reasoning_effort", "reasoning_strength")
 
 
 class Reasoning:
     """`markers` is None for a model that never writes reasoning."""
 
-    def __init__(self, template: Template, own: Thinking | None) -> None:
+    def __init__(self, template: Renderer, own: Thinking | None) -> None:
         self._template = template
         self._switches = [
             name
-            for name in _SWITCHES
-            if self._opening(**{name: True}) != self._opening(**{name: False})
+            for name, (off, on) in _SWITCHES.items()
+            if self._opening(**{name: on}) != self._opening(**{name: off})
         ]
-        on: dict[str, Any] = dict.fromkeys(self._switches, True)
+        on = self._switched(True)
         turn = template.probe([ASKED, replace(ANSWERED, reasoning=THOUGHT)], **on)
         self.sample_turn = turn.partition(QUESTION)[2]
-        self.markers = self._find_markers(own, self._opening(**on))
+        self.markers = self._find_markers(own, on)
 
     @cached_property
     def available(self) -> bool:
@@ -46,7 +61,7 @@ class Reasoning:
         if setting is True and not self.available:
             raise InvalidArgument("this model does not reason: leave reasoning unset")
         on = not is_off(setting)
-        options: dict[str, Any] = dict.fromkeys(self._switches, on)
+        options = self._switched(on)
         for dial, efforts in self._efforts.items():
             if setting is not True:
                 options[dial] = _nearest(str(setting) if on else "none", efforts)
@@ -77,15 +92,34 @@ class Reasoning:
     def _opening(self, **options: Any) -> str:
         return self._template.probe([ASKED], add_generation_prompt=True, **options)
 
-    def _find_markers(self, own: Thinking | None, opening: str) -> Thinking | None:
-        evidence = self._template.source + self.sample_turn + opening
-        for markers in (*THINKING, *([own] if own else [])):
+    def _switched(self, on: bool) -> dict[str, Any]:
+        return {name: _SWITCHES[name][on] for name in self._switches}
+
+    def _find_markers(self, own: Thinking | None, on: dict[str, Any]) -> Thinking | None:
+        evidence = self._template.source + self.sample_turn + self._opening(**on)
+        for markers in filter(None, (*THINKING, own, self._derive_markers(on))):
             if markers.open.strip() in evidence or (
                 markers.close in evidence and not markers.headers
             ):
                 gap = re.search(rf"{re.escape(markers.close)}(\s*){ANSWER}", self.sample_turn)
                 return replace(markers, gap=gap[1] if gap else "")
         return None
+
+    def _derive_markers(self, on: dict[str, Any]) -> Thinking | None:
+        """The markers that the template writes round reasoning, or at which it cuts it off."""
+        template = self._template
+        calling = template.probe_calls(answered(replace(CALLED, reasoning=THOUGHT)), **on)
+        plain = template.probe([ASKED, ANSWERED], **on).partition(QUESTION)[2].partition(ANSWER)[0]
+        cue = self._opening(**on).partition(QUESTION)[2]
+        around = rf"({MARKER.pattern})\s*{THOUGHT}\s*({MARKER.pattern})"
+        if found := re.search(around, self.sample_turn + calling):
+            start, end = found.groups()
+            if start not in plain or end in plain:
+                return Thinking(start, end)
+            if cue.startswith(plain) and cue[len(plain) :].strip():  # The prompt opens it in words.
+                return Thinking(cue[len(plain) :], end)
+        cut = _CUT_AT_THOUGHT.search(template.source)
+        return Thinking(f"<{cut[1]}>", f"</{cut[1]}>") if cut else None
 
     @cached_property
     def _efforts(self) -> dict[str, list[str]]:

@@ -1,14 +1,16 @@
 """Reading text that has not all arrived: each method yields until it can answer."""
 
-import re
 from collections.abc import Callable, Generator, Sequence
 from typing import TypeVar
+
+import regex
 
 T = TypeVar("T")
 Reading = Generator[None, None, T]
 
 # How far a pattern or a run of whitespace may look ahead, which bounds the work for each token.
 _LOOK_AHEAD = 400
+PIECE = 256  # Feed no more at once: reading copies the unread text.
 
 
 class Scanner:
@@ -17,12 +19,38 @@ class Scanner:
     def __init__(self) -> None:
         self.text = ""
         self.ended = False
+        self.cut = False  # a limit ended the text, not the model
         self.taken: list[str] = []  # what was read since the owner last cleared it
 
     def take(self, count: int) -> str:
         taken, self.text = self.text[:count], self.text[count:]
         self.taken.append(taken)
         return taken
+
+    def mark(self) -> int:
+        return len(self.taken)
+
+    def since(self, mark: int) -> str:
+        return "".join(self.taken[mark:])
+
+    def rewind(self, mark: int) -> bool:
+        """Unread what was read since `mark`, unless it is too long to read again and again."""
+        text = self.since(mark)
+        if len(text) > 4 * _LOOK_AHEAD:
+            return False
+        self.text = text + self.text
+        del self.taken[mark:]
+        return True
+
+    def at_end(self) -> Reading[bool]:
+        """Whether only whitespace is left, as far as can be seen."""
+        while not (rest := self.text[:_LOOK_AHEAD].strip()) and not self._out_of_reach():
+            yield
+        return not rest
+
+    def was_cut(self) -> bool:
+        """Whether a limit ended the text within sight."""
+        return self.cut and len(self.text) < _LOOK_AHEAD
 
     def more(self) -> Reading[bool]:
         """Whether there is anything left to read."""
@@ -66,13 +94,18 @@ class Scanner:
         while (yield from self.more()) and self.text[0].isspace():
             self.take(len(self.text) - len(self.text.lstrip()))
 
-    def match(self, pattern: re.Pattern[str]) -> Reading[re.Match[str] | None]:
-        """Read `pattern` if it comes next. More text must not be able to change its match."""
-        while not (match := pattern.match(self.text[:_LOOK_AHEAD])):
+    def peek(self, pattern: regex.Pattern[str]) -> Reading[regex.Match[str] | None]:
+        """`pattern`, if it comes next. More text must not be able to change its match."""
+        while (match := pattern.match(self.text[:_LOOK_AHEAD], partial=True)) and match.partial:
             if self._out_of_reach():
                 return None
             yield
-        self.take(match.end())
+        return match
+
+    def match(self, pattern: regex.Pattern[str]) -> Reading[regex.Match[str] | None]:
+        """Read `pattern` if it comes next."""
+        if match := (yield from self.peek(pattern)):
+            self.take(match.end())
         return match
 
     def _out_of_reach(self) -> bool:

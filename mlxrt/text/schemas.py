@@ -2,14 +2,16 @@
 
 import ast
 import json
+import re
 from typing import Any
+from urllib.parse import unquote
 
 Schema = dict[str, Any]
 
 _TYPE_NAMES = {
     str: "string",
     bool: "boolean",
-    int: "number",
+    int: "integer",
     float: "number",
     list: "array",
     dict: "object",
@@ -49,7 +51,7 @@ def alternatives(schema: object, root: Schema) -> list[Schema]:
 
 
 def _pop_branches(schema: Schema, root: Schema) -> list[Any] | None:
-    if (target := _target(schema.get("$ref"), root)) is not None:
+    if (target := target_of(schema.get("$ref"), root)) is not None:
         del schema["$ref"]
         return [target]
     if isinstance(schema.get("anyOf"), list):
@@ -59,19 +61,35 @@ def _pop_branches(schema: Schema, root: Schema) -> list[Any] | None:
     return None
 
 
-def types_of(key: str, parameters: Schema) -> set[str]:
-    """The JSON types that an argument may have; empty if the schema does not say."""
-    properties = alternatives(parameters, parameters)[0].get("properties")
-    schema = properties.get(key) if isinstance(properties, dict) else None
-    types: set[str] = set()
-    for branch in alternatives(schema, parameters):
-        if (values := listed_values(branch)) is not None:
-            types.update(_TYPE_NAMES[type(value)] for value in values)
-        elif isinstance(name := branch.get("type"), str):
-            types.add("number" if name == "integer" else name)
-        else:
-            return set()
+def argument_types(parameters: Schema) -> dict[str, set[str]]:
+    """The JSON types that each argument may have; none if the schema does not say."""
+    types: dict[str, set[str]] = {}
+    for part in _parts(parameters, parameters):
+        properties = part.get("properties")
+        for key, schema in properties.items() if isinstance(properties, dict) else ():
+            types.setdefault(key, set()).update(*map(own_types, _parts(schema, parameters)))
     return types
+
+
+def own_types(schema: Schema) -> list[str]:
+    """The types that a schema names, or else those of the values that it lists."""
+    named = schema.get("type")
+    names = named if isinstance(named, list) else [named]
+    listed = (_TYPE_NAMES[type(value)] for value in listed_values(schema) or ())
+    return [name for name in names if isinstance(name, str)] or list(dict.fromkeys(listed))
+
+
+def _parts(schema: object, root: Schema) -> list[Schema]:
+    """A schema and all that it combines or refers to, each once."""
+    parts: dict[int, Schema] = {}
+    waiting = [schema]
+    while waiting:
+        if isinstance(part := waiting.pop(), dict) and id(part) not in parts:
+            parts[id(part)] = part
+            waiting.append(target_of(part.get("$ref"), root))
+            for keyword in ("anyOf", "oneOf", "allOf"):
+                waiting += part[keyword] if isinstance(part.get(keyword), list) else []
+    return list(parts.values())
 
 
 def listed_values(schema: Schema) -> list[Any] | None:
@@ -82,20 +100,36 @@ def listed_values(schema: Schema) -> list[Any] | None:
 
 def typed(text: str, types: set[str]) -> Any:
     """The value that unquoted `text` stands for. Some templates teach Python's spelling."""
-    for parse in (json.loads, ast.literal_eval):
+    for parse in (json.loads, _python_literal):
         try:
             value = from_json(to_json(parse(text.strip())))
-        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+        except (ValueError, SyntaxError, TypeError, OverflowError, RecursionError, MemoryError):
             continue
-        if "string" not in types or _TYPE_NAMES[type(value)] in types - {"string"}:
+        if "string" not in types:
+            return value
+        kind = _TYPE_NAMES[type(value)]
+        if kind in ("integer", "number"):  # As a number, 1.10 would lose a digit.
+            return value if types & {kind, "number"} and to_json(value) == text.strip() else text
+        if kind != "string" and kind in types:
             return value
     return text
 
 
-def _target(reference: object, root: Schema) -> Schema | None:
-    if not isinstance(reference, str) or not reference.startswith("#/"):
+def _python_literal(text: str) -> Any:
+    # Python warns on stderr of much that it then refuses, so only what may be a literal is tried.
+    if not re.match(r"""\s*([\[{("']|(True|False|None|[-+.\d_e]+)$)""", text):
+        raise ValueError("not a literal")
+    return ast.literal_eval(text)
+
+
+def target_of(reference: object, root: Schema) -> Schema | None:
+    """The schema that a local reference points to."""
+    if not isinstance(reference, str) or not re.match("#(/|$)", reference):
         return None
     target: Any = root
-    for step in reference[2:].split("/"):
-        target = target.get(step) if isinstance(target, dict) else None
+    for step in unquote(reference).split("/")[1:]:
+        if isinstance(target, list):
+            target = {str(index): item for index, item in enumerate(target)}
+        key = step.replace("~1", "/").replace("~0", "~")
+        target = target.get(key) if isinstance(target, dict) else None
     return target if isinstance(target, dict) else None

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.text.made_up import MADE_UP
 from tests.text.support import codec_for
 
 TRL_VERSION = "1.20.0"
@@ -42,10 +43,11 @@ def installer():
 
 @pytest.fixture(scope="session")
 def family(templates):
-    """The codec for a real template. Its markers are "special" or "added" tokens, or "plain"."""
+    """The codec for a template. Its markers are "special" or "added" tokens, or "plain"."""
 
     @functools.cache
     def build(name, markers="special"):
-        return codec_for(name if name == "deepseek_v32" else templates[name], markers)
+        source = name if name == "deepseek_v32" else MADE_UP.get(name) or templates[name]
+        return codec_for(source, markers)
 
     return build

@@ -10,6 +10,7 @@ import pytest
 
 from mlxrt.errors import GrammarError
 from mlxrt.sampling.grammar import Constraint, Grammars
+from tests.text.made_up import SYNTAXES
 from tests.text.support import (
     ARGUMENTS,
     FORMATS,
@@ -43,6 +44,7 @@ SPELLINGS = [
     *((name, "added") for name in ("qwen3", "qwen3_5_think", "glm4_7", "deepseek_v32")),
     *((name, "plain") for name in ("qwen3_5_think", "gemma4", "gptoss", "llama3_1")),
 ]
+OTHER_SPELLINGS = [(name, "special") for name in ("lfm2_2_5", "foreign", *SYNTAXES)]
 
 
 @functools.cache
@@ -86,7 +88,7 @@ def wander(codec, prompt, seed, opening="", **constraint):
     raise AssertionError(f"no end in sight: {codec.decode(tokens)}")
 
 
-@pytest.mark.parametrize(("name", "markers"), [*SPELLINGS, ("lfm2_2_5", "special")])
+@pytest.mark.parametrize(("name", "markers"), [*SPELLINGS, *OTHER_SPELLINGS])
 def test_a_required_call_always_arrives_with_valid_arguments(family, name, markers):
     codec = family(name, markers)
     prompt = codec.prompt("Go.", limit=LIMIT, tools=[STRICT, TOOLS[1]], tool_choice="book")
@@ -141,12 +143,12 @@ def test_strict_binds_only_a_call_to_that_tool(family, name):
         assert accepts(codec, prompt, text.replace("-3", "true")) == (prompt is loose)
 
 
-@pytest.mark.parametrize(("name", "markers"), [*SPELLINGS, ("lfm2_2_5", "special")])
+@pytest.mark.parametrize(("name", "markers"), [*SPELLINGS, *OTHER_SPELLINGS])
 def test_a_strict_call_that_has_opened_arrives_with_valid_arguments(family, name, markers):
     codec = family(name, markers)
     prompt = codec.prompt("Go.", limit=LIMIT, tools=[strictly(STRICT)], reasoning=False)
     calls = prompt.layout.calls
-    opened = calls.section[0] + calls.openings[0].partition("NAME")[0] + "book"
+    opened = calls.section[0] + calls.opening("book").partition("book")[0] + "book"
     reply, text = wander(codec, prompt, 0, opened)
     assert reply.calls, text
     for _, arguments in reply.calls:
@@ -243,4 +245,4 @@ def test_what_cannot_be_enforced_is_refused_by_name(family, name):
 
 def test_a_grammar_beside_calls_in_a_foreign_format_is_refused(family):
     with pytest.raises(GrammarError, match="tool_choice"):
-        family("lfm2_2_5").prompt("Go.", limit=LIMIT, tools=TOOLS).frame(True)
+        family("foreign").prompt("Go.", limit=LIMIT, tools=TOOLS).frame(True)

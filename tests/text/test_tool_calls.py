@@ -152,6 +152,14 @@ def test_xml_values_are_typed_by_the_schema(family, schema, text, value):
 
 
 def test_other_formats_go_to_mlx_lms_parsers(family):
+    block = '<invoke name="edit"><parameter name="code">x</parameter></invoke>'
+    text = f"Sure.<minimax:tool_call>{block}</minimax:tool_call>"
+    assert read_every_split(ask(family("foreign")), text) == Read(
+        "Sure.", "", (("edit", {"code": "x"}),)
+    )
+
+
+def test_pythonic_calls_are_read(family):
     text = 'Sure.<|tool_call_start|>[edit(code="x", count=2)]<|tool_call_end|>'
     expected = Read("Sure.", "", (("edit", {"code": "x", "count": 2}),))
     assert read_every_split(ask(family("lfm2_2_5")), text) == expected
