@@ -14,19 +14,13 @@ concurrency:
 
 jobs:
   test:
-    strategy:
-      fail-fast: false
-      matrix:
-        include:
-          - { os: macos-15, python: "3.13" } # Apple silicon
-          - { os: ubuntu-24.04, python: "3.11" }
-    runs-on: ${{ matrix.os }}
+    runs-on: ubuntu-24.04
     timeout-minutes: 30
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
         with:
-          python-version: ${{ matrix.python }}
+          python-version: "3.11"
       - name: Keep the test models between runs
         uses: actions/cache@v4
         with:

@@ -15,6 +15,7 @@ class Figure:
     unit: str
     read: Callable[[Run], float]
     baseline: tuple[str, Callable[[Run], float]] | None = None
+    cold: bool = False  # read from the warm-up round alone
 
     def ratio(self, ours: float, theirs: float) -> float:
         """Above 1 is better for mlxrt."""
@@ -68,6 +69,7 @@ DECODE = Figure("decode", "tok/s", _decode_rate)
 ALONE = Figure("decode, once alone", "tok/s", _rate_alone)
 TOTAL = Figure("total time", "s", _total_time)
 FIRST_TOKEN = Figure("first token", "s", _first_token)
+COLD = Figure("first token, cold", "s", _first_token, cold=True)
 PAUSE = Figure("longest pause", "s", _longest_pause)
 OPS = Figure("graph ops a step", "ops", lambda run: median_low(s.ops for s in _full_steps(run)))
 PYTHON = Figure("Python time a step", "ms", lambda run: _milliseconds(_full_steps(run)))

@@ -5,6 +5,12 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from mlxrt.errors import GenerationError
+
+
+class Skipped(Exception):
+    """This model or machine cannot do that work, which is no fault."""
+
 
 @dataclass(frozen=True)
 class BenchRequest:
@@ -73,3 +79,10 @@ class Run:
 
 
 Side = Callable[[Run], None]
+
+
+def perform(label: str, side: Side, jobs: Sequence[BenchRequest]) -> Run:
+    side(run := Run(jobs))
+    if (produced := run.produced()) != (wanted := sum(job.count for job in jobs)):
+        raise GenerationError(f"{label} produced {produced} tokens, not {wanted}")
+    return run

@@ -1,40 +1,70 @@
 """Runs a workload's sides in turn, and reduces the paired samples to ratios."""
 
+import math
 import os
 import platform
+import time
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from importlib.metadata import version
 from statistics import median
 from typing import Any
 
 import psutil
 
+from mlxrt.bench import check
 from mlxrt.bench.figures import Figure
-from mlxrt.bench.jobs import BenchRequest, Run, Side
+from mlxrt.bench.jobs import Run, Skipped, perform
 from mlxrt.bench.rig import Rig
 from mlxrt.bench.workloads import Workload
-from mlxrt.errors import GenerationError
 from mlxrt.loading import blas, device
 
 FORMAT = 1
+INTERRUPTED = "interrupted"
 Progress = Callable[[str], None]
 
 
-def report(rig: Rig, workloads: Sequence[Workload], runs: int, say: Progress) -> dict[str, Any]:
-    """What `--json` prints."""
-    setting, results, failures = _setting(rig), [], {}
-    for number, workload in enumerate(workloads, 1):
-        say(f"[{number}/{len(workloads)}] {workload.name}: {workload.about}")
-        try:
-            results += compare(rig, workload, runs, say)
-        except Exception as error:  # mlx-lm may raise anything; the other figures are still good
-            failures[workload.name] = str(error) or repr(error)
-            say(f"  failed: {failures[workload.name]}")
-    return {"format": FORMAT, **setting, "runs": runs, "results": results, "failures": failures}
+def report(
+    rig: Rig, workloads: Sequence[Workload], runs: int, say: Progress, *, checked: bool = False
+) -> dict[str, Any]:
+    """What `--json` prints. It has `check` and `skipped` only if there is something in them."""
+    setting, deadline = _setting(rig), time.monotonic() + rig.seconds
+    cases: list[dict[str, Any]] = []
+    results: list[dict[str, Any]] = []
+    failures: dict[str, str] = {}
+    names = [check.NAME] * checked + [workload.name for workload in workloads]
+    skipped = dict.fromkeys(names, INTERRUPTED)
+    with suppress(KeyboardInterrupt):  # what was measured until then is kept
+        if checked:
+            say(f"{check.NAME}: {check.ABOUT}")
+            for case in check.run_cases(rig):
+                say("  {case}: {result}, {detail}".format_map(case))
+                cases.append(case)
+                if case["result"] == "failed":
+                    failures.setdefault(check.NAME, "{case}: {detail}".format_map(case))
+            del skipped[check.NAME]
+        for number, workload in enumerate(workloads, 1):
+            say(f"[{number}/{len(workloads)}] {workload.name}: {workload.about}")
+            try:
+                results += compare(rig, workload, runs, say, deadline)
+            except Skipped as reason:
+                skipped[workload.name] = str(reason)
+                say(f"  skipped: {reason}")
+                continue
+            except Exception as error:  # mlx-lm may raise anything; other figures are still good
+                failures[workload.name] = str(error) or repr(error)
+                say(f"  failed: {failures[workload.name]}")
+            del skipped[workload.name]
+    made = {"format": FORMAT, **setting, "runs": runs, "results": results, "failures": failures}
+    return made | {key: value for key, value in (("check", cases), ("skipped", skipped)) if value}
 
 
-def compare(rig: Rig, workload: Workload, runs: int, say: Progress) -> list[dict[str, Any]]:
+def compare(
+    rig: Rig, workload: Workload, runs: int, say: Progress, deadline: float = math.inf
+) -> list[dict[str, Any]]:
     """A warm-up round, then `runs` rounds in alternating order. Each has prompts of its own."""
+    if time.monotonic() >= deadline:
+        raise Skipped("out of time; raise --minutes, or name it with --only")
     rig.tidy()
     with rig:
         sides = workload.sides(rig)
@@ -44,24 +74,18 @@ def compare(rig: Rig, workload: Workload, runs: int, say: Progress) -> list[dict
             jobs = workload.jobs(rig.prompts)
             for label in reversed(sides) if index % 2 else sides:
                 rig.tidy()
-                run = perform(label, sides[label], jobs)
-                if index:
-                    done[label].append(run)
-    return list(rows(workload, done))
+                done[label].append(perform(label, sides[label], jobs))
+    cold = {label: [own.pop(0)] for label, own in done.items()}
+    return [*rows(workload, cold, cold=True), *rows(workload, done)]
 
 
-def perform(label: str, side: Side, jobs: Sequence[BenchRequest]) -> Run:
-    side(run := Run(jobs))
-    if (produced := run.produced()) != (wanted := sum(job.count for job in jobs)):
-        raise GenerationError(f"{label} produced {produced} tokens, not {wanted}")
-    return run
-
-
-def rows(workload: Workload, done: dict[str, list[Run]]) -> Iterator[dict[str, Any]]:
+def rows(
+    workload: Workload, done: dict[str, list[Run]], *, cold: bool = False
+) -> Iterator[dict[str, Any]]:
     (subject, runs), *others = done.items()
     traces = [trace for run in runs for trace in run.traces.values()]
     drafts = {key: sum(getattr(t, key) for t in traces) for key in ("proposed", "accepted")}
-    for figure in workload.figures:
+    for figure in (figure for figure in workload.figures if figure.cold == cold):
         baselines = {label: list(map(figure.read, theirs)) for label, theirs in others}
         if figure.baseline:
             baselines[figure.baseline[0]] = list(map(figure.baseline[1], runs))
@@ -89,7 +113,7 @@ def summarise(figure: Figure, ours: list[float], theirs: list[float]) -> dict[st
 
 
 def _setting(rig: Rig) -> dict[str, Any]:
-    tuning = ("OPENBLAS_", "OMP_", "VECLIB_", "MLX_")
+    tuning = ("OPENBLAS_", "OMP_", "VECLIB_", "MLX_", "MLXRT_METAL_SETTINGS")
     return {
         "machine": {
             "device": device.name(),

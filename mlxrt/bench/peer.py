@@ -1,31 +1,55 @@
 """mlx-lm's side, through its fastest interface for each job. It is spared detokenising."""
 
+import copy
+import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import mlx.core as mx
+import numpy as np
 from mlx_lm.generate import (
     BatchGenerator,
     generate_step,
     generation_stream,
+    maybe_quantize_kv_cache,
     speculative_generate_step,
     wired_limit,
 )
-from mlx_lm.models.cache import LRUPromptCache
+from mlx_lm.models.cache import LRUPromptCache, make_prompt_cache
 from mlx_lm.sample_utils import make_sampler
 
-from mlxrt.bench.jobs import BenchRequest, Run, Trace
+from mlxrt.bench.jobs import BenchRequest, Run, Side, Skipped, Trace
 from mlxrt.bench.probe import watching
 from mlxrt.loading.weights import Module
 
+PEER_CHUNK = 2048  # mlx-lm's default
 _MODEL_KEY = "model"
 
 
+class Limits(NamedTuple):
+    """MLX's process-wide memory limits."""
+
+    cache: int
+    memory: int
+
+    def apply(self) -> "Limits":
+        """Returns the limits that these replace."""
+        return Limits(mx.set_cache_limit(self.cache), mx.set_memory_limit(self.memory))
+
+
 class Peer:
-    def __init__(self, module: Module, cache_limit: int) -> None:
+    def __init__(
+        self, module: Module, limits: Limits, kv_bits: int | None = None, kv_group: int = 64
+    ) -> None:
         self._module = module
-        self._cache_limit = cache_limit
+        self._limits = limits
+        self._kv_bits, self._kv_group = kv_bits, kv_group
+        if kv_bits:
+            try:
+                module(mx.array([[0]]), cache=self._new_cache())
+            except Exception as error:  # sliding windows, sinks and latent attention all raise
+                raise Skipped(f"mlx-lm cannot quantise this model's KV ({error})") from error
 
     def stream(self, run: Run, draft: Module | None = None) -> None:
         """The loop under `stream_generate`, for one greedy job."""
@@ -63,10 +87,55 @@ class Peer:
                     if response.finish_reason:
                         del active[response.uid]
 
+    def conversation(self) -> Side:
+        """A side for prompts that each begin with the last prompt and its reply."""
+        cache, fed = self._new_cache(), 0
+
+        def turn(run: Run) -> None:
+            nonlocal fed
+            ((job, trace),) = run.due()
+            trace.cached, prompt = fed, mx.array(trace.prompt[fed:])
+            with self._own_limits():
+                for token, _ in generate_step(
+                    prompt, self._module, max_tokens=job.count, prompt_cache=cache
+                ):
+                    trace.receive([token])
+            fed = len(trace.prompt) + job.count
+
+        return turn
+
+    def logits(self, prompt: list[int], reply: list[int]) -> tuple[np.ndarray, np.ndarray]:
+        """The logits before each token of `reply`: a token at a time, and all in one pass."""
+        cache, tokens = self._new_cache(), mx.array([[prompt[-1], *reply[:-1]]])
+        with self._own_limits():
+            self._module(mx.array([prompt[:-1]]), cache=cache)
+            mx.eval([layer.state for layer in cache])
+            together = np.array(self._module(tokens, cache=copy.deepcopy(cache)).astype(mx.float32))
+            stepwise = [
+                np.array(self._module(token, cache=cache)[0, 0].astype(mx.float32))
+                for token in mx.split(tokens, len(reply), axis=1)
+            ]
+        return np.stack(stepwise), together[0]
+
+    def prefill_rate(self, prompt: list[int]) -> float:
+        """Tokens a second, in the better of two tries: the first may have kernels to compile."""
+        seconds = []
+        with self._own_limits():
+            for _ in range(2):
+                start = time.perf_counter()
+                self._first_token(mx.array(prompt))
+                seconds.append(time.perf_counter() - start)
+        return len(prompt) / min(seconds)
+
     def steps(self, run: Run) -> None:
         side: Callable[[Run], None] = self.stream if len(run.jobs) == 1 else self.batch
         with watching(run, run.produced):
             side(run)
+
+    def _new_cache(self) -> list[Any]:
+        cache: list[Any] = make_prompt_cache(self._module)
+        maybe_quantize_kv_cache(cache, 0, self._kv_group, self._kv_bits)
+        return cache
 
     def _first_token(self, prompt: mx.array) -> int:
         """Asked for one token, `generate_step` would start on a second before yielding it."""
@@ -82,13 +151,13 @@ class Peer:
     @contextmanager
     def _own_limits(self) -> Iterator[None]:
         """The process-wide memory limits that mlx-lm would have without mlxrt beside it."""
-        ours = mx.set_cache_limit(self._cache_limit)
+        ours = self._limits.apply()
         try:
             with wired_limit(self._module, [generation_stream]):
                 yield
         finally:
             mx.synchronize(generation_stream)
-            mx.set_cache_limit(ours)
+            ours.apply()
 
 
 def _insert(generator: Any, cache: Any, job: BenchRequest, trace: Trace) -> int:

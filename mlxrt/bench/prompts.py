@@ -37,8 +37,9 @@ PEOPLE = {"type": "array", "items": _PERSON, "minItems": len(_NAMES)}
 
 
 class Prompts:
-    def __init__(self, tokenizer: Any) -> None:
+    def __init__(self, tokenizer: Any, context: int) -> None:
         self._tokenizer = tokenizer
+        self._context = context
         self._random = random.Random(0)
         self._serial = count()
         self._words = self._encode(" ".join([*_TOPICS, *_NAMES, *_CITIES, *_TRADES]))
@@ -87,6 +88,16 @@ class Prompts:
                 start = (index - 4, 8) if index else None
                 jobs.append(BenchRequest(system + turn, reply, after=start, system=len(system)))
         return jobs
+
+    def mixed(self) -> list[BenchRequest]:
+        """Rows of unlike lengths, some of which join while others decode."""
+        first = [BenchRequest(self.ids(length), count) for length, count in ((5, 16), (40, 6))]
+        return first + [BenchRequest(self.ids(length), 8, after=(0, 2)) for length in (23, 150)]
+
+    def long_chat(self) -> list[BenchRequest]:
+        """Longer than the usual sliding windows. The second turn finds the first in the cache."""
+        turn = BenchRequest(self.ids(16), 8, after=(0, 8), continues=True)
+        return [*self.even(1, 8, min(1100, self._context // 2)), turn]
 
     def prose(self, rows: int, count: int) -> list[BenchRequest]:
         return [BenchRequest(self._chat(self._essay()), count) for _ in range(rows)]

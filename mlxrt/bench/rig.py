@@ -1,57 +1,116 @@
 """Sets up sides, all on the same weights and dtype, and frees them after each workload."""
 
 import gc
+import math
 import sys
 from contextlib import ExitStack
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, Self
 
 import mlx.core as mx
 
 from mlxrt.bench import remote
-from mlxrt.bench.jobs import Side
+from mlxrt.bench.jobs import Side, Skipped
 from mlxrt.bench.ours import Ours
-from mlxrt.bench.peer import Peer
+from mlxrt.bench.peer import PEER_CHUNK, Limits, Peer
 from mlxrt.bench.prompts import Prompts
-from mlxrt.errors import OutOfMemory
+from mlxrt.errors import OutOfMemory, format_bytes
+from mlxrt.forward.structure import ModelStructure
 from mlxrt.loading import device
 from mlxrt.loading.source import Source, locate
 from mlxrt.loading.tokenizer import load_tokenizer
-from mlxrt.loading.weights import Module, load_weights
+from mlxrt.loading.weights import Weights, lending, load_weights
 from mlxrt.model import load
+
+_LONG_CONTEXTS = (32_000, 16_000, 8_000, 4_000, 2_000, 1_000, 500)
+_ROOM_FOR_TURNS = 3_000
+# Attention makes the average token of a prompt this long cost about twice what the first did.
+_DOUBLING_LENGTH = 16_000
 
 
 class Rig:
-    """No workload holds more than two copies of the weights."""
+    """The sides in this process share one copy of the weights, so any model that runs will fit."""
 
-    def __init__(self, model: str, draft_model: str | None = None, peer: str | None = None) -> None:
-        budget = device.memory_limit()
+    def __init__(
+        self,
+        model: str,
+        draft_model: str | None = None,
+        peer: str | None = None,
+        seconds: float = math.inf,
+    ) -> None:
+        self.seconds = seconds  # for the whole benchmark
+        self._budget = budget = device.memory_limit()
         self.source = locate(model, budget=budget)
         self.draft = None if draft_model is None else locate(draft_model, budget=budget)
         self.dtype = self.source.choose_dtype(None, budget // 2)
-        needed = 2 * sum(s.weight_bytes(self.dtype) for s in (self.source, self.draft) if s)
-        if needed > budget:
-            raise OutOfMemory(f"a copy of {model} for each side", needed, budget)
+        self._weight_bytes = self.source.weight_bytes(self.dtype)
+        drafts = 2 * self.draft.weight_bytes(self.dtype) if self.draft else 0
+        if self._weight_bytes + drafts > budget:
+            raise OutOfMemory(model, self._weight_bytes + drafts, budget)
         self.peer_server = None if peer is None else remote.Server(peer)
         if self.peer_server:
             self.peer_server.find_model(model, str(self.source.path.resolve()))
-        self.prompts = Prompts(load_tokenizer(self.source, trust_remote_code=False))
-        self._cache_limit = mx.set_cache_limit(0)  # MLX's default, until a model is loaded
-        mx.set_cache_limit(self._cache_limit)
+        tokenizer = load_tokenizer(self.source, trust_remote_code=False)
+        self.prompts = Prompts(tokenizer, self.source.context_length)
+        self._limits = Limits(budget, budget).apply()  # MLX's defaults, until a model is loaded
+        self._limits.apply()
         self._open = ExitStack()
 
     def ours(self, speculation: str = "off", **options: Any) -> Ours:
-        model = load(self.source.path, dtype=self.dtype, speculation=speculation, **options)
+        # A budget of its own, since a common one would count the shared weights for each model.
+        options |= {"dtype": self.dtype, "memory_limit": self._budget}
+        with lending(self._weights):
+            model = load(self.source.path, speculation=speculation, **options)
         return Ours(self._open.enter_context(model))
 
-    def peer(self) -> Peer:
-        return Peer(self.module(self.source), self._cache_limit)
+    def peer(self, kv_bits: int | None = None) -> Peer:
+        module = self._weights.module
+        leaves = ModelStructure(module).layout(True, kv_bits).leaves if kv_bits else ()
+        group = min((leaf.group_size for leaf in leaves), default=64)  # quantise as we do
+        return Peer(module, self._limits, kv_bits, group)
 
-    def module(self, source: Source) -> Module:
+    def load(self, source: Source) -> Weights:
         """A stock mlx-lm model that mlxrt's engine never touches."""
-        return load_weights(source, dtype=self.dtype).module
+        return load_weights(source, dtype=self.dtype)
+
+    def long_context(self, kv_bits: int | None) -> int:
+        """The longest that the model, the memory and a tenth of the time allow."""
+        context = self.source.context_length
+        longest = context - min(_ROOM_FOR_TURNS, context // 2)
+        structure = ModelStructure(self._weights.module)
+        layout = structure.layout(True, kv_bits)
+        head = max((part.width for leaf in layout.leaves for part in leaf.plain), default=0)
+        is_fused = not (kv_bits or head > 128 or device.is_cpu())
+        # Without a fused kernel, mlx-lm holds the scores of a whole chunk.
+        scores = 0 if is_fused else structure.heads * PEER_CHUNK * getattr(mx, self.dtype).size
+        for length in _LONG_CONTEXTS:
+            # Each side holds the context, and some more while it grows.
+            needed = self._weight_bytes + 2.5 * layout.bytes_for(length) + scores * length
+            if length <= longest and needed <= self._budget and self._can_prefill(length):
+                return length
+        raise Skipped(f"a context of {length} tokens is beyond the model, the memory or the time")
+
+    def _can_prefill(self, length: int) -> bool:
+        work = length * (1 + length / _DOUBLING_LENGTH)
+        return math.isinf(self.seconds) or work / self._prefill_rate <= self.seconds / 10
+
+    @cached_property
+    def _prefill_rate(self) -> float:
+        return self.peer().prefill_rate(self.prompts.ids(_LONG_CONTEXTS[-1]))
+
+    @cached_property
+    def _weights(self) -> Weights:
+        return self.load(self.source)
+
+    def _make_way(self, copies: int) -> None:
+        """Other processes cannot share our weights: drop them, for this many copies in all."""
+        if (needed := copies * self._weight_bytes) > 0.9 * self._budget:
+            raise Skipped(f"it needs {format_bytes(needed)} for the weights of separate processes")
+        vars(self).pop("_weights", None)
+        self.tidy()
 
     def our_server(self) -> Side:
+        self._make_way(1 if self.peer_server else 2)
         # As a flag, since mlx_lm.server would spend time on a request's penalty of 1.
         command = [*self._our_command("serve"), "--speculation", "off", "--repetition-penalty", "1"]
         return self._open.enter_context(remote.serving(command, str(self.source.path))).streams
@@ -63,6 +122,7 @@ class Rig:
         return {"mlx_lm.server": self._open.enter_context(server).streams}
 
     def commands(self) -> dict[str, Side]:
+        self._make_way(1)
         flags = ["--max-tokens", "1", "--temp", "0"]
         theirs = [*self._their_command("generate"), *flags, "--verbose", "False"]
         return {

@@ -4,8 +4,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
+from mlxrt.bench import check
 from mlxrt.bench.figures import (
     ALONE,
+    COLD,
     DECODE,
     FIRST_TOKEN,
     GROWTH,
@@ -16,13 +18,13 @@ from mlxrt.bench.figures import (
     Figure,
 )
 from mlxrt.bench.jobs import BenchRequest, Run, Side
+from mlxrt.bench.peer import PEER_CHUNK
 from mlxrt.bench.prompts import Prompts
 from mlxrt.bench.rig import Rig
 from mlxrt.errors import InvalidArgument
 from mlxrt.loading import device
 
 Sides = dict[str, Side]  # by label; the first is compared with each of the others
-_PEER_CHUNK = 2048  # mlx-lm's default
 
 
 @dataclass(frozen=True)
@@ -57,7 +59,7 @@ def _cached(rig: Rig) -> Sides:
 
 
 def _steps(rig: Rig) -> Sides:
-    return {"mlxrt": rig.ours(prefill_chunk=_PEER_CHUNK).steps, "mlx-lm": rig.peer().steps}
+    return {"mlxrt": rig.ours(prefill_chunk=PEER_CHUNK).steps, "mlx-lm": rig.peer().steps}
 
 
 def _with_options(side: Side, **options: str) -> Side:
@@ -68,6 +70,28 @@ def _with_options(side: Side, **options: str) -> Side:
         side(run)
 
     return changed
+
+
+def _continuing(side: Side, context: list[int]) -> Side:
+    """`side`, with each round's job as the next turn of one conversation."""
+
+    def turn(run: Run) -> None:
+        nonlocal context
+        run.jobs = [replace(job, prompt=context + job.prompt) for job in run.jobs]
+        side(run)
+        context = run.traces[0].prompt + run.traces[0].tokens
+
+    return turn
+
+
+def _long(rig: Rig, kv_bits: int | None = None) -> Sides:
+    """Such a prompt takes minutes, so only the warm-up round prefills it."""
+    peer, length = rig.peer(kv_bits), rig.long_context(kv_bits)
+    context = rig.prompts.ids(length)
+    return {
+        "mlxrt": _continuing(rig.ours(kv_bits=kv_bits).streams, context),
+        f"mlx-lm, at {length:,} tokens": _continuing(peer.conversation(), context),
+    }
 
 
 def _schema(rig: Rig) -> Sides:
@@ -85,14 +109,14 @@ def _draft_model(rig: Rig) -> Sides:
     return {
         "mlxrt": ours.streams,
         "mlx-lm": peer.stream,
-        "mlx-lm, same draft model": partial(peer.stream, draft=rig.module(rig.draft)),
+        "mlx-lm, same draft model": partial(peer.stream, draft=rig.load(rig.draft).module),
         "mlxrt, always drafting": _with_options(ours.streams, speculation="draft-model"),
     }
 
 
 def _overlap(rig: Rig) -> Sides:
     """This device's default goes first."""
-    order = (False, True) if device.is_cpu() else (True, False)
+    order = (False, True) if device.has_cpu_settings() else (True, False)
     return {f"overlap {'on' if on else 'off'}": rig.ours(overlap=on).streams for on in order}
 
 
@@ -108,6 +132,7 @@ def _even(rows: int, count: int, length: int = 8) -> Callable[[Prompts], list[Be
     return lambda prompts: prompts.even(rows, count, length)
 
 
+# A run that is short of time leaves out the last ones.
 # fmt: off
 WORKLOADS = {each.name: each for each in [
     Workload("stream", "one stream of prose", lambda p: p.prose(1, 64), _stream),
@@ -117,10 +142,11 @@ WORKLOADS = {each.name: each for each in [
     Workload("sampled", "8 rows, each with its own sampling settings", Prompts.sampled, _batch),
     Workload("ragged", "8 prompts of 16 to 768 tokens", Prompts.ragged, _offline, (TOTAL,)),
     Workload("prefill", "one prompt of 1,024 tokens, in one chunk", _even(1, 1, 1024),
-             partial(_stream, prefill_chunk=_PEER_CHUNK), (FIRST_TOKEN,)),
-    Workload("step-1", "the cost of a step at 1 row", _even(1, 32), _steps, (OPS, PYTHON)),
-    Workload("step-8", "the cost of a step at 8 rows", _even(8, 20), _steps, (OPS, PYTHON)),
-    Workload("step-32", "the cost of a step at 32 rows", _even(32, 20), _steps, (OPS, PYTHON)),
+             partial(_stream, prefill_chunk=PEER_CHUNK), (FIRST_TOKEN,)),
+    Workload("long", "turns on a context of up to 32,000 tokens", _even(1, 48, 64), _long,
+             (COLD, FIRST_TOKEN, DECODE)),
+    Workload("long-kv8", "the same, with 8-bit KV", _even(1, 48, 64), partial(_long, kv_bits=8),
+             (COLD, FIRST_TOKEN, DECODE)),
     Workload("shared-prefix", "8 cold requests that share 400 tokens", Prompts.shared_prefix,
              _cached, (TOTAL,)),
     Workload("busy", "a short chat behind four 450-token prompts, and a stream meanwhile",
@@ -136,6 +162,9 @@ WORKLOADS = {each.name: each for each in [
     Workload("speculate-8", "8 rows of prose", lambda p: p.prose(8, 40), _speculation),
     Workload("draft-model", "one stream of prose (needs --draft-model)", lambda p: p.prose(1, 64),
              _draft_model),
+    Workload("step-1", "the cost of a step at 1 row", _even(1, 32), _steps, (OPS, PYTHON)),
+    Workload("step-8", "the cost of a step at 8 rows", _even(8, 20), _steps, (OPS, PYTHON)),
+    Workload("step-32", "the cost of a step at 32 rows", _even(32, 20), _steps, (OPS, PYTHON)),
     Workload("overlap-1", "overlapped steps at 1 row", _even(1, 48), _overlap),
     Workload("overlap-8", "overlapped steps at 8 rows", _even(8, 24, 32), _overlap),
     Workload("http", "8 streams over HTTP and in process", Prompts.chats, _http, (TOTAL,)),
@@ -153,7 +182,7 @@ WORKLOADS = {each.name: each for each in [
 def select(names: Sequence[str], *, draft_model: bool, peer: bool) -> list[Workload]:
     """The named workloads, or with no names, those that the flags call for."""
     against_server = [name for name, each in WORKLOADS.items() if each.sides is _servers]
-    if unknown := [name for name in names if name not in WORKLOADS]:
+    if unknown := [name for name in names if name not in (*WORKLOADS, check.NAME)]:
         raise InvalidArgument(f"no workload is called {unknown[0]!r}: see `mlxrt bench --list`")
     if not names:
         left_out = {"growth"} if draft_model else {"growth", "draft-model"}
@@ -162,4 +191,4 @@ def select(names: Sequence[str], *, draft_model: bool, peer: bool) -> list[Workl
         raise InvalidArgument(f"--peer goes only with {' and '.join(against_server)}")
     if draft_model != ("draft-model" in names):
         raise InvalidArgument("--draft-model and the draft-model workload need each other")
-    return [WORKLOADS[name] for name in dict.fromkeys(names)]
+    return [WORKLOADS[name] for name in dict.fromkeys(names) if name != check.NAME]

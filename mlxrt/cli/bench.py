@@ -1,7 +1,9 @@
 """`mlxrt bench`: mlxrt beside mlx-lm, on this machine."""
 
 import json
+import math
 import sys
+from pathlib import Path
 from statistics import median
 from typing import Annotated, Any
 
@@ -10,6 +12,8 @@ from typer import Exit, Option
 from mlxrt.cli.options import ModelName
 from mlxrt.cli.terminal import complain, notice, print_table, write
 
+_RUNS, _MINUTES = 3, 30
+
 
 def bench(
     *,
@@ -17,7 +21,18 @@ def bench(
     only: Annotated[
         list[str] | None, Option(help="Run this workload. Repeat it, or use commas, for several.")
     ] = None,
-    runs: Annotated[int, Option(help="Paired runs of each workload, after a warm-up.", min=1)] = 3,
+    runs: Annotated[
+        int | None,
+        Option(help=f"Paired runs of each workload, after a warm-up.  [default: {_RUNS}]", min=1),
+    ] = None,
+    minutes: Annotated[
+        int | None,
+        Option(
+            help="Fit long contexts to this time, and start no workload after it.  "
+            f"[default: {_MINUTES}, but no limit with --only or --runs]",
+            min=0,
+        ),
+    ] = None,
     draft_model: Annotated[
         str | None, Option(help="Also measure drafting with this model.")
     ] = None,
@@ -28,24 +43,38 @@ def bench(
     as_json: Annotated[bool, Option("--json", help="Print every sample, as JSON.")] = False,
     list_only: Annotated[bool, Option("--list", help="List the workloads and exit.")] = False,
 ) -> None:
-    """Measure mlxrt beside mlx-lm, with the same weights, dtype and BLAS."""
-    from mlxrt.bench import measure, workloads
+    """Check mlxrt's tokens against mlx-lm's, measure both, and write a report to share."""
+    from mlxrt.bench import check, measure, sharing, workloads
     from mlxrt.bench.rig import Rig
     from mlxrt.loading.device import default_model
 
     if list_only:
         print_table([(each.name, each.about) for each in workloads.WORKLOADS.values()])
+        notice(f"`--only {check.NAME}` will {check.ABOUT}, as a full run does first.")
         return
     names = [name.strip() for given in only or () for name in given.split(",")]
     chosen = workloads.select(names, draft_model=draft_model is not None, peer=peer is not None)
-    rig = Rig(default_model() if model is None else model, draft_model, peer)
-    report = measure.report(rig, chosen, runs, notice)
+    is_full = not names and peer is None
+    if minutes is None and not names and runs is None:
+        minutes = _MINUTES
+    seconds = math.inf if minutes is None else 60 * minutes
+    rig = Rig(default_model() if model is None else model, draft_model, peer, seconds)
+    if minutes:
+        notice(f"This takes up to about {minutes} minutes. Ctrl-C keeps what has been measured.")
+    checked = is_full or check.NAME in names
+    report = measure.report(rig, chosen, runs or _RUNS, notice, checked=checked)
     if as_json:
         write(sys.stdout, json.dumps(report, indent=2) + "\n")
     else:
         _print_report(report)
     for name, reason in report["failures"].items():
         complain(f"{name} failed: {reason}")
+    if is_full and not as_json:
+        folders = [source.path for source in (rig.source, rig.draft) if source]
+        folders += [Path(name) for name in (model, draft_model) if name and Path(name).is_dir()]
+        notice(f"The report to share is {sharing.save(report, folders)}")
+    if measure.INTERRUPTED in report.get("skipped", {}).values():
+        raise Exit(130)
     if report["failures"]:
         raise Exit(1)
 
@@ -55,11 +84,21 @@ def _print_report(report: dict[str, Any]) -> None:
     write(
         sys.stdout,
         f"{report['model']}, {report['dtype']}, on {machine['device']} ({machine['backend']}), "
-        f"{report['blas']}\nMedians of {report['runs']} paired runs. "
-        "A ratio above 1 is better for mlxrt.\n\n",
+        f"{report['blas']}\n",
     )
-    header = ("WORKLOAD", "FIGURE", "MLXRT", "OTHER", "RATIO", "SPREAD", "AGAINST")
-    print_table([header, *map(_cells, report["results"])])
+    if cases := report.get("check"):
+        write(sys.stdout, "Greedy tokens, against mlx-lm's:\n\n")
+        print_table([(case["case"], case["result"], case["detail"]) for case in cases])
+        write(sys.stdout, "\n")
+    if report["results"]:
+        legend = f"Medians of {report['runs']} paired runs. A ratio above 1 is better for mlxrt."
+        write(sys.stdout, f"{legend}\n\n")
+        header = ("WORKLOAD", "FIGURE", "MLXRT", "OTHER", "RATIO", "SPREAD", "AGAINST")
+        print_table([header, *map(_cells, report["results"])])
+    skipped = report.get("skipped", {})
+    for reason in dict.fromkeys(skipped.values()):
+        names = ", ".join(name for name in skipped if skipped[name] == reason)
+        write(sys.stdout, f"Skipped {names}: {reason}\n")
 
 
 def _cells(row: dict[str, Any]) -> tuple[str, ...]:
@@ -70,6 +109,6 @@ def _cells(row: dict[str, Any]) -> tuple[str, ...]:
         row["figure"],
         *(f"{value:{',.0f' if value >= 100 else '#.3g'}} {row['unit']}" for value in values),
         f"{row['ratio']:.2f}",
-        "{:.2f}-{:.2f}".format(*row["spread"]),
+        "{:.2f}-{:.2f}".format(*row["spread"]) if len(row["subject_samples"]) > 1 else "one run",
         row["baseline"] + drafts,
     )

@@ -2,7 +2,8 @@
 
 import hashlib
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -33,6 +34,19 @@ class Weights:
     fingerprint: str
 
 
+_lent: dict[str, Module] = {}  # by fingerprint
+
+
+@contextmanager
+def lending(weights: Weights) -> Iterator[None]:
+    """Meanwhile, a load of the same model takes these arrays instead of reading its own."""
+    _lent[weights.fingerprint] = weights.module
+    try:
+        yield
+    finally:
+        del _lent[weights.fingerprint]
+
+
 def load_weights(
     source: Source,
     *,
@@ -53,11 +67,13 @@ def load_weights(
     module.eval()
     if casting := dtype != source.stored_dtype:
         _cast(module, getattr(mx, dtype))
+    fingerprint = _fingerprint(source, corrected, dtype, adapter)
+    if prepare is None and fingerprint in _lent:
+        module.update(_lent[fingerprint].parameters())
     try:
         nbytes = _evaluate(module, groups=_GROUPS_WHEN_CONVERTING if casting or prepare else 1)
     except RuntimeError as error:
         raise LoadError(f"cannot load {source.name}: {files.one_line(error)}") from error
-    fingerprint = _fingerprint(source, corrected, dtype, adapter)
     return Weights(module, dtype, nbytes, parameters, fingerprint)
 
 

@@ -4,11 +4,13 @@ import json
 import socket
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
 
+from mlxrt.bench import rig, workloads
 from mlxrt.bench.workloads import WORKLOADS, select
 from mlxrt.cli import main
 from tests.server.process import serve
@@ -42,6 +44,31 @@ def test_json_has_the_setting_and_every_sample(bench, folder):
     assert ops.keys() == saved["results"][0].keys()
     assert len(python["subject_samples"]) == len(python["baseline_samples"]) == 2
     assert ops["spread"] == [ops["baseline_samples"][0] / ops["subject_samples"][0]] * 2
+
+
+def test_a_full_run_checks_first_and_writes_a_report_to_share(bench, folder, tmp_path, monkeypatch):
+    def interrupt(_):
+        raise KeyboardInterrupt
+
+    few = {"long": WORKLOADS["long"], "stream": replace(WORKLOADS["stream"], jobs=interrupt)}
+    monkeypatch.setattr(workloads, "WORKLOADS", few)
+    monkeypatch.setattr(rig, "_LONG_CONTEXTS", (100,))
+    monkeypatch.chdir(tmp_path)
+    code, out, err = bench("-m", folder, "--runs", 2)
+    (file,) = tmp_path.iterdir()
+    assert code == 130 and file.name in err and "Skipped stream: interrupted" in out
+    report = json.loads(text := file.read_text())
+    assert report["model"] == "tiny-llama" and str(Path(folder).parent) not in text
+    assert [case["result"] for case in report["check"]] == ["passed"] * 5
+    samples = {row["figure"]: len(row["baseline_samples"]) for row in report["results"]}
+    assert samples == {"first token, cold": 1, "first token": 2, "decode": 2}
+    assert report.keys() - json.loads(SAVED.read_text()).keys() == {"check", "skipped"}
+    assert chart(text).returncode == 0
+
+
+def test_no_workload_starts_once_the_time_is_up(bench, folder):
+    code, out, _ = bench("-m", folder, "--only", "stream,rows-8", "--minutes", 0)
+    assert code == 0 and "Skipped stream, rows-8: out of time" in out
 
 
 def test_a_failed_workload_leaves_the_others_in_the_table(bench, checkpoint):

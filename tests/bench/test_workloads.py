@@ -11,14 +11,14 @@ from mlx_lm import utils
 
 from mlxrt.bench import measure, stock
 from mlxrt.bench.figures import OPS
-from mlxrt.bench.jobs import BenchRequest, Round, Run
+from mlxrt.bench.jobs import BenchRequest, Round, Run, perform
 from mlxrt.bench.probe import watching
 from mlxrt.bench.workloads import WORKLOADS
 from mlxrt.errors import GenerationError
 
 OTHER_TOKENS = {"sampled", "schema", "speculate-extract"}
 OTHER_PROCESSES = {"http", "server-seeded", "start"}
-TESTED_APART = {"server", "growth"}
+TESTED_APART = {"server", "growth", "long", "long-kv8"}
 REUSING = {"shared-prefix", "agents", "speculate-8", "schema"}  # the last two share a template
 
 
@@ -27,7 +27,7 @@ def one_round(rig, name):
     jobs = workload.jobs(rig.prompts)
     with rig:
         sides = workload.sides(rig).items()
-        return {label: measure.perform(label, side, jobs) for label, side in sides}
+        return {label: perform(label, side, jobs) for label, side in sides}
 
 
 def traces(run):
@@ -60,7 +60,7 @@ def test_growth_compares_late_steps_with_early_ones(rig):
     workload = WORKLOADS["growth"]
     (job,) = workload.jobs(rig.prompts)
     with rig:
-        run = measure.perform("mlxrt", workload.sides(rig)["mlxrt"], [replace(job, count=30)])
+        run = perform("mlxrt", workload.sides(rig)["mlxrt"], [replace(job, count=30)])
     assert [step.tokens for step in run.steps[:28]] == [1] * 28
     run.steps = [Round(1, 1, 0.001 if index < 400 else 0.004) for index in range(job.count - 2)]
     (row,) = measure.rows(workload, {"mlxrt": [run]})
@@ -74,7 +74,7 @@ def test_both_prompt_caches_work_within_a_round_and_never_across_rounds(rig):
         for _ in range(2):
             jobs = workload.jobs(rig.prompts)
             for label, side in sides.items():
-                done = traces(measure.perform(label, side, jobs))
+                done = traces(perform(label, side, jobs))
                 assert [trace.cached for trace in done[::4]] == [0, 256, 256, 256]
                 for job, trace in zip(jobs, done, strict=True):
                     if job.continues:
@@ -101,7 +101,7 @@ def test_the_probe_counts_each_op_once_however_a_step_is_submitted():
 
 def test_a_side_that_stops_short_is_not_measured(rig):
     with rig, pytest.raises(GenerationError, match="ours produced 2 tokens, not 5"):
-        measure.perform("ours", rig.ours(max_context=10).streams, rig.prompts.even(1, 5))
+        perform("ours", rig.ours(max_context=10).streams, rig.prompts.even(1, 5))
 
 
 def test_mlx_lms_commands_get_our_dtype(folder, monkeypatch):
