@@ -1,17 +1,16 @@
 """Routed attention: what a shadow model calls in place of its attention helper."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import mlx.core as mx
 
-from mlxrt.forward.groups import MaskValue
+from mlxrt.forward.products import attend_alone, attend_together
 from mlxrt.forward.standins import Handle, Mask
-from mlxrt.kv.layout import Leaf
+from mlxrt.kv.shared import joined
 from mlxrt.loading import device
 
-# For longer runs, dequantising and the fused kernel beat building every score.
-_LONGEST_QUANTISED_QUERY = 16
+# For longer runs, dequantising or joining the keys for the fused kernel beats building every score.
+LONGEST_PRODUCT_QUERY = 16
 # The CPU has no fused kernel, and computes even the scores that a causal mask hides.
 _CPU_QUERY_BLOCK = 64
 
@@ -31,10 +30,15 @@ def attend(
     leaf = keys.leaf
     window = (mask and mask.window) or leaf.window
     outputs = []
-    for group, parts in zip(keys.groups, keys.parts, strict=True):
-        own = group.take(queries, 2)
-        if leaf.bits is not None and group.length <= _LONGEST_QUANTISED_QUERY:
-            output = _quantised(own * scale, parts, leaf, group.mask(leaf, window, True), sinks)
+    for group, shared, parts in zip(keys.groups, keys.shared, keys.parts, strict=True):
+        own, is_short = group.take(queries, 2), group.length <= LONGEST_PRODUCT_QUERY
+        if shared and not is_short:
+            parts = joined([*shared, parts])
+        if shared and is_short:
+            array_mask = group.mask(leaf, window, True)
+            output = attend_together(own * scale, shared, parts, leaf, array_mask, sinks)
+        elif leaf.bits is not None and is_short:
+            output = attend_alone(own * scale, parts, leaf, group.mask(leaf, window, True), sinks)
         elif isinstance(visible := group.mask(leaf, window), str):
             output = _causal(own, *leaf.decode(parts), window, scale=scale, sinks=sinks)
         else:
@@ -62,36 +66,3 @@ def _causal(
         own = queries[:, :, start:end]
         outputs.append(mx.fast.scaled_dot_product_attention(own, *seen, mask="causal", **how))
     return mx.concatenate(outputs, axis=2)
-
-
-def _quantised(
-    queries: mx.array,
-    parts: Sequence[mx.array],
-    leaf: Leaf,
-    mask: MaskValue,
-    sinks: mx.array | None,
-) -> mx.array:
-    rows, heads, length, _ = queries.shape
-    keys, key_scales, key_biases, values, scales, biases = parts
-    how: dict[str, Any] = {"group_size": leaf.group_size, "bits": leaf.bits}
-    # Heads that share keys become extra rows of one product.
-    folded = (rows, keys.shape[1], heads // keys.shape[1] * length, -1)
-    scores = mx.quantized_matmul(queries.reshape(folded), keys, key_scales, key_biases, **how)
-    scores = scores.reshape(rows, heads, length, -1)
-    if isinstance(mask, mx.array):
-        scores = mx.where(mask, scores, mx.finfo(scores.dtype).min)
-    if sinks is not None:
-        column = mx.broadcast_to(
-            sinks.astype(scores.dtype)[:, None, None], (rows, heads, length, 1)
-        )
-        scores = mx.concatenate([column, scores], axis=-1)
-    weights = mx.softmax(scores, axis=-1, precise=True)
-    if sinks is not None:
-        weights = weights[..., 1:]
-    weights = weights.reshape(folded)
-    if not device.has_cpu_settings():  # the CPU would copy what is broadcast
-        # Metal splits a long context among threadgroups only in products of very few rows.
-        weights = mx.expand_dims(weights, 3)
-        values, scales, biases = (mx.expand_dims(part, 2) for part in (values, scales, biases))
-    output = mx.quantized_matmul(weights, values, scales, biases, transpose=False, **how)
-    return output.reshape(rows, heads, length, -1)

@@ -54,6 +54,7 @@ class Group(Rows):
         assert caches[0].slab is not None
         self.slab: Slab = caches[0].slab
         self.slots = slice(caches[0].slot, caches[-1].slot + 1)
+        self._shared = self.slab.prefix.length
         self.fetched: dict[int, tuple[mx.array, mx.array]] = {}
         self.joined: dict[int, Sequence[mx.array]] = {}  # rings as read before they were written
         self._masks: dict[tuple[int | None, int | None, bool], MaskValue] = {}
@@ -62,6 +63,7 @@ class Group(Rows):
         raise NotImplementedError
 
     def read(self, index: int, leaf: Leaf) -> Sequence[mx.array]:
+        """The group's own cells, which follow those of its slab's shared prefix."""
         raise NotImplementedError
 
     def mask(self, leaf: Leaf, window: int | None, as_array: bool = False) -> MaskValue:
@@ -112,32 +114,31 @@ class DecodeGroup(Group):
 
     def write(self, index: int, leaf: Leaf, parts: Sequence[mx.array]) -> None:
         if self._even:
-            cell = self._end - 1 if leaf.ring is None else (self._end - 1) % leaf.ring
+            cell = leaf.cell(self._end - 1, self._shared)
             for array, part in zip(self.slab.arrays[index], parts, strict=True):
                 array[self.slots, :, cell : cell + 1] = part
             return
         for array, part in zip(self.slab.arrays[index], parts, strict=True):
             rows, heads = part.shape[:2]
             if part.size:
-                array[self._cells(leaf.ring, heads)] = (
-                    part if rows == self.count else self.give(part, 2)
-                )
+                array[self._cells(leaf, heads)] = part if rows == self.count else self.give(part, 2)
 
     def read(self, index: int, leaf: Leaf) -> Sequence[mx.array]:
-        cut = (self.slots, slice(None), slice(self._extent(leaf)))
+        cut = (self.slots, slice(None), slice(leaf.cells(self._extent(leaf), self._shared)))
         return [array[cut] for array in self.slab.arrays[index]]
 
     def _extent(self, leaf: Leaf) -> int:
         whole = leaf.bits is not None and self._reads_slack
-        return self.slab.layout.capacity(self._end) if whole else self._end
+        return self.slab.layout.capacity(self._end, self._shared) if whole else self._end
 
-    def _cells(self, ring: int | None, heads: int) -> tuple[mx.array, ...]:
+    def _cells(self, leaf: Leaf, heads: int) -> tuple[mx.array, ...]:
         """Scatter indices, broadcast here once so that no layer's graph has to."""
+        ring = leaf.ring
         if (ring, heads) not in self._indices:
             indices = np.empty((3, self.count, heads, 1), np.int32)
             indices[0].T[:] = [cache.slot for cache in self.caches]
             indices[1] = np.arange(heads)[:, None]
-            indices[2].T[:] = [start % ring for start in self._starts] if ring else self._starts
+            indices[2].T[:] = [leaf.cell(start, self._shared) for start in self._starts]
             self._indices[ring, heads] = tuple(mx.array(index) for index in indices)
         return self._indices[ring, heads]
 
@@ -147,7 +148,8 @@ class DecodeGroup(Group):
         if self._even and extent == self._end <= (window or extent):
             return None
         starts = np.array(self._starts, np.int32)[self._owners, None, None, None]
-        cells = np.arange(leaf.cells(extent), dtype=np.int32)
+        # Without a window, every row sees all of the shared prefix.
+        cells = np.arange(0 if window else self._shared, leaf.cells(extent), dtype=np.int32)
         visible: Any = cells <= starts
         if window is not None:
             visible = (starts - cells) % (leaf.ring or extent) < np.minimum(window, starts + 1)
@@ -192,7 +194,8 @@ class SegmentGroup(Group):
     def read(self, index: int, leaf: Leaf) -> Sequence[mx.array]:
         if index in self.joined:
             return self.joined[index]
-        cells = slice(None) if self._wraps(leaf) else slice(self._oldest(leaf), self._end)
+        end = leaf.cells(self._end, self._shared)
+        cells = slice(0 if self._wraps(leaf) else self._oldest(leaf), end)
         return [array[self.slots, :, cells] for array in self.slab.arrays[index]]
 
     def _oldest(self, leaf: Leaf) -> int:

@@ -73,6 +73,8 @@ class PackedModel:
         self.layer_count = len(structure.layers)
         # A shorter prompt chunk misses Metal's fast kernel for a mixture of experts.
         self.min_prefill_chunk = structure.min_prefill_chunk
+        # Only our own attention can read keys that lie in several arrays.
+        self.shares_prefixes = plan.tier in ("routed", "hybrid") and bool(layout.full)
         self.verifies_trees = plan.tier == "routed" and not layout.rings
         kv_heads = min((leaf.plain[0].heads for leaf in layout.leaves if leaf.plain), default=0)
         # Metal's fast attention takes 8 queries at most, and 32 counting the heads that share keys.
@@ -121,11 +123,18 @@ class PackedModel:
             [array for output in outputs for array in output.state],
         )
 
-    def scratch_bytes(self, tokens: int, logit_rows: int, lengths: Sequence[int]) -> int:
-        """A bound on what a pass over sessions of these `lengths` takes beyond the store."""
+    def scratch_bytes(
+        self, tokens: int, logit_rows: int, lengths: Sequence[int], sharing: Sequence[int] = ()
+    ) -> int:
+        """A bound on what a pass takes beyond the store.
+
+        `lengths` leave out shared prefixes; `sharing` has the whole lengths of sessions with one.
+        """
         held_twice = self.store.working_bytes(lengths)
+        held_twice += self._scratch.bytes_for_sharing(tokens, sharing)
         tapped = tokens * self._head.scratch_per_token if self._head else 0
-        return self._scratch.bytes_for(tokens, logit_rows, max(lengths)) + held_twice + tapped
+        context = max([*lengths, *sharing])
+        return self._scratch.bytes_for(tokens, logit_rows, context) + held_twice + tapped
 
     def check_span(self, span: EmbeddedSpan) -> None:
         """Raise InvalidArgument unless this model can take `span`."""

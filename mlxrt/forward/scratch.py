@@ -1,7 +1,10 @@
 """How much memory a pass may need beyond the weights and the store."""
 
+from collections.abc import Sequence
+
 import mlx.core as mx
 
+from mlxrt.forward.attention import LONGEST_PRODUCT_QUERY
 from mlxrt.forward.hooks import Plan
 from mlxrt.forward.structure import ModelStructure
 from mlxrt.kv.layout import KVLayout
@@ -42,6 +45,8 @@ class Scratch:
         expanded = 0 if plan.tier in ("routed", "hybrid") else structure.heads * 256 * size
         quantised = any(leaf.bits for leaf in layout.leaves)
         self._per_key = 2 * (expanded + quantised * max(plain, default=0))
+        self._per_shared_score = 4 * structure.heads * size if fused else 0
+        self._per_joined_key = 2 * layout.widest_cell  # MLX starts on the next layer meanwhile
         self._per_scan_pair = 16 * 4 * structure.scan_heads
         self._layer_state = layout.state_bytes // max(len(layout.blank_state), 1)
 
@@ -53,3 +58,9 @@ class Scratch:
             + context * self._per_key
             + 4 * min(tokens, _LIVE_STATES) * self._layer_state
         )
+
+    def bytes_for_sharing(self, tokens: int, lengths: Sequence[int]) -> int:
+        """More, for sessions on a shared prefix: a short segment's scores, a long one's keys."""
+        scores = min(tokens, LONGEST_PRODUCT_QUERY * len(lengths)) * self._per_shared_score
+        joins = min(tokens // (LONGEST_PRODUCT_QUERY + 1), len(lengths))
+        return (scores + joins * self._per_joined_key) * max(lengths, default=0)

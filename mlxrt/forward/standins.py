@@ -33,7 +33,13 @@ class Handle:
 
     leaf: Leaf
     groups: Sequence[Group]
+    shared: list[list[Sequence[mx.array]]]  # the pieces that come before each group's own parts
     parts: list[Sequence[mx.array]]
+
+    @classmethod
+    def read(cls, groups: Sequence[Group], index: int, leaf: Leaf) -> "Handle":
+        shared = [group.slab.prefix.read(index) for group in groups]
+        return cls(leaf, groups, shared, [group.read(index, leaf) for group in groups])
 
 
 class _Anchor:
@@ -90,7 +96,7 @@ class KVStandIn(_Anchor):
             # All writes come before any read: a write to an array that is being read copies it.
             for group in groups:
                 group.write(index, leaf, [group.cut(part, 2) for part in parts])
-        handle = step.handles[index] = Handle(leaf, groups, [g.read(index, leaf) for g in groups])
+        handle = step.handles[index] = Handle.read(groups, index, leaf)
         return handle, handle
 
     def keys_and_values(self) -> tuple[Handle, Handle]:

@@ -2,19 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-import mlx.core as mx
-
 from mlxrt.kv.layout import SLACK, KVLayout
+from mlxrt.kv.shared import Parts, SharedPrefix
 
 if TYPE_CHECKING:
     from mlxrt.kv.slab import Slab
     from mlxrt.kv.state import Stack
-
-Parts = dict[int, Sequence[mx.array]]  # by leaf index, each [1, heads, cells, width]
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,6 +46,7 @@ class Cache:
         self.shifts: list[tuple[int, int]] = []  # (offset, position minus offset from there on)
         self.snapshots: list[Snapshot] = []
         self.draft: DraftUndo | None = None
+        self.prefix = SharedPrefix()  # its slot holds the tokens after these
         self.slab: Slab | None = None
         self.slot = 0
         self.stack: Stack | None = None
@@ -56,6 +54,7 @@ class Cache:
 
     @property
     def nbytes(self) -> int:
+        """Its size as a copy that shares nothing."""
         return self._layout.bytes_for(self.length) + sum(s.nbytes for s in self.snapshots)
 
     def position(self, offset: int) -> int:

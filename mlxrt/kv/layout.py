@@ -50,8 +50,13 @@ class Leaf:
     def cell_bytes(self) -> int:
         return sum(heads * width * dtype.size for heads, width, dtype in self.parts)
 
-    def cells(self, tokens: int) -> int:
-        return tokens if self.ring is None else min(tokens, self.ring)
+    def cells(self, tokens: int, shared: int = 0) -> int:
+        """How many a slot needs. The first `shared` tokens are held elsewhere, except by rings."""
+        return tokens - shared if self.ring is None else min(tokens, self.ring)
+
+    def cell(self, offset: int, shared: int) -> int:
+        """Where in its slot a token lies."""
+        return offset - shared if self.ring is None else offset % self.ring
 
     def encode(self, keys: mx.array, values: mx.array) -> Sequence[mx.array]:
         if self.bits is None:
@@ -85,6 +90,7 @@ class KVLayout:
         self.state_bytes = state_bytes
         self.state_bytes_per_token = state_bytes_per_token
         self.rings = {i: leaf.ring for i, leaf in enumerate(leaves) if leaf.ring is not None}
+        self.full = [i for i, leaf in enumerate(leaves) if leaf.plain and leaf.ring is None]
         self.smallest_ring = min(self.rings.values(), default=None)
         self.widest_cell = max((leaf.cell_bytes for leaf in leaves), default=0)
         self._cell_bytes: dict[int | None, int] = {}
@@ -96,16 +102,24 @@ class KVLayout:
         """The cells that the longest leaf uses."""
         return tokens if self._ceiling is None else min(tokens, self._ceiling)
 
-    def capacity(self, tokens: int) -> int:
+    def capacity(self, tokens: int, shared: int = 0) -> int:
         """The size class for `tokens`: at most an eighth is slack, except in short sessions."""
-        step = max(_SMALLEST_CAPACITY, 1 << max(tokens.bit_length() - 4, 0))
-        return self.cells(-(-tokens // step) * step)
+        own = tokens - shared
+        step = max(_SMALLEST_CAPACITY, 1 << max(own.bit_length() - 4, 0))
+        return self.cells(shared + -(-own // step) * step)
 
-    def slot_bytes(self, capacity: int) -> int:
-        return sum(min(capacity, ring or capacity) * n for ring, n in self._cell_bytes.items())
+    def slot_bytes(self, capacity: int, shared: int = 0) -> int:
+        return sum(
+            (min(capacity, ring) if ring else capacity - shared) * nbytes
+            for ring, nbytes in self._cell_bytes.items()
+        )
 
-    def bytes_for(self, tokens: int) -> int:
+    def shared_bytes(self, tokens: int) -> int:
+        return tokens * self._cell_bytes.get(None, 0)
+
+    def bytes_for(self, tokens: int, shared: int = 0) -> int:
+        """What a cache holds beside a shared prefix of that length."""
         if not tokens:
             return 0
         state = self.state_bytes + tokens * self.state_bytes_per_token
-        return self.slot_bytes(self.capacity(tokens)) + state
+        return self.slot_bytes(self.capacity(tokens, shared), shared) + state

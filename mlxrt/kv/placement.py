@@ -6,25 +6,27 @@ import mlx.core as mx
 
 from mlxrt.kv.cache import Cache
 from mlxrt.kv.layout import KVLayout
+from mlxrt.kv.shared import SharedKV, SharedPrefix
 from mlxrt.kv.slab import Slab
 
 # Padding a session by this many tokens costs less than attending to it separately.
 _CHEAP_PADDING = 128
 # A longer session has a slab of its own. Uneven rows need a mask, which rules out Metal's fastest
 # attention from this length on, and each join would copy gigabytes.
-_LONGEST_SHARED = 8192
+_LONGEST_BATCHED = 8192
 # Copies are evaluated in batches of about this size: few waits, and little memory held twice.
 _COPY_BYTES = 8 << 20
 
 
 class Placement:
-    """Keeps all slabs within `room()` bytes, provided that they would fit with no padding."""
+    """Keeps slabs and shared KV within `room()` bytes, if they would fit with no padding."""
 
     def __init__(self, layout: KVLayout, room: Callable[[], int]) -> None:
         self._layout = layout
         self._room = room
         self._padded: dict[Slab, None] = {}  # the slabs that may be larger than they need be
         self.nbytes = 0
+        self.shared_bytes = 0  # the part of `nbytes` that is in no slab
 
     def grow(self, cache: Cache) -> None:
         """Make space for `cache.need` tokens."""
@@ -40,7 +42,15 @@ class Placement:
         slabs = {cache.slab: None for cache in decoding}
         if len(slabs) == 1 and (only := decoding[0].slab) and len(only.slots) == 1:
             return
-        crews = sorted(((s, s.members) for s in slabs if s), key=lambda crew: crew[1][0].need)
+        by_prefix: dict[SharedPrefix, list[Slab]] = {}
+        for slab in filter(None, slabs):
+            by_prefix.setdefault(slab.prefix, []).append(slab)
+        for kindred in by_prefix.values():
+            self._regroup(kindred, decoding)
+
+    def _regroup(self, slabs: Sequence[Slab], decoding: Sequence[Cache]) -> None:
+        shared = slabs[0].prefix.length
+        crews = sorted(((s, s.members) for s in slabs), key=lambda crew: crew[1][0].need)
         clusters: list[tuple[list[Slab], list[Cache]]] = []
         for slab, members in crews:
             if clusters and self._alike(clusters[-1][1] + members):
@@ -50,8 +60,8 @@ class Placement:
                 clusters.append(([slab], members))
         for cluster, members in clusters:
             host = max(cluster, key=lambda slab: len(slab.slots))
-            capacity = self._layout.capacity(max(cache.need for cache in members))
-            suits = capacity <= host.capacity <= 2 * capacity
+            capacity = self._capacity(members)
+            suits = capacity <= host.capacity <= max(2 * capacity - shared, capacity)
             if suits and len(members) <= len(host.slots) <= 2 * len(members):
                 for cache in members:
                     if cache.slab is not host:
@@ -62,12 +72,13 @@ class Placement:
                 self._gather(sorted(members, key=lambda cache: order.get(cache, len(order))))
 
     def isolate(self, cache: Cache) -> None:
-        """Put `cache` in a slab of its own, of the smallest class that holds `cache.need`."""
+        """Put `cache` in a slab of its own, the smallest for `cache.need` after `cache.prefix`."""
         slab, size = cache.slab, self._tight([cache])
-        if slab is not None and len(slab.slots) == 1 and slab.nbytes == size:
+        if slab and len(slab.slots) == 1 and (slab.nbytes, slab.prefix) == (size, cache.prefix):
             return
         others = [] if slab is None else [c for c in slab.members if c is not cache]
         extra = size - (slab.nbytes if slab is not None and not others else 0)
+        extra += sum(piece.nbytes for piece in cache.prefix.pieces if not piece.users)
         self.fit(extra, spare=slab)
         crowded = self.nbytes + extra > self._room()
         self._move([([cache], 1), *self._by_class(others if crowded else [])])
@@ -83,6 +94,8 @@ class Placement:
         if slab is not None and slab.slots[cache.slot] is cache:
             slab.slots[cache.slot] = None
             self._padded[slab] = None
+            for piece in slab.prefix.pieces:
+                self._count_users(piece, -1)
             if not any(slab.slots):
                 self._padded.pop(slab, None)
                 self.nbytes -= slab.nbytes
@@ -105,22 +118,29 @@ class Placement:
                 self._move(self._by_class(slab.members))
 
     def _alike(self, caches: Sequence[Cache]) -> bool:
-        needs = [cache.need for cache in caches]
+        needs = [cache.need - cache.prefix.length for cache in caches]
         shortest, longest = self._layout.cells(min(needs)), self._layout.cells(max(needs))
-        return longest <= min(shortest + max(shortest, _CHEAP_PADDING), _LONGEST_SHARED)
+        return longest <= min(shortest + max(shortest, _CHEAP_PADDING), _LONGEST_BATCHED)
 
     def _tight(self, caches: Sequence[Cache]) -> int:
-        return sum(self._layout.slot_bytes(self._layout.capacity(c.need)) for c in caches)
+        return sum(self._slot_bytes([cache]) for cache in caches)
+
+    def _capacity(self, caches: Sequence[Cache]) -> int:
+        """Of a slab for `caches`, which have one prefix."""
+        return self._layout.capacity(max(c.need for c in caches), caches[0].prefix.length)
+
+    def _slot_bytes(self, caches: Sequence[Cache]) -> int:
+        return self._layout.slot_bytes(self._capacity(caches), caches[0].prefix.length)
 
     def _by_class(self, caches: Sequence[Cache]) -> list[tuple[list[Cache], int]]:
         classes: dict[int, list[Cache]] = {}
         for cache in caches:
-            classes.setdefault(self._layout.capacity(cache.need), []).append(cache)
+            classes.setdefault(self._capacity([cache]), []).append(cache)
         return [(members, len(members)) for members in classes.values()]
 
     def _gather(self, caches: list[Cache]) -> bool:
         """Replace the slabs of `caches`, which are all their members, with one. Does it fit?"""
-        slot_bytes = self._layout.slot_bytes(self._layout.capacity(max(c.need for c in caches)))
+        slot_bytes = self._slot_bytes(caches)
         freed = sum(slab.nbytes for slab in {cache.slab for cache in caches} if slab)
         free, tight = self._room() - self.nbytes, self._tight(caches)
         for slots in (_slots_for(len(caches)), len(caches)):
@@ -145,8 +165,11 @@ class Placement:
         """Build a slab for each (members, slots), a leaf at a time, freeing what is left empty."""
         copies = any(cache.slab for members, _ in plan for cache in members)
         targets = []
+        new = [
+            piece for members, _ in plan for piece in members[0].prefix.pieces if not piece.users
+        ]
         for members, slots in plan:
-            slab = Slab(self._layout, slots, self._layout.capacity(max(c.need for c in members)))
+            slab = Slab(self._layout, slots, self._capacity(members), members[0].prefix)
             targets.append((slab, _runs(members)))
             if slots > 1:
                 self._padded[slab] = None
@@ -162,15 +185,26 @@ class Placement:
         pending: list[mx.array] = []
         for index in range(len(self._layout.leaves) if copies else 0):
             pending += [array for slab, _ in targets for array in slab.arrays[index]]
+            pending += [part for piece in new for part in piece.leaves.get(index, ())]
             if sum(array.nbytes for array in pending) * 2 > batch:
                 mx.eval(pending)
                 pending = []
         mx.eval(pending)
 
     def _seat(self, cache: Cache, slab: Slab, slot: int) -> None:
+        for piece in slab.prefix.pieces:
+            self._count_users(piece, 1)
         self.vacate(cache)
         cache.slab, cache.slot = slab, slot
         slab.slots[slot] = cache
+
+    def _count_users(self, piece: SharedKV, change: int) -> None:
+        grown = piece.nbytes * (bool(piece.users + change) - bool(piece.users))
+        self.nbytes += grown
+        self.shared_bytes += grown
+        piece.users += change
+        if not piece.users:
+            piece.leaves = {}
 
 
 def _slots_for(count: int) -> int:

@@ -6,8 +6,9 @@ from typing import Any
 
 import mlx.core as mx
 
-from mlxrt.kv.cache import Parts, Snapshot
+from mlxrt.kv.cache import Snapshot
 from mlxrt.kv.layout import SLACK, KVLayout
+from mlxrt.kv.shared import Parts
 from mlxrt.kv.state import arrays_in, map_arrays
 
 VERSION = 1

@@ -14,6 +14,7 @@ from mlxrt.kv import portable
 from mlxrt.kv.cache import Cache, DraftUndo, Snapshot
 from mlxrt.kv.layout import SLACK, KVLayout
 from mlxrt.kv.placement import Placement
+from mlxrt.kv.shared import SharedKV, SharedPrefix
 from mlxrt.kv.state import Stacks, arrays_in, detached, state_of
 
 __all__ = ["Cache", "Store"]
@@ -51,8 +52,12 @@ class Store:
     def nbytes(self) -> int:
         return self._placement.nbytes + self._bytes_outside_slabs()
 
-    def bytes_for(self, tokens: int) -> int:
-        return self.layout.bytes_for(tokens)
+    @property
+    def shared_bytes(self) -> int:
+        return self._placement.shared_bytes
+
+    def bytes_for(self, tokens: int, shared: int = 0) -> int:
+        return self.layout.bytes_for(tokens, shared)
 
     def working_bytes(self, lengths: Sequence[int]) -> int:
         """What a pass may hold twice: one leaf while slabs are rebuilt, and the old state."""
@@ -66,6 +71,7 @@ class Store:
         return cache
 
     def fork(self, cache: Cache, length: int) -> Cache:
+        """The child refers to the same shared prefix, and copies the rest."""
         source = self._source(cache, length)
         child = self.new()
         if source is None:
@@ -73,6 +79,7 @@ class Store:
         self._set_length(child, length)
         self._set_snapshots(child, cache.snapshots)
         child.shifts, child.reach = cache.shifts, cache.reach
+        child.prefix = cache.prefix.cut(length)
         try:
             if source is cache and self.layout.blank_state:
                 self._stacks.assign(state_of(cache), [child])
@@ -91,6 +98,22 @@ class Store:
             self._empty(cache)
         else:
             self._return_to(cache, length, source)
+
+    def share(self, cache: Cache, length: int) -> None:
+        """Lengthen the cache's shared prefix to `length` tokens."""
+        start = cache.prefix.length
+        if cache.slab is None or not start < length <= cache.length:
+            raise InvalidArgument(f"this cache has no tokens of its own up to {length}")
+        leaves = {i: cache.slab.copy_of(i, cache.slot, length) for i in self.layout.full}
+        piece = SharedKV(start, leaves, self.layout.shared_bytes(length - start))
+        self._set_prefix(cache, SharedPrefix((*cache.prefix.pieces, piece), length))
+
+    def adopt(self, cache: Cache, other: Cache, length: int) -> None:
+        """Refer to up to `length` tokens of `other`'s shared prefix, which are `cache`'s too.
+
+        With a `length` of 0, `cache` gets a copy of all that it shared.
+        """
+        self._set_prefix(cache, other.prefix.cut(min(length, cache.length)))
 
     def snapshot(self, cache: Cache) -> None:
         kept = list(cache.snapshots)
@@ -241,6 +264,15 @@ class Store:
         self._tokens += need - cache.need
         cache.need = need
 
+    def _set_prefix(self, cache: Cache, prefix: SharedPrefix) -> None:
+        if prefix != cache.prefix:
+            cache.prefix = prefix
+            try:
+                self._placement.isolate(cache)
+            except BaseException:
+                self._empty(cache)
+                raise
+
     def _set_snapshots(self, cache: Cache, snapshots: list[Snapshot]) -> None:
         users = self._snapshot_users
         self._snapshot_total += sum(s.nbytes for s in snapshots if s not in users)
@@ -264,12 +296,13 @@ class Store:
         return cache.source_of(length) if length else None
 
     def _return_to(self, cache: Cache, length: int, source: Cache | Snapshot) -> None:
+        self._set_length(cache, length)
+        self._set_prefix(cache, cache.prefix.cut(length))
         if isinstance(source, Snapshot) and cache.slab is not None:
             cache.slab.put_back(cache.slot, source.leaves)
             cache.reach = source.reach
             if source.state:
                 self._stacks.assign(detached(source.state), [cache])
-        self._set_length(cache, length)
         cache.alone_until = 0
         cache.shifts = [shift for shift in cache.shifts if shift[0] <= length]
         self._set_snapshots(cache, [s for s in cache.snapshots if s.length <= length])
@@ -280,4 +313,4 @@ class Store:
         self._set_length(cache, 0)
         self._set_snapshots(cache, [])
         cache.reach = cache.alone_until = 0
-        cache.shifts, cache.draft = [], None
+        cache.shifts, cache.draft, cache.prefix = [], None, SharedPrefix()

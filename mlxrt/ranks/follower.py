@@ -11,7 +11,10 @@ from mlxrt.kv.store import Cache
 from mlxrt.ranks.link import BEAT, Link
 from mlxrt.ranks.shard import PassRefused, Shard, rebuild
 
-_STORE_CALLS = ("new", "fork", "cut", "snapshot", "accept", "park", "release", "discard", "fit")
+_STORE_CALLS = (
+    *("new", "fork", "cut", "share", "adopt", "snapshot"),
+    *("accept", "park", "release", "discard", "fit"),
+)
 
 
 class Follower:

@@ -112,7 +112,9 @@ class Leader:
 class _JournalledStore:
     """Passes for a `Store`."""
 
-    _CHANGES = frozenset({"new", "fork", "cut", "snapshot", "park", "release", "fit"})
+    _CHANGES = frozenset(
+        {"new", "fork", "cut", "share", "adopt", "snapshot", "park", "release", "fit"}
+    )
 
     def __init__(self, leader: Leader, shard: Shard) -> None:
         self._leader, self._shard = leader, shard

@@ -2,6 +2,8 @@
 
 import json
 import random
+from collections import Counter
+from itertools import takewhile
 
 import mlx.core as mx
 import pytest
@@ -23,6 +25,8 @@ class World:
         self.tokens = {}
         self.logits = {}  # by cache, then by position
         self.errors = []
+        self.sharing = []  # further actions
+        self.widest = 0  # the most rows that decoded on one shared prefix together
 
     def draw(self, count):
         return [self.random.randrange(3, 400) for _ in range(count)]
@@ -51,6 +55,8 @@ class World:
         fed = [self.draw(segment.length) for segment in segments]
         output = self.packed.run(segments, mx.array([token for ids in fed for token in ids]))
         mx.eval(output.state)
+        slabs = Counter(s.cache.slab for s in segments if s.cache.prefix.length and s.length == 1)
+        self.widest = max(self.widest, *slabs.values(), 0)
         assert self.store.nbytes <= self.store.limit
         rows = iter(() if output.logits is None else to_numpy(output.logits))
         for segment, ids in zip(segments, fed, strict=True):
@@ -67,9 +73,11 @@ class World:
 
     def tighten(self, segments):
         """Sometimes leave no room for padding, or only a little."""
-        size = self.store.bytes_for
-        growth = sum(size(s.cache.length + s.length) - size(s.cache.length) for s in segments)
-        needed = growth + sum(cache.nbytes for cache in self.tokens)
+        size, fed = self.store.bytes_for, {s.cache: s.length for s in segments}
+        needed = self.store.shared_bytes + sum(
+            size(c.length + fed.get(c, 0), c.prefix.length) + c.nbytes - size(c.length)
+            for c in self.tokens
+        )
         self.store.limit = int(needed * self.random.choice([1, 1.3, *[100] * 6]))
 
     def disturb(self):
@@ -80,7 +88,7 @@ class World:
         back = self.random.choice([0, 1, 3, 33, 34, 60])
         length = cache.reusable(cache.length - back)
         actions = ["fork", "cut", "snapshot", "snapshot", "park", "release", "copy"]
-        action = self.random.choice(actions)
+        action = self.random.choice(actions + self.sharing)
         if action == "release" or len(self.tokens) > 6 or cache.length > 270:
             self.check(cache)
             self.store.release(cache)
@@ -91,6 +99,15 @@ class World:
             self.check(cache)
             self.store.cut(cache, length)
             self.tokens[cache] = self.tokens[cache][:length]
+        elif action == "share":
+            if length > cache.prefix.length:
+                self.store.share(cache, length)
+                self.add(self.store.fork(cache, cache.length), self.tokens[cache])
+        elif action == "adopt":
+            other = self.random.choice(list(self.tokens))
+            pairs = zip(self.tokens[cache], self.tokens[other], strict=False)
+            common = len(list(takewhile(lambda pair: pair[0] == pair[1], pairs)))
+            self.store.adopt(cache, other, self.random.choice([0, common, common]))
         elif action == "copy":
             arrays, meta = self.store.export(cache)
             self.add(self.store.restore(arrays, json.loads(json.dumps(meta))), self.tokens[cache])
@@ -147,3 +164,21 @@ def test_in_low_precision_only_rounding_differs(architecture, options, kv_bits):
     error = World(model, pack(model, fingerprint=None, kv_bits=kv_bits), seed=3).live(12)
     wrong_context = distance(cache_free(model, [5, 6, 7])[-1], cache_free(model, [8, 9, 7])[-1])
     assert error < 0.15 * wrong_context
+
+
+@pytest.mark.parametrize(
+    ("architecture", "kv_bits", "metal"),
+    [("llama", None, "0"), ("gpt_oss", None, "1"), ("lfm2", None, "1"), ("llama", 8, "1")],
+)
+def test_shared_prefixes_change_no_logits_and_leak_nothing(
+    monkeypatch, architecture, kv_bits, metal
+):
+    monkeypatch.setenv("MLXRT_METAL_SETTINGS", metal)
+    monkeypatch.setattr("mlxrt.forward.products._VALUE_BLOCK", 16)
+    model = tiny.build_model(architecture)
+    world = World(model, pack(model, fingerprint=None, kv_bits=kv_bits), seed="metal")
+    world.sharing = ["share"] * 5 + ["adopt", "cut", "fork"]
+    wrong_context = distance(cache_free(model, [5, 6, 7])[-1], cache_free(model, [8, 9, 7])[-1])
+    assert world.live(30) < (0.05 * wrong_context if kv_bits else 1e-3)
+    assert world.widest >= 2
+    assert world.store.shared_bytes == 0

@@ -171,14 +171,15 @@ class _Writer:
 class _FromSecondCell(KVStandIn):
     def update_and_fetch(self, keys: mx.array, values: mx.array) -> tuple[Handle, Handle]:
         handle, _ = super().update_and_fetch(keys, values)
-        handle.parts = [[part[:, :, 1:] for part in parts] for parts in handle.parts]
+        for group, shared in enumerate(handle.shared):
+            pieces, first = (shared, 0) if shared else (handle.parts, group)
+            pieces[first] = [part[:, :, 1:] for part in pieces[first]]
         return handle, handle
 
 
 class _Reader(KVStandIn):
     def keys_and_values(self) -> tuple[Handle, Handle]:
-        groups = self.current.step.groups
-        handle = Handle(self.leaf, groups, [group.read(self.index, self.leaf) for group in groups])
+        handle = Handle.read(self.current.step.groups, self.index, self.leaf)
         return handle, handle
 
 
