@@ -68,17 +68,20 @@ def attend_together(
 
 
 def _score(queries: mx.array, parts: Sequence[mx.array], leaf: Leaf) -> mx.array:
-    if leaf.bits is None:
-        return queries @ parts[0].swapaxes(-1, -2)
-    keys, scales, biases = parts[:3]
-    return mx.quantized_matmul(queries, keys, scales, biases, True, leaf.group_size, leaf.bits)
+    return _product(queries, parts[: len(parts) // 2], leaf, transpose=True)
 
 
 def _weigh(weights: mx.array, parts: Sequence[mx.array], leaf: Leaf) -> mx.array:
+    return _product(weights, parts[len(parts) // 2 :], leaf, transpose=False)
+
+
+def _product(x: mx.array, parts: Sequence[mx.array], leaf: Leaf, *, transpose: bool) -> mx.array:
     if leaf.bits is None:
-        return weights @ parts[1]
-    values, scales, biases = parts[3:]
-    return mx.quantized_matmul(weights, values, scales, biases, False, leaf.group_size, leaf.bits)
+        return x @ (parts[0].swapaxes(-1, -2) if transpose else parts[0])
+    packed, scales, biases = parts
+    return mx.quantized_matmul(
+        x, packed, scales, biases, transpose=transpose, group_size=leaf.group_size, bits=leaf.bits
+    )
 
 
 def _weigh_own(weights: mx.array, parts: Sequence[mx.array], leaf: Leaf) -> mx.array:
