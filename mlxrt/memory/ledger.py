@@ -95,8 +95,15 @@ class Ledger:
         return max(cache.nbytes - self.store.bytes_for(cache.length), 0)
 
     def unparked_lengths(self, besides: SequenceState | None = None) -> list[int]:
-        """The reserved lengths of all the sequences that a pass may touch, or move in a slab."""
-        return [each.reserved_tokens for each in self._unparked if each is not besides]
+        """The reserved lengths of the sequences that a pass may touch.
+
+        Idle sessions count only beside one that shares their slab: they must not make a request
+        look too large for the memory that evicting them would free.
+        """
+        busy = [each for each in self._unparked if each not in self.idle_sessions]
+        slabs = {each.cache.slab for each in busy} - {None}
+        beside = [e for e in self._unparked if e in self.idle_sessions and e.cache.slab in slabs]
+        return [each.reserved_tokens for each in (*busy, *beside) if each is not besides]
 
     def reserve(self, sequence: SequenceState, wanted: Reservation) -> bool:
         """Replace a sequence's reservation, evicting if need be: all or nothing."""

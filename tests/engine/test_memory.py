@@ -28,6 +28,7 @@ def tight(load):
             ledger = engine_of(roomy).ledger
             limit = ledger.weights + count * ledger.sequence_bytes(length)
             limit += ledger.step_bytes(16 + count, count, [length] * count)
+            del ledger  # or the weights would outlive their model
         return load(folder, memory_limit=limit, **options)
 
     return load_tight
