@@ -67,7 +67,11 @@ def _assemble(source: Source, trust_remote_code: bool) -> tuple[Module, Config]:
         module = stock  # Made for mlx-lm: the weights fit its defaults, and not transformers'.
     correct(module, meant, source)
     after = dict(_settings(module))
-    return module, {key: after.get(key) for key in before if after.get(key) != before[key]}
+    changed = {key: after.get(key) for key in before if after.get(key) != before[key]}
+    # Of a tensor that is in two of the files, mlx-lm takes whichever it reads last.
+    if sum(len(files.read_tensors(file)) for file in source.weight_files) > len(source.tensors):
+        changed["doubled tensors"] = "by the index"
+    return module, changed
 
 
 def _settle_head(source: Source, config: Config, stated: Config) -> bool | None:
@@ -77,6 +81,8 @@ def _settle_head(source: Source, config: Config, stated: Config) -> bool | None:
     if any(map(tensors.HEAD.search, source.tensors)):
         # transformers too uses a stored head that differs, whatever the config says.
         tied = (any(said) or not said) and tensors.head_copies_embedding(source)
+        if tied and not said:
+            return True  # With a copy, either default is right.
     elif any(said):
         tied = True
     else:
@@ -88,9 +94,9 @@ def _settle_head(source: Source, config: Config, stated: Config) -> bool | None:
 
 
 def _load(source: Source, config: Config, tied: bool | None) -> Module:
-    heads = set(filter(tensors.HEAD.search, source.tensors))
+    stores_head = any(map(tensors.HEAD.search, source.tensors))
     if wrapped := configs.wraps_language_model(config):
-        config = {**config, **configs.text_section(config), _TIED: tied or not heads}
+        config = {**config, **configs.text_section(config), _TIED: tied or not stores_head}
 
     def classes(config: Config) -> tuple[type, type]:
         model_class, arguments_class = mlx_lm._get_classes(config)
@@ -98,21 +104,26 @@ def _load(source: Source, config: Config, tied: bool | None) -> Module:
         def sanitize(model: Module, _: tensors.Arrays) -> Any:
             model.__class__ = model_class
             arrays = tensors.read(source)
-            paths = (f"{path}." for path, _ in model.named_modules())
-            if heads and "output" not in model and not any(map(tensors.HEAD.search, paths)):
+            if is_headless := not _has_head(model):
                 if tied is False and not tensors.head_copies_embedding(source):
                     raise Unsupported("a head that differs from its embedding")
-                arrays = {name: arrays[name] for name in arrays if name not in heads}
-            if tied and not heads and "lm_head" in model:
+                arrays = tensors.without_head(arrays)
+            if tied and not stores_head and "lm_head" in model:
                 arrays |= tensors.embedding_as_head(arrays)
             arrays = tensors.of_language_model(arrays) if wrapped else arrays
             arrays = tensors.as_first_published(config["model_type"], arrays)
-            return model.sanitize(arrays) if hasattr(model, "sanitize") else arrays
+            arrays = model.sanitize(arrays) if hasattr(model, "sanitize") else arrays
+            return tensors.without_head(arrays) if is_headless else arrays  # MiniCPM's adds one.
 
         return type(model_class.__name__, (model_class,), {"sanitize": sanitize}), arguments_class
 
     with _staged(source, config) as folder:
         return mlx_lm.load_model(folder, lazy=True, get_model_classes=classes)[0]
+
+
+def _has_head(model: Module) -> bool:
+    paths = (f"{path}." for path, _ in model.named_modules())
+    return "output" in model or "lm_head" in model or any(map(tensors.HEAD.search, paths))
 
 
 @contextlib.contextmanager

@@ -37,6 +37,22 @@ _GELUS = {
     "gelu": "gelu",
     **dict.fromkeys(("gelu_new", "gelu_fast", "gelu_pytorch_tanh"), "gelu_approx"),
 }
+_PLAIN_ACTIVATIONS = {*_GELUS, "silu", "swish", "relu", "relu2", "quick_gelu", "mish", "tanh"}
+# Settings that transformers reads, and for which mlx-lm's file takes the default for granted.
+_FIXED = {
+    "deepseek_v3": ["rope_interleave"],
+    "gemma3_text": [
+        "attn_logit_softcapping",
+        "final_logit_softcapping",
+        "use_bidirectional_attention",
+    ],
+    "glm4_moe_lite": ["rope_interleave"],
+    "gpt2": ["scale_attn_weights", "scale_attn_by_inverse_layer_idx"],
+    "gpt_bigcode": ["scale_attn_weights"],
+    "gpt_oss": ["swiglu_alpha", "swiglu_limit"],
+    "olmoe": ["clip_qkv"],
+    "qwen2_moe": ["norm_topk_prob"],
+}
 
 
 class Unsupported(Exception):
@@ -45,6 +61,9 @@ class Unsupported(Exception):
 
 def correct(model: Module, meant: Config, source: Source) -> None:
     """`meant` holds the language model's settings, as transformers reads them."""
+    for key in _FIXED.get(meant.get("model_type", ""), ()):
+        if (meant.get(key) or None) != (getattr(config_class(meant), key) or None):
+            raise Unsupported(f"{key} = {meant.get(key)!r}")
     kinds = meant.get("layer_types") or [None] * len(model.layers)
     ropes = meant.get("rope_parameters") or {}
     for layer, kind in zip(model.layers, kinds, strict=False):
@@ -117,26 +136,20 @@ def _correct_windows(model: Module, meant: Config) -> None:
     for layer, own in zip(model.layers, windows, strict=True):
         # Attention that is written out by hand takes its mask only as an array.
         names = type(layer.self_attn).__call__.__code__.co_names
-        _wrap_call(layer, partial(_masked, own, "scaled_dot_product_attention" not in names))
-    model.make_cache = partial(_caches, windows)
+        _wrap_call(layer, partial(_masked, "scaled_dot_product_attention" not in names))
+        layer.window = own
+    model.make_cache = partial(_caches, model)
 
 
-def _caches(windows: list[int | None]) -> list[Any]:
-    return [RotatingKVCache(window) if window else KVCache() for window in windows]
+def _caches(model: Module) -> list[Any]:
+    # Asked of the layers, since a rank of a pipeline keeps only some.
+    return [RotatingKVCache(x.window) if x.window else KVCache() for x in model.layers]
 
 
-def _masked(
-    window: int | None,
-    as_array: bool,
-    call: Call,
-    layer: Module,
-    x: mx.array,
-    *rest: Any,
-    **kw: Any,
-) -> Any:
+def _masked(as_array: bool, call: Call, layer: Module, x: mx.array, *rest: Any, **kw: Any) -> Any:
     """A model file that knows no windows hands every layer the mask of the first."""
     *others, _, cache = *rest, *kw.values()
-    mask = create_attention_mask(x, cache, window_size=window, return_array=as_array)
+    mask = create_attention_mask(x, cache, window_size=layer.window, return_array=as_array)
     return call(layer, x, *others, mask, cache)
 
 
@@ -145,7 +158,9 @@ def _correct_activation(model: Module, meant: Config) -> None:
     stated, usual = meant.get(key), getattr(config_class(meant), key, None)
     is_read = any(hasattr(getattr(module, "args", None), key) for module in model.modules())
     alike = ({*_GELUS}, {"silu", "swish"}, {usual})
-    if usual and not is_read and not any({stated, usual} <= names for names in alike):
+    differs = usual and not any({stated, usual} <= names for names in alike)
+    # Any other name is a family's own word for what its file does anyway.
+    if differs and not is_read and stated in _PLAIN_ACTIVATIONS:
         raise Unsupported(f"{key} = {stated!r}")
     # Some files call the exact GELU where the config names the approximation, or the reverse.
     if is_read or not (wanted := _GELUS.get(str(stated))):
@@ -162,11 +177,12 @@ def _correct_activation(model: Module, meant: Config) -> None:
 
 
 def _correct_routing(model: Module, source: Source) -> None:
+    stored = tensors.read(source) if source.architecture == "ernie4_5_moe" else {}
     for path, module in model.named_modules():
         if type(module).__name__ == "JambaSparseMoeBlock":
             _wrap_call(module, _unnormalised_experts)
-        if (bias := f"{path}.moe_statics.e_score_correction_bias") in source.tensors:
-            module.gate_act.selection_bias = tensors.read(source)[bias].flatten()
+        if (bias := f"{path}.moe_statics.e_score_correction_bias") in stored:
+            module.gate_act.selection_bias = stored[bias].flatten()
             _wrap_call(module.gate_act, partial(_biased_choice, module.k))
 
 

@@ -10,7 +10,7 @@ from mlxrt.loading.source import Source
 Arrays = dict[str, mx.array]
 
 HEAD = re.compile(r"(^|\.)(lm_head|embed_out)\.")
-_EMBEDDING = re.compile(r"(^|\.)(embed_tokens|embed_in|wte|embeddings)\.weight$")
+_EMBEDDING = re.compile("embed|wte")
 _LANGUAGE_PREFIX = re.compile(r"(model\.)?(text_model|language_model)\.(model\.)?|(?=lm_head\.)")
 _EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.(gate|up|down)_proj\.weight")
 
@@ -24,13 +24,17 @@ def read(source: Source) -> Arrays:
 def head_copies_embedding(source: Source) -> bool:
     arrays = read(source)
     heads = (arrays[name] for name in arrays if HEAD.search(name) and name.endswith(".weight"))
-    embeddings = [arrays[name] for name in arrays if _EMBEDDING.search(name)]
+    embeddings = [array for name, array in without_head(arrays).items() if _EMBEDDING.search(name)]
     return any(mx.array_equal(head, embedding) for head in heads for embedding in embeddings)
+
+
+def without_head(arrays: Arrays) -> Arrays:
+    return {name: array for name, array in arrays.items() if not HEAD.search(name)}
 
 
 def embedding_as_head(arrays: Arrays) -> Arrays:
     """For a model file that cannot tie its head. The two share their memory."""
-    prefix = next(name for name in arrays if _EMBEDDING.search(name)).removesuffix("weight")
+    prefix = "model.embed_tokens."
     return {f"lm_head.{n.removeprefix(prefix)}": arrays[n] for n in arrays if n.startswith(prefix)}
 
 

@@ -24,10 +24,20 @@ def load_tokenizer(source: Source, *, trust_remote_code: bool = False) -> Any:
     except Exception as error:  # The tokenizers library raises plain Exceptions.
         if not trust_remote_code and "trust_remote_code" in str(error):
             raise configs.needs_trust(source.name, "its tokenizer") from error
-        cure = "install what it needs" if isinstance(error, ImportError) else "fetch it again"
+        cure = "install what it needs" if isinstance(error, ImportError) else _cure(source)
         raise LoadError(
             f"cannot load the tokenizer of {source.name} ({files.one_line(error)}): {cure}"
         ) from error
+
+
+def _cure(source: Source) -> str:
+    """A download is blamed only for a file that cannot be read to its end."""
+    try:
+        for name in ("tokenizer.json", "tokenizer_config.json"):
+            files.read_json(source.path / name)
+    except LoadError:
+        return "fetch it again"
+    return "use the tokenizer files of its base model, or another conversion"
 
 
 def _load(source: Source, options: dict[str, Any]) -> Any:

@@ -14,11 +14,15 @@ import mlxrt
 from mlxrt.errors import LoadError
 from mlxrt.loading import files
 from mlxrt.loading.source import locate
+from mlxrt.loading.tokenizer import load_tokenizer
 from mlxrt.loading.weights import load_weights
 from tests import tiny
 from tests.loading import recorded
 
 RECORDS = recorded.read()
+GEMMA3_OUT_OF_STEP = RECORDS["gemma3/linear"]["config"]["text_config"] | {
+    "layer_types": ["sliding_attention", *["full_attention"] * 3]
+}
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 16}
 
 
@@ -137,6 +141,8 @@ def test_stored_kv_is_void_where_it_was_not(tmp_path, case):
     [
         ("glm/saved", {"rope_scaling": {"rope_type": "unheard_of"}}, "unheard_of RoPE scaling"),
         ("deepseek_v2/saved", {"rope_scaling": {"type": "linear", "factor": 2.0}}, "linear RoPE"),
+        ("gpt2/saved", {"scale_attn_by_inverse_layer_idx": True}, "inverse_layer_idx = True"),
+        ("gemma3/linear", {"text_config": GEMMA3_OUT_OF_STEP}, "order of sliding and full layers"),
         ("llama/saved", {"hidden_act": "relu"}, "hidden_act = 'relu'"),
         (
             "gemma4_text/saved",
@@ -184,13 +190,13 @@ def test_two_saves_and_no_index(checkpoint, folder):
 
 
 @pytest.mark.parametrize("bits", [None, 4])
-@pytest.mark.parametrize("architecture", ["gemma2", "cohere", "lfm2", "phi3", "exaone4"])
+@pytest.mark.parametrize("architecture", ["gemma2", "cohere", "lfm2", "phi3", "openelm"])
 def test_a_tied_head_that_is_stored_as_well(checkpoint, tmp_path, architecture, bits):
     plain = checkpoint(architecture, bits=bits, tie_word_embeddings=True)
     folder = shutil.copytree(plain, tmp_path / "model")
     weights = read_weights(folder)
-    for name in [name for name in weights if "embed_tokens" in name]:
-        weights[name.replace("model.embed_tokens", "lm_head")] = weights[name]
+    for name in [name for name in weights if "embed_tokens" in name or "token_embed" in name]:
+        weights[f"lm_head.{name.rpartition('.')[2]}"] = weights[name]
     save(folder, "model.safetensors", weights)
     assert_same(folder, plain)
 
@@ -223,3 +229,9 @@ def test_a_merged_model_may_keep_the_label_of_its_quantised_base(checkpoint, fol
 def test_unknown_tensors_are_not_blamed_on_the_download(folder):
     save(folder, "model.safetensors", read_weights(folder) | {"v_head.weight": mx.ones(4)})
     assert "v_head.weight" in refusal(folder)
+
+
+def test_a_whole_tokenizer_that_cannot_be_read_is_not_blamed_on_the_download(folder, edit):
+    edit("tokenizer.json", model={"type": "NextYear"})
+    with pytest.raises(LoadError, match=r"another conversion$"):
+        load_tokenizer(locate(folder))
