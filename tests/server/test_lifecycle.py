@@ -1,5 +1,6 @@
 """Slow prefills, clients that leave or stall, and the end of the process."""
 
+import json
 import signal
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -77,15 +78,34 @@ def test_a_stream_starts_while_its_model_is_still_loading(slow):
     assert wire.text_of(response) == wire.ask(slow, wire.MESSAGES)
 
 
+def served_during(server, path, request):
+    """The answer to a slow request, and how many short ones were served before it."""
+    content = json.dumps(request)
+    with ThreadPoolExecutor() as threads:
+        answer, served = threads.submit(server.http.post, path, content=content), 0
+        while not answer.done():
+            served += bool(wire.ask(server, wire.CHAT, tokens=1, stream=True))
+    return answer.result(), served
+
+
 def test_slow_tokenising_holds_up_no_other_request(slow):
     request = wire.body(wire.MESSAGES, steering.words(300_000, "slow"))
-    with ThreadPoolExecutor() as threads:
-        counting = threads.submit(slow.http.post, f"{wire.MESSAGES}/count_tokens", json=request)
-        served = 0
-        while not counting.done():
-            served += bool(wire.ask(slow, wire.CHAT, tokens=1, stream=True))
-    assert counting.result().json()["input_tokens"] > 300_000
+    answer, served = served_during(slow, f"{wire.MESSAGES}/count_tokens", request)
+    assert answer.json()["input_tokens"] > 300_000
     assert served > 5
+
+
+def test_compiling_a_large_schema_holds_up_no_other_request(slow):
+    fields = {f"p{i}": {"enum": [f"{i} {j}" for j in range(10)]} for i in range(1200)}
+    request = wire.body(wire.OLLAMA_CHAT, tokens=1) | {"format": {"properties": fields}}
+    answer, served = served_during(slow, wire.OLLAMA_CHAT, request)
+    assert answer.status_code == 200 and served > 5
+
+
+def test_parsing_a_large_body_holds_up_no_other_request(slow):
+    parts = [{"type": "text", "text": "a"}] * 100_000 + [{"type": "text"}]
+    answer, served = served_during(slow, wire.CHAT, wire.body(wire.CHAT, parts))
+    assert "content.100000" in answer.text and served > 2
 
 
 def test_the_sdks_strict_readers_accept_heartbeats(slow):

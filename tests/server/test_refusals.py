@@ -9,10 +9,13 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import pytest
+from pydantic import ValidationError
 
 from mlxrt.server import parsing
+from mlxrt.server.dialects.common import Settings
 from mlxrt.server.refusal import Refusal
 from tests.server import steering, wire
+from tests.server.bodies import invent, kept_short
 from tests.server.process import until
 from tests.server.wire import CHAT, COMPLETIONS, MESSAGES, OLLAMA_CHAT, OLLAMA_GENERATE, RESPONSES
 
@@ -81,6 +84,8 @@ BAD = [
     # Limits.
     (CHAT, {"messages": [USER] * 10_001}, "messages: .*10000"),
     (CHAT, {"tools": [{"function": {"name": "f"}}] * 513}, "tools: .*512"),
+    (CHAT, {"top_logprobs": 21}, "top_logprobs: .*20"),
+    (CHAT, {"regex": "a" * (2**20 + 1)}, "regex: .*1048576"),
     (CHAT, {"n": 33}, "n: .*32"),
     (CHAT, {"stop": ["x"] * 65}, "stop: .*64"),
     (CHAT, {"metadata": json.loads("[" * 128 + "]" * 128)}, "128 deep"),
@@ -172,6 +177,12 @@ def test_a_body_of_too_many_values_is_refused():
         parsing.parse(bytearray(b'{"x":[' + b"0," * 1_000_000 + b"0]}"), parsing.Body)
 
 
+def test_only_the_first_of_many_wrong_biases_is_examined():
+    with pytest.raises(ValidationError) as refusal:
+        Settings.model_validate({"logit_bias": dict.fromkeys("abc", 1)})
+    assert refusal.value.error_count() == 1
+
+
 def schemas(server):
     paths = server.http.get("/openapi.json").json()["paths"]
     return {
@@ -215,38 +226,6 @@ def test_max_tokens_is_clamped_to_the_context(server, path):
     assert wire.ask(server, path, steering.words(4060, "clamp"), 32000)
 
 
-ODD = [None, True, -1, 0, 2**70, -(2**70), 1e308, 5e-324, "", "\0", "<|im_end|>", [], [[]], {}]
-WORDS = ["a", "text", "function", "image", "user", "tool", "auto", "json", "high", "5m", "1", "{"]
-
-
-def invent(schema, root, rng, depth=0):
-    """A value that follows the schema, except where chance says otherwise."""
-    if rng.random() < 0.04 or depth > 8:
-        return rng.choice(ODD)
-    if "$ref" in schema:
-        return invent(root["$defs"][schema["$ref"].rpartition("/")[2]], root, rng, depth)
-    if "anyOf" in schema:
-        return invent(rng.choice(schema["anyOf"]), root, rng, depth)
-    if choices := schema.get("enum") or ("const" in schema and [schema["const"]]):
-        return rng.choice(choices)
-    if "properties" in schema:
-        return {
-            name: invent(field, root, rng, depth + 1)
-            for name, field in schema["properties"].items()
-            if name in schema.get("required", ()) or rng.random() < 0.6
-        }
-    if schema.get("type") == "array":
-        return [invent(schema["items"], root, rng, depth + 1) for _ in range(rng.randrange(3))]
-    samples = {
-        "object": [steering.PET, {}, {"1": 2}, {"type": 5}, {"$ref": "#"}, {"messages": 1}],
-        "integer": [0, 1, 2, 3, -1, 600, 2**70],
-        "number": [0, 0.5, 1, 2, -1, 1e308, 5e-324],
-        "boolean": [True, False],
-        "string": WORDS,
-    }
-    return rng.choice(samples.get(schema.get("type"), ODD))
-
-
 def test_requests_generated_from_the_openapi_schema_give_no_5xx(server):
     rng = random.Random(7)
     with two_healthy_streams(server):
@@ -258,7 +237,7 @@ def test_requests_generated_from_the_openapi_schema_give_no_5xx(server):
                     break
                 names = rng.sample(sorted(schema["properties"]), rng.choice([1, 2]))
                 change = {name: invent(schema["properties"][name], schema, rng) for name in names}
-                response = server.http.post(path, json=_kept_short(good | change, schema))
+                response = server.http.post(path, json=kept_short(good | change, schema))
                 statuses.add(response.status_code)
                 assert response.status_code in (200, 400), (path, change, response.text)
                 if response.status_code == 400:
@@ -267,13 +246,3 @@ def test_requests_generated_from_the_openapi_schema_give_no_5xx(server):
                     last = wire.events_of(response)[-1]
                     assert "error" not in last and last.get("type") != "response.failed", change
             assert statuses == {200, 400}, path
-
-
-def _kept_short(request, schema):
-    """A random model never ends a reply by itself."""
-    if request.get("options") is None or isinstance(request["options"], dict):
-        request["options"] = (request.get("options") or {}) | {"num_predict": 2}
-    for name in ("max_tokens", "max_completion_tokens", "max_output_tokens"):
-        if request.get(name) in (None, 600, 2**70):
-            request[name] = 2
-    return {name: value for name, value in request.items() if name in schema["properties"]}

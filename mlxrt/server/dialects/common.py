@@ -52,7 +52,7 @@ class Settings(Body):
     repetition_penalty: float | None = None
     frequency_penalty: float | None = None
     presence_penalty: float | None = None
-    logit_bias: dict[TokenKey, float] | None = None
+    logit_bias: Annotated[dict[TokenKey, float], Field(fail_fast=True)] | None = None
     seed: int | None = None
     ignore_eos: bool | None = None
     regex: Grammar | None = None

@@ -148,8 +148,7 @@ class Item(Body):
             messages.append({"role": self.role, "content": _parts(self.content)})
         elif self.type == "reasoning":
             if text := "".join(p.get("text", "") for p in _parts(self.content or self.summary)):
-                turn = _assistant_turn(messages)
-                turn["reasoning_content"] = turn.get("reasoning_content", "") + text
+                _assistant_turn(messages).setdefault("reasoning_content", []).append(text)
         elif self.type in ("function_call", "custom_tool_call"):
             arguments = self.arguments if self.type == "function_call" else {"input": self.input}
             call = common.tool_call(self.call_id, _flat_name(self.namespace, self.name), arguments)
@@ -234,6 +233,9 @@ class ResponsesRequest(common.Settings):
             messages.append({"role": "system", "content": self.instructions})
         for item in self.items:
             item.add_to(messages)
+        for message in messages:
+            if "reasoning_content" in message:
+                message["reasoning_content"] = "".join(message["reasoning_content"])
         wants_logprobs = "message.output_text.logprobs" in self.include
         options = self.settings() | {
             "max_tokens": self.max_output_tokens,
