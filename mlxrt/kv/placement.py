@@ -1,5 +1,6 @@
 """Which sessions share a slab, and when slabs grow, merge and shrink."""
 
+import sys
 from collections.abc import Callable, Sequence
 
 import mlx.core as mx
@@ -24,6 +25,11 @@ class Placement:
     def __init__(self, layout: KVLayout, room: Callable[[], int]) -> None:
         self._layout = layout
         self._room = room
+        # Latent attention, with one head of unlike keys and values, has no fused kernel to lose,
+        # and takes about fifteen dispatches a layer for each slab.
+        pairs = (leaf.plain for leaf in layout.leaves if len(leaf.plain) == 2)
+        is_latent = any(keys.heads == 1 and keys.width != values.width for keys, values in pairs)
+        self._longest_batched = sys.maxsize if is_latent else _LONGEST_BATCHED
         self._padded: dict[Slab, None] = {}  # the slabs that may be larger than they need be
         self.nbytes = 0
         self.shared_bytes = 0  # the part of `nbytes` that is in no slab
@@ -120,7 +126,7 @@ class Placement:
     def _alike(self, caches: Sequence[Cache]) -> bool:
         needs = [cache.need - cache.prefix.length for cache in caches]
         shortest, longest = self._layout.cells(min(needs)), self._layout.cells(max(needs))
-        return longest <= min(shortest + max(shortest, _CHEAP_PADDING), _LONGEST_BATCHED)
+        return longest <= min(shortest + max(shortest, _CHEAP_PADDING), self._longest_batched)
 
     def _tight(self, caches: Sequence[Cache]) -> int:
         return sum(self._slot_bytes([cache]) for cache in caches)
