@@ -4,9 +4,11 @@ import copy
 import json
 import re
 import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 from functools import lru_cache
+from itertools import islice
 from typing import Any
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, regex_to_lark
@@ -17,10 +19,15 @@ from mlxrt.sampling.schema import enforceable
 from mlxrt.sampling.vocabulary import grammar_tokenizer
 
 CACHED_GRAMMARS = 64
+# llguidance recurses along chains of rules and $refs, with up to 7 KB of stack for each part.
+MAX_PARTS = 50_000  # rules, groups, and the keys and arrays of schemas
+_STACK_BYTES = 512 << 20  # only what is used takes memory
+_setting_stack = threading.Lock()
 
 _GBNF_RULE = re.compile(r"^[ \t]*[\w-]+\s*::=", re.MULTILINE)
 # Strings, comments and regexes are matched only so that a "%json" inside one is passed over.
 _LARK_PIECE = re.compile(r'"(?:\\.|[^"\\\n])*"|(?://|#)[^\n]*|/(?:\\.|[^/\\\n])+/|(%json\s*)')
+_PART = re.compile(r'"(?:\\.|[^"\\\n])*"|(?://|#)[^\n]*|/(?:\\.|[^/\\\n])+/|(:+|[(\[])')
 
 
 @dataclass(frozen=True)
@@ -147,12 +154,10 @@ class Grammars:
     def _compile(self, answer: str | None, frame: str | None) -> LLMatcher:
         parts = {"frame": frame and _with_checked_schemas(frame), "answer": answer}
         grammars = [{"name": name, "lark_grammar": lark} for name, lark in parts.items() if lark]
-        matcher = LLMatcher(
-            self._load_tokenizer(),
-            json.dumps({"grammars": grammars}),
-            log_level=0,
-            limits=LLParserLimits(verbose_errors=False),
-        )
+        _check_size(*filter(None, parts.values()))
+        tokenizer, text = self._load_tokenizer(), json.dumps({"grammars": grammars})
+        limits = LLParserLimits(verbose_errors=False)
+        matcher = _on_a_large_stack(lambda: LLMatcher(tokenizer, text, log_level=0, limits=limits))
         matcher.compute_bitmask()  # some faults show only now
         if problem := matcher.get_error() or "; ".join(matcher.get_grammar_warnings()):
             raise GrammarError(f"the grammar cannot be enforced: {_brief(problem)}")
@@ -165,6 +170,33 @@ class Grammars:
                     self._hf_tokenizer, self._vocab_size, self._end_tokens
                 )
             return self._tokenizer
+
+
+def _check_size(*grammars: str) -> None:
+    parts = (piece for text in grammars for piece in _PART.finditer(text) if piece[1])
+    if next(islice(parts, MAX_PARTS, None), None):
+        raise GrammarError(
+            f"the grammar is too large: the limit is {MAX_PARTS:,} rules, groups and schema keys"
+        )
+
+
+def _on_a_large_stack(build: Callable[[], LLMatcher]) -> LLMatcher:
+    """An overflow would end the process. llguidance lets go of the GIL while it compiles."""
+    built: Future[LLMatcher] = Future()
+
+    def run() -> None:
+        try:
+            built.set_result(build())
+        except BaseException as error:
+            built.set_exception(error)
+
+    with _setting_stack:
+        usual = threading.stack_size(_STACK_BYTES)
+        try:
+            threading.Thread(target=run, name="mlxrt-grammar", daemon=True).start()
+        finally:
+            threading.stack_size(usual)
+    return built.result()
 
 
 def _raise_if_failed(state: LLMatcher) -> None:
@@ -196,6 +228,7 @@ def _from_regex(regex: str) -> str:
 def _from_grammar(text: str) -> str:
     if not text.strip():
         raise GrammarError("the grammar is empty")
+    _check_size(text)
     return gbnf_to_lark(text) if _GBNF_RULE.search(text) else _with_checked_schemas(text)
 
 

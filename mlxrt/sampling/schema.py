@@ -1,6 +1,7 @@
 """Checks a JSON Schema and rewrites it into the form that llguidance enforces exactly."""
 
 import json
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -8,13 +9,22 @@ from mlxrt.errors import GrammarError
 
 Node = dict[str, Any]
 
+MAX_DEPTH = 120  # of JSON objects and arrays; llguidance's parser stops at 128
+MAX_OPTIONAL_PROPERTIES = 2000  # in one object; compiling them takes more than quadratic time
+
 _LAYOUT = {
     "whitespace_flexible": False,
     "item_separator": ", ?",
     "key_separator": ": ?",
-    # Without \u, a key has one spelling, and cannot come back as an "additional" property.
-    "json_allowed_escapes": 'nrtbf"\\',
 }
+# Without \u, a key has one spelling, and cannot come back as an "additional" property.
+_ESCAPES = 'nrtbf"\\'
+# The characters that only \u can spell; then as a regex may write them, outside wide classes.
+_CONTROL = re.compile(r"[\x00-\x07\x0b\x0e-\x1f\x7f]")
+_ESCAPED_CONTROL = re.compile(
+    r"\\(?:[av]|(?:x|u00|U0{6})(?i:[01][\da-f]|7f)|[xuU]\{0*(?i:1?[\da-f]|7f)\})"
+)
+_WIDE_CLASS = re.compile(r"\[(?:\^|[^\[\]-]+-)[^\[\]]+\]")
 _FINEST_STEP = 1e-9  # the smallest multipleOf that llguidance takes
 _LONGEST = {"date-time": 35, "time": 24}  # with nanoseconds and an offset
 
@@ -48,6 +58,7 @@ def enforceable(schema: Node) -> Node:
     """A checked copy of `schema`, narrowed so that no part of a reply runs on needlessly."""
     if not isinstance(schema, dict):
         raise GrammarError("a schema must be a JSON object")
+    has_controls = any(map(_has_control_characters, list(_objects(schema))))
     root = json.loads(json.dumps(schema, allow_nan=False))
     nodes = list(_walk(root, "#"))
     used = {keyword for node in nodes for keyword in node}
@@ -60,7 +71,50 @@ def enforceable(schema: Node) -> Node:
         _step_inside_bounds(node)
         if not (overlapping or "oneOf" in used):
             _close_object(node)
-    return {**root, "x-guidance": _LAYOUT}
+    if has_controls and any(map(_has_named_and_free_keys, nodes)):
+        raise GrammarError(
+            "a constant or pattern with a control character cannot be enforced beside an object "
+            'that has both named and free keys: give that "additionalProperties": false'
+        )
+    escapes = _ESCAPES + "u" * has_controls
+    return {**root, "x-guidance": {**_LAYOUT, "json_allowed_escapes": escapes}}
+
+
+def _objects(value: object, depth: int = 1) -> Iterator[Node]:
+    """Every JSON object, since a $ref may point anywhere."""
+    if depth > MAX_DEPTH:
+        raise GrammarError(f"the schema is too deeply nested: the limit is {MAX_DEPTH} levels")
+    if isinstance(value, dict):
+        yield value
+        value = list(value.values())
+    for child in value if isinstance(value, list | tuple) else ():
+        if isinstance(child, dict | list | tuple):
+            yield from _objects(child, depth + 1)
+
+
+def _has_control_characters(node: Node) -> bool:
+    """Unless \\u is allowed, llguidance leaves these out of the text that it asks for."""
+    constants, patterns = [node.get("const"), node.get("enum")], [node.get("pattern")]
+    if isinstance(keys := node.get("patternProperties"), dict):
+        patterns += keys
+    literals = [_WIDE_CLASS.sub("", each) for each in patterns if isinstance(each, str)]
+    return any(map(_CONTROL.search, _strings([constants, literals]))) or any(
+        map(_ESCAPED_CONTROL.search, literals)
+    )
+
+
+def _strings(value: object) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, dict | list | tuple):
+        for child in value.items() if isinstance(value, dict) else value:
+            yield from _strings(child)
+
+
+def _has_named_and_free_keys(node: Node) -> bool:
+    if node.get("patternProperties"):
+        return bool(node.get("properties")) or node.get("additionalProperties") is not False
+    return bool(node.get("properties")) and node.get("additionalProperties") is not False
 
 
 def _walk(node: object, path: str) -> Iterator[Node]:
@@ -91,8 +145,20 @@ def _check(keyword: str, node: Node, path: str) -> None:
         raise GrammarError(f"$ref {value!r:.80} at {path} is never fetched; put it under $defs")
     if keyword in _UNENFORCED or (keyword == "minProperties" and _may_repeat_keys(node)):
         raise GrammarError(f"the schema keyword {keyword!r} at {path} cannot be enforced")
+    if keyword == "properties" and _count_optional(node) > MAX_OPTIONAL_PROPERTIES:
+        raise GrammarError(
+            f"the object at {path} has too many optional properties: "
+            f"the limit is {MAX_OPTIONAL_PROPERTIES:,}"
+        )
     if keyword not in _ENFORCED and (meant := _LOOKALIKES.get(_folded(keyword))):
         raise GrammarError(f"unknown schema keyword {keyword!r} at {path}; is it {meant!r}?")
+
+
+def _count_optional(node: Node) -> int:
+    listed, required = node["properties"], node.get("required")
+    if not isinstance(listed, dict):
+        return 0
+    return len(listed.keys() - map(str, required if isinstance(required, list) else ()))
 
 
 def _may_repeat_keys(node: Node) -> bool:
