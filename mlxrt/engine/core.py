@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 import mlx.core as mx
 
+from mlxrt import tasks
 from mlxrt.api.stats import Stats, StepRecord, Totals
 from mlxrt.api.stream import Mailbox
 from mlxrt.engine import footprint
@@ -77,29 +78,30 @@ class Engine:
     def busy(self) -> bool:
         return not self.failure and bool(self._scheduler or self._calls or self.reuse.can_write)
 
-    def advance(self) -> None:
-        """One turn of the loop."""
-        alone = self._scheduler.alone
+    def advance(self) -> bool:
+        """One turn of the loop. False if every job had to wait."""
+        alone, stepped = self._scheduler.alone, True
         try:
             if self.reuse.can_write:
                 self.reuse.write_one(done=lambda: engine_thread().post(lambda: None))
-            self._step()
+            stepped = self._step()
             self._retire(self._scheduler.ended())
             self.sessions.park_idle()
         except BaseException as error:  # a Rust library's panic is no Exception
             self._recover(error, alone)
         self._resume_calls()
+        return stepped
 
-    def _step(self) -> None:
+    def _step(self) -> bool:
         plan = self._scheduler.schedule()
         if not plan:
-            time.sleep(0.001)  # the memory that the jobs wait for is held elsewhere
-            return
+            return False
         plan = self._draft(plan)
         result = self._runner.run(plan, self.speculator.taps)
         self._committer.commit(plan, result)
         if not plan.overlaps:
             self._scheduler.shrink_scratch()
+        return True
 
     def _draft(self, plan: Plan) -> Plan:
         if plan.alone or not (chosen := self.speculator.choose(plan.decoding)):
@@ -197,6 +199,7 @@ class Engine:
         """Safe on any thread."""
         running, jobs = self._scheduler.running[:], len(self._scheduler)
         prefix_bytes = self.ledger.prefix_cache.nbytes
+        progressed = max(self._progressed, tasks.last_progress())
         return Stats(
             **asdict(self._totals),
             running=sum(isinstance(job, Request) and not job.ended for job in running),
@@ -207,7 +210,7 @@ class Engine:
             kv_bytes=max(self.ledger.kv - prefix_bytes, 0),
             prefix_bytes=prefix_bytes,
             active_bytes=mx.get_active_memory(),
-            seconds_since_progress=time.monotonic() - self._progressed if jobs else 0.0,
+            seconds_since_progress=time.monotonic() - progressed if jobs else 0.0,
             failure=str(self.failure) if self.failure else None,
             recent=tuple(self._recent),
         )

@@ -5,13 +5,16 @@ from abc import ABC, abstractmethod
 from mlxrt.api.options import PRIORITIES
 from mlxrt.api.reply import FinishReason
 from mlxrt.engine.footprint import Footprint
-from mlxrt.errors import MlxrtError
+from mlxrt.errors import GenerationError, MlxrtError
+from mlxrt.forward.segment import EmbeddedSpan
 from mlxrt.kv.store import Cache
 from mlxrt.memory.ledger import MARGIN
 from mlxrt.memory.sequence import SequenceState
 from mlxrt.sampling.draw import Drawn
 from mlxrt.sampling.sampler import Sampler
 from mlxrt.speculation.drafting import Drafting
+from mlxrt.tasks import Task
+from mlxrt.vision.insert import Insert
 
 
 class Job(ABC):
@@ -28,6 +31,8 @@ class Job(ABC):
         self.sequence = sequence
         inserts = [each for each in sequence.inserts if each.end > sequence.cache.length]
         self.footprint = Footprint.of(inserts, scored)
+        self.spans: dict[int, EmbeddedSpan] = {}  # made for its next chunk, by where they start
+        self.task: Task[None] | None = None  # what its prefill waits for
         self.generated = 0
         self.failed = False
         self.retry_alone = False  # it was in a step that failed, and has not run alone since
@@ -50,7 +55,7 @@ class Job(ABC):
 
     @abstractmethod
     def on_start(self) -> None:
-        """It has its memory, and any cached prefix. Called again after a preemption."""
+        """It has its memory, and any cached prefix. Called again after a preemption or a task."""
 
     @abstractmethod
     def on_token(self, drawn: Drawn) -> None:
@@ -104,3 +109,29 @@ class Job(ABC):
 
     def chunk(self, limit: int) -> int:
         return self.sequence.chunk(limit)
+
+    def inserts_in_chunk(self, length: int) -> list[Insert]:
+        start, end = self.num_computed, self.num_computed + length
+        return [each for each in self.sequence.inserts if each.start < end and start < each.end]
+
+    def await_spans(self, length: int, lane: object) -> None:
+        """Have a task make the spans that its next chunk lacks, if any."""
+        missing = [each for each in self.inserts_in_chunk(length) if each.start not in self.spans]
+        if missing:
+            self.task = Task(lambda: self.spans.update({i.start: i.span() for i in missing}), lane)
+
+    def finish_task(self) -> None:
+        """Go on after its task. A fault there touched no KV, so it is this job's alone."""
+        assert self.task
+        error, self.task = self.task.outcome.exception(), None
+        if error is None:
+            self.on_start()
+        elif isinstance(error, MlxrtError):
+            self.fail(error)
+        else:
+            self.fail(GenerationError(f"the model failed on this request: {error!r:.300}"))
+
+    def cancel_task(self) -> None:
+        if self.task:
+            self.task.cancel()
+        self.task, self.spans = None, {}

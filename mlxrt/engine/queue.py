@@ -64,7 +64,8 @@ class JobQueue:
             return None
         job = min(heads, key=self._due)
         due = self._due(job)
-        if sum(each.prefill_left for each in self.running if self._deadlines[each] < due) >= chunk:
+        ahead = (each for each in self._prefilling() if self._deadlines[each] < due)
+        if sum(each.prefill_left for each in ahead) >= chunk:
             return None
         return heapq.heappop(self._waiting[job.priority])[1]
 
@@ -86,8 +87,7 @@ class JobQueue:
         streaming = any(job.streaming and not job.prefill_left for job in self.running)
         limit = streaming_chunk if streaming else idle_chunk
         chunks, taken = [], 0
-        prefilling = (job for job in self.running if job.prefill_left and not job.ended)
-        for job in sorted(prefilling, key=self._urgency):
+        for job in sorted(self._prefilling(), key=self._urgency):
             if taken >= limit:
                 break
             length = job.chunk(limit - taken)
@@ -103,6 +103,9 @@ class JobQueue:
         jobs = [job for job in reversed(self.running) if not (job.keeps_sequence or job.ended)]
         lower = [job for job in jobs if job.priority > below]
         return max(lower, key=lambda job: job.priority, default=None)
+
+    def _prefilling(self) -> list[Job]:
+        return [job for job in self.running if job.prefill_left and not (job.ended or job.task)]
 
     def _set_deadline(self, job: Job, work: int) -> None:
         due = self._clock + WORK_WEIGHT * work + PRIORITY_DELAYS[job.priority]

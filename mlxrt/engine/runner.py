@@ -130,10 +130,8 @@ def _draft_segment(job: Job, draft: Draft) -> Segment:
 
 
 def _chunk_segment(job: Job, length: int) -> Segment:
-    start, end = job.num_computed, job.num_computed + length
-    inserts = job.sequence.inserts
-    spans = [each.span() for each in inserts if each.start < end and start < each.end]
-    logits = length if job.scoring else int(end == len(job.tokens))
+    spans = [job.spans[each.start] for each in job.inserts_in_chunk(length)]
+    logits = length if job.scoring else int(length == job.sequence.backlog)
     return Segment(job.cache, length, logits, spans=spans)
 
 

@@ -68,6 +68,9 @@ class Scheduler:
 
     def schedule(self) -> Plan:
         """Decide the next step, and reserve its memory."""
+        for job in self.running:
+            if job.task and job.task.done:
+                job.finish_task()
         for job in list(filter(_is_full, self.running)):
             self._grow(job)
         if not self.alone:
@@ -75,7 +78,7 @@ class Scheduler:
         alone = self.alone
         decoding, drawing, prefill_left = [], [], 0
         for job in [alone] if alone else self.running:
-            if job.ended:
+            if job.ended or job.task:
                 continue
             if job.prefill_left:
                 prefill_left += job.prefill_left
@@ -209,8 +212,12 @@ class Scheduler:
     def _chunks(self, prefill_left: int, alone: Job | None) -> list[ScheduledChunk]:
         limit = self._affordable_chunk(min(self._sizer.idle, prefill_left))
         if alone:
-            return [ScheduledChunk(alone, alone.chunk(limit))]
-        return self._queue.chunks(limit, min(limit, self._sizer.streaming))
+            chunks = [ScheduledChunk(alone, alone.chunk(limit))]
+        else:
+            chunks = self._queue.chunks(limit, min(limit, self._sizer.streaming))
+        for job, length in chunks:
+            job.await_spans(length, lane=self)  # there is scratch for one tower at a time
+        return [chunk for chunk in chunks if not chunk.job.task]
 
     def _affordable_chunk(self, wanted: int) -> int:
         """Reserve scratch for the largest chunk that fits in free memory.
@@ -249,6 +256,7 @@ class Scheduler:
         self._keys.pop(job, None)
         self._given_up.discard(job)
         self._blocked = None
+        job.cancel_task()
         _release_drafts(job)
 
     def _end_for_memory(self, job: Job) -> None:

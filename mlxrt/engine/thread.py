@@ -6,16 +6,18 @@ import logging
 import os
 import queue
 import threading
+import time
 from collections.abc import Callable
 from concurrent.futures import Future, InvalidStateError
-from functools import cache
 from typing import Any, Protocol, TypeVar
 
 import mlx.core as mx
 
+from mlxrt import tasks
 from mlxrt.errors import ModelClosed
 
 IDLE_SECONDS = 5
+clock = time.perf_counter
 T = TypeVar("T")
 log = logging.getLogger("mlxrt")
 
@@ -24,7 +26,8 @@ class Worker(Protocol):
     @property
     def busy(self) -> bool: ...
 
-    def advance(self) -> None: ...
+    def advance(self) -> bool:
+        """Take a step. False if all its work waits for something else."""
 
     def pause(self) -> None: ...
 
@@ -32,13 +35,14 @@ class Worker(Protocol):
 
 
 class EngineThread:
-    """Runs calls from other threads between the steps of its workers."""
+    """Runs calls from other threads, and tasks, between the steps of its workers."""
 
     def __init__(self) -> None:
         self.workers: list[Worker] = []
         # SimpleQueue.put is re-entrant, so finalisers may post.
         self._calls: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
         self._last: Worker | None = None
+        self._owed_to_tasks = 0.0  # seconds
         self._gone: str | None = None  # why no call will be answered any more
         self._answer: Future[Any] | None = None  # of the call that is running
         self.is_stuck = False  # then MLX's allocator would wait for ever too, holding the GIL
@@ -75,6 +79,12 @@ class EngineThread:
         self.post(run)
         return future.result()
 
+    def call_as_task(self, function: Callable[[], T]) -> T:
+        """Like `call`, for long work: the workers take steps whenever it gives way."""
+        if self.is_current:
+            return function()
+        return self.call(lambda: tasks.Task(function)).outcome.result()
+
     def turn_to(self, worker: Worker | None) -> None:
         """Let the last worker finish its pass before another begins.
 
@@ -93,6 +103,7 @@ class EngineThread:
         """Give up on a thread that may wait for ever, and fail its call. Any thread may ask."""
         if answer := self._answer:
             fail_future(answer, error)
+        tasks.fail_all(error)
         self.is_stuck = True
         self._start()
 
@@ -105,7 +116,7 @@ class EngineThread:
 
     def _serve(self) -> None:
         while self.is_current:
-            if not any(worker.busy for worker in self.workers):
+            if not (tasks.pending() or self._has_busy_worker()):
                 _survive(self._wait_for_call())
             # Only the calls already here: a stream of new ones must not hold up the step.
             for _ in range(self._calls.qsize()):
@@ -121,11 +132,27 @@ class EngineThread:
                 mx.clear_cache()  # MLX's pool of free buffers can hold gigabytes
             return self._calls.get()
 
+    def _has_busy_worker(self) -> bool:
+        return any(worker.busy for worker in self.workers)
+
     def _advance(self) -> None:
+        """Give each worker a step, and the tasks as much time as the steps take."""
+        start, stepped = clock(), False
         for worker in list(self.workers):
             if worker.busy:
                 self.turn_to(worker)
-                _survive(worker.advance)
+                stepped |= bool(_survive(worker.advance))
+        if not tasks.pending():
+            self._owed_to_tasks = 0.0
+            if not stepped and self._has_busy_worker():
+                time.sleep(0.001)  # the memory that the jobs wait for is held elsewhere
+            return
+        self.turn_to(None)
+        self._owed_to_tasks = self._owed_to_tasks + clock() - start if stepped else 0.0
+        while tasks.pending() and self._owed_to_tasks >= 0 and self.is_current:
+            start = clock()
+            _survive(tasks.resume_next)
+            self._owed_to_tasks -= clock() - start
 
     def _shut_down(self) -> None:
         """Close the workers, then leave the thread asleep.
@@ -141,6 +168,7 @@ class EngineThread:
             for worker in list(self.workers):
                 _survive(worker.close)
             self._gone = "the interpreter is exiting"
+            tasks.fail_all(ModelClosed(self._gone))
             stopped.set()
             threading.Event().wait()
 
@@ -153,17 +181,22 @@ def fail_future(future: Future[Any], error: BaseException) -> None:
         future.set_exception(error)
 
 
-def _survive(function: Callable[[], object]) -> None:
+def _survive(function: Callable[[], object]) -> object:
     try:
-        function()
+        return function()
     except BaseException:  # users' code may raise anything, and all callers need this thread
         log.exception("unexpected error on the engine thread")
+        return None
 
 
 _creating = threading.Lock()
-_create = cache(EngineThread)
+_instance: EngineThread | None = None
 
 
 def engine_thread() -> EngineThread:
-    with _creating:
-        return _create()
+    """Takes no lock once it exists: the collector may run a finaliser that asks at any moment."""
+    global _instance
+    if _instance is None:
+        with _creating:
+            _instance = _instance or EngineThread()
+    return _instance

@@ -2,8 +2,8 @@
 
 import gc
 import weakref
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
@@ -48,7 +48,7 @@ class _Fetched(NamedTuple):
 
 
 def build(name: str | Path, options: LoadOptions) -> LocalBackend:
-    """Fetch on the caller's thread, so that other models keep running; load on the owning one."""
+    """Fetch on the caller's thread and load in a task, so that other models keep running."""
     if is_launched():
         return _build_on_ranks(name, options)
     blas.warn_if_slow()
@@ -56,13 +56,12 @@ def build(name: str | Path, options: LoadOptions) -> LocalBackend:
     fetched = _fetch(name, options, budget.limit)
 
     def load() -> LocalBackend:
-        engine_thread().turn_to(None)
-        dtype = _make_room(fetched.source, budget, options)
-        weights, vision = _read(fetched.source, options, dtype)
-        packed = pack(weights.module, fingerprint=weights.fingerprint, kv_bits=options.kv_bits)
+        with _room_for(fetched.source, budget, options) as dtype:
+            weights, vision = _read(fetched.source, options, dtype)
+            packed = pack(weights.module, fingerprint=weights.fingerprint, kv_bits=options.kv_bits)
         return _assemble(fetched, weights, vision, packed, budget, options)
 
-    return engine_thread().call(load)
+    return engine_thread().call_as_task(load)
 
 
 def _build_on_ranks(name: str | Path, options: LoadOptions) -> LocalBackend:
@@ -195,13 +194,14 @@ def _assemble(
     return LocalBackend(source.name, info, engine, preparer, identity, close)
 
 
-def _make_room(source: Source, budget: MemoryBudget, options: LoadOptions) -> str:
-    """For the weights, in the dtype that it returns."""
+@contextmanager
+def _room_for(source: Source, budget: MemoryBudget, options: LoadOptions) -> Iterator[str]:
+    """Hold room for the weights, in the dtype that it gives, until their owner counts them."""
     dtype = source.choose_dtype(options.dtype, budget.limit)
     if not budget.make_room(needed := source.weight_bytes(dtype)):
         raise OutOfMemory(source.name, needed, budget.obtainable)
-    budget.rebalance(held_back=needed)
-    return dtype
+    with budget.loading(needed):
+        yield dtype
 
 
 def _read(
@@ -224,8 +224,8 @@ def _read(
 
 
 def _draft_model(source: Source, budget: MemoryBudget, options: LoadOptions) -> DraftModel:
-    dtype = _make_room(source, budget, options)
-    weights = load_weights(source, dtype=dtype, trust_remote_code=options.trust_remote_code)
+    with _room_for(source, budget, options) as dtype:
+        weights = load_weights(source, dtype=dtype, trust_remote_code=options.trust_remote_code)
     packed = pack(weights.module, fingerprint=weights.fingerprint)
     return DraftModel(packed, weights.nbytes, weights.fingerprint, source.context_length)
 

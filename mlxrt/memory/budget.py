@@ -1,5 +1,7 @@
 """One memory budget, which several models may share."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Protocol
 
 from mlxrt.errors import InvalidArgument
@@ -36,14 +38,15 @@ class MemoryBudget:
             raise InvalidArgument(f"memory_limit must be a positive count of bytes, not {limit!r}")
         self.limit = limit
         self.tenants: tuple[Tenant, ...] = ()  # replaced whole, so any thread may read it
+        self._loading = 0
 
     @property
     def weights(self) -> int:
-        return sum(tenant.weights for tenant in self.tenants)
+        return self._loading + sum(tenant.weights for tenant in self.tenants)
 
     @property
     def used(self) -> int:
-        return sum(tenant.used for tenant in self.tenants)
+        return self._loading + sum(tenant.used for tenant in self.tenants)
 
     @property
     def free(self) -> int:
@@ -64,6 +67,16 @@ class MemoryBudget:
             while self.free < nbytes and evictable.nbytes:
                 evictable.evict()
         return True
+
+    @contextmanager
+    def loading(self, nbytes: int) -> Iterator[None]:
+        """Set room aside for weights while they are read, as other models go on meanwhile."""
+        self._loading += nbytes
+        try:
+            self.rebalance()
+            yield
+        finally:
+            self._loading -= nbytes
 
     def rebalance(self, held_back: int = 0) -> None:
         """Lend unclaimed bytes to the KV stores, which pad slabs with them to batch better."""

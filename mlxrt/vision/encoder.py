@@ -5,14 +5,17 @@ from typing import Any
 
 import mlx.core as mx
 import numpy as np
+from mlx.nn.layers.base import Module as Layer
 from mlx.utils import tree_map
 
 from mlxrt.errors import ImageError
 from mlxrt.forward.segment import EmbeddedSpan
 from mlxrt.loading import device, files
 from mlxrt.loading.config import text_section
+from mlxrt.loading.parameters import read_parameters
 from mlxrt.loading.source import Source
 from mlxrt.loading.weights import Module, Weights
+from mlxrt.tasks import give_way
 from mlxrt.vision.families import Family
 from mlxrt.vision.processor import Processed, mlx_vlm
 
@@ -30,7 +33,7 @@ class Encoder:
         self._on_metal = device.is_metal()
 
     def encode(self, image: Processed) -> EmbeddedSpan:
-        """The image as an evaluated span that starts at 0."""
+        """The image as an evaluated span that starts at 0. It gives way after each layer."""
         model = self._model
         # Qwen finds images by the token before them, which the template writes.
         lead = [model.config.vision_start_token_id] if self._axes else []
@@ -114,18 +117,39 @@ class Encoder:
                 for name, part in model.parameters().items()
                 if name != "language_model" and "audio" not in name
             }
-            mx.eval(tower)
+            read_parameters(tower)
         except Exception as error:  # Model files raise whatever a bad config leads them to.
             raise ImageError(
                 f"mlx-vlm cannot build the vision tower of {self._source.name} "
                 f"({files.one_line(error)}): fetch it again, or use another conversion"
             ) from error
+        for name in tower.keys() & model.children().keys():
+            for layer in _layers(model[name]):
+                layer.__class__ = _giving_way(type(layer))
         return model.update(tower)
 
     def _cast(self, array: mx.array) -> mx.array:
         changed = self._language.dtype != self._source.stored_dtype
         is_float = mx.issubdtype(array.dtype, mx.floating)
         return array.astype(self._dtype) if changed and is_float else array
+
+
+def _layers(part: Any) -> list[Module]:
+    """The modules that stand in lists, as layers do; only the outermost."""
+    if isinstance(part, list):
+        return [each for each in part if isinstance(each, Layer)]
+    children = part.values() if isinstance(part, dict) else ()
+    return [layer for child in children for layer in _layers(child)]
+
+
+def _giving_way(layer_class: Any) -> type:
+    def call(layer: Module, *arguments: Any, **keywords: Any) -> Any:
+        output = layer_class.__call__(layer, *arguments, **keywords)
+        mx.eval(output)
+        give_way()
+        return output
+
+    return type(layer_class.__name__, (layer_class,), {"__call__": call})
 
 
 def _embedding(module: Module) -> Any:

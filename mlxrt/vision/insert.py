@@ -26,4 +26,4 @@ class Insert(Protocol):
         """The most memory that `span` needs."""
 
     def span(self) -> EmbeddedSpan:
-        """The embeddings. Called on the engine's thread."""
+        """The embeddings. Called on the engine's thread, where it may give way."""

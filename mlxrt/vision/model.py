@@ -1,9 +1,12 @@
 """A model's sight: images take their places in a prompt, and become spans when their turn comes."""
 
+import threading
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+
+from cachetools import LRUCache, cachedmethod
 
 from mlxrt.errors import ImageError
 from mlxrt.forward.segment import EmbeddedSpan
@@ -13,7 +16,6 @@ from mlxrt.vision.encoder import Encoder
 from mlxrt.vision.images import MAX_IMAGES, to_bytes
 from mlxrt.vision.insert import Insert
 from mlxrt.vision.processor import Processed, Processor
-from mlxrt.vision.recent import Recent
 
 _KEPT_LAYOUT_TOKENS = 1 << 20
 _KEPT_PIXEL_BYTES = 256 << 20
@@ -25,6 +27,10 @@ class _Image:
     digest: bytes
     data: bytes = field(repr=False)
     splitting: bool
+
+
+def _by_digest(_: object, image: _Image) -> bytes:
+    return image.digest
 
 
 @dataclass(frozen=True)
@@ -59,17 +65,18 @@ class Vision:
 
     def __init__(self, processor: Processor, encoder: Encoder) -> None:
         self._processor, self._encoder = processor, encoder
-        self._layouts = Recent[_Layout](_KEPT_LAYOUT_TOKENS, lambda layout: len(layout.tokens))
-        self._pixels = Recent[Processed](_KEPT_PIXEL_BYTES, lambda image: image.nbytes)
-        self._spans = Recent[EmbeddedSpan](_KEPT_SPAN_BYTES, _span_bytes)
+        self._layouts = LRUCache[bytes, _Layout](_KEPT_LAYOUT_TOKENS, lambda it: len(it.tokens))
+        self._pixels = LRUCache[bytes, Processed](_KEPT_PIXEL_BYTES, lambda it: it.nbytes)
+        self._spans = LRUCache[bytes, EmbeddedSpan](_KEPT_SPAN_BYTES, _span_bytes)
+        self._lock = threading.Lock()
 
     @property
     def nbytes(self) -> int:
         """The tower output that is kept."""
-        return self._spans.total
+        return int(self._spans.currsize)
 
     def evict(self) -> None:
-        self._spans.evict()
+        self._spans.popitem()
 
     def place(self, prompt: Prompt, *, splitting: bool = True) -> tuple[Prompt, list[Insert]]:
         """Replace each of the template's image markers with the tokens of its image."""
@@ -102,7 +109,7 @@ class Vision:
     ) -> Insert:
         family = self._processor.family
         image = _Image(self._processor.digest(data, splitting), data, splitting)
-        layout = self._layouts.get(image.digest, lambda: self._lay_out(self._process(image)))
+        layout = self._lay_out(image)
         _extend(tokens, layout.tokens, vocabulary)
         offset = len(tokens) - len(layout.tokens)
         start, end = offset + layout.start, offset + layout.end
@@ -112,16 +119,18 @@ class Vision:
             start, end, family.bidirectional, layout.scratch_bytes, image, weakref.proxy(self)
         )
 
+    @cachedmethod(lambda self: self._pixels, _by_digest, lambda self: self._lock)
     def _process(self, image: _Image) -> Processed:
-        return self._pixels.get(
-            image.digest, lambda: self._processor.process(image.data, image.splitting)
-        )
+        return self._processor.process(image.data, image.splitting)
 
+    @cachedmethod(lambda self: self._spans, _by_digest)
     def _encode(self, image: _Image) -> EmbeddedSpan:
-        return self._spans.get(image.digest, lambda: self._encoder.encode(self._process(image)))
+        return self._encoder.encode(self._process(image))
 
-    def _lay_out(self, image: Processed) -> _Layout:
-        return _Layout(image.tokens, image.start, image.end, self._encoder.scratch_bytes(image))
+    @cachedmethod(lambda self: self._layouts, _by_digest, lambda self: self._lock)
+    def _lay_out(self, image: _Image) -> _Layout:
+        pixels = self._process(image)
+        return _Layout(pixels.tokens, pixels.start, pixels.end, self._encoder.scratch_bytes(pixels))
 
 
 def _read(images: tuple[object, ...]) -> list[bytes]:

@@ -1,6 +1,7 @@
 """Helpers for the engine's tests. The references are stock mlx-lm, with no cache where possible."""
 
 import functools
+import itertools
 import sys
 import threading
 from contextlib import contextmanager
@@ -11,6 +12,8 @@ from mlx_lm.generate import generate_step
 from mlx_lm.utils import load_model
 
 import mlxrt
+from mlxrt import tasks
+from mlxrt.engine import thread
 from mlxrt.engine.thread import engine_thread
 
 FULL, SLIDING, RECURRENT = KINDS = ["llama", "gemma3_text", "qwen3_5"]
@@ -90,3 +93,11 @@ def lines_run(work):
     finally:
         sys.settrace(previous)
     return count
+
+
+def watch_tasks(monkeypatch, look):
+    """What `look` sees after each turn of a task. Turns and steps will seem equally long."""
+    ticks, resume, seen = itertools.count(), tasks.resume_next, []
+    monkeypatch.setattr(thread, "clock", lambda: next(ticks))
+    monkeypatch.setattr(tasks, "resume_next", lambda: (resume(), seen.append(look())))
+    return seen

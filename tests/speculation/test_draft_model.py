@@ -50,7 +50,7 @@ def test_rows_share_passes_and_a_long_prompt_is_read_in_chunks(monkeypatch):
     rows = [row_of([5, 6]), row_of([*image, 7], vocab_size=300), row_of([8])]
     for step in range(4):
         drafts = drafter.propose(rows)
-        assert [len(draft) for draft in drafts] == [4, 4 * (step == 3), 4] or step == 2
+        assert [len(draft) for draft in drafts] == [4, 4 * (step >= 2), 4]
     assert len(passes) == 4 * 4 and max(passes) <= CHUNK + len(rows)
     assert max(drafts[1]) < 300
 

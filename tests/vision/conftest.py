@@ -5,6 +5,7 @@ from collections import Counter
 
 import pytest
 
+from mlxrt.engine import thread
 from mlxrt.vision import decoding
 from mlxrt.vision.encoder import Encoder
 from tests.vision import seeing
@@ -39,3 +40,9 @@ def work(monkeypatch):
     count(decoding, "decode")
     count(Encoder, "encode")
     return counts
+
+
+@pytest.fixture
+def instant_tasks(monkeypatch):
+    """Towers seem to take no time, so their requests keep up with those that have no image."""
+    monkeypatch.setattr(thread, "clock", lambda: 0)

@@ -46,7 +46,9 @@ def tiled(sighted):
         yield loaded
 
 
-def test_two_images_and_a_text_share_passes_and_give_their_solo_replies(model, uncached):
+def test_two_images_and_a_text_share_passes_and_give_their_solo_replies(
+    model, uncached, instant_tasks
+):
     prompts = [[asking(picture(0), QUESTION)], [asking(picture(1), QUESTION)], QUESTION]
     replies = [reply.tokens for reply in model.generate_many(prompts, **GREEDY)]
     assert max(step.decode_rows for step in model.stats().recent) == 3
@@ -102,7 +104,7 @@ def test_saved_and_forked_chats_keep_their_images(model, uncached, tmp_path, wor
     assert work["encode"] == 0
 
 
-def test_preemption_and_recovery_keep_images(folder, uncached, work, monkeypatch):
+def test_preemption_and_recovery_keep_images(folder, uncached, work, monkeypatch, instant_tasks):
     prompts = [[asking(picture(seed), QUESTION)] for seed in range(2)]
     options = {"temperature": 0, "max_tokens": 72, "ignore_eos": True, "speculation": "off"}
     budget, decodes = MemoryBudget(1 << 30), itertools.count()
