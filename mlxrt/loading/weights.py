@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import mlx.core as mx
-from mlx.utils import tree_flatten, tree_map_with_path
+from mlx.utils import tree_map_with_path
 from mlx_lm import utils as mlx_lm
 
 from mlxrt.errors import LoadError
@@ -16,11 +16,10 @@ from mlxrt.loading import config as configs
 from mlxrt.loading import files
 from mlxrt.loading.assembly import assemble
 from mlxrt.loading.corrections import Module as Module
+from mlxrt.loading.parameters import read_parameters
 from mlxrt.loading.source import Source
 
 _ADAPTER_FILES = ("adapter_config.json", "adapters.safetensors")
-# Weights that are cast or sharded are read a part at a time, or memory would hold them twice.
-_GROUPS_WHEN_CONVERTING = 16
 
 
 @dataclass(frozen=True)
@@ -65,13 +64,13 @@ def load_weights(
     if prepare is not None:
         prepare(module)
     module.eval()
-    if casting := dtype != source.stored_dtype:
+    if dtype != source.stored_dtype:
         _cast(module, getattr(mx, dtype))
     fingerprint = _fingerprint(source, corrected, dtype, adapter)
     if prepare is None and fingerprint in _lent:
         module.update(_lent[fingerprint].parameters())
     try:
-        nbytes = _evaluate(module, groups=_GROUPS_WHEN_CONVERTING if casting or prepare else 1)
+        nbytes = read_parameters(module.parameters())
     except RuntimeError as error:
         raise LoadError(f"cannot load {source.name}: {files.one_line(error)}") from error
     return Weights(module, dtype, nbytes, parameters, fingerprint)
@@ -112,22 +111,6 @@ def _cast(module: Module, dtype: mx.Dtype) -> None:
         return array.astype(dtype) if is_float and may_cast(path) else array
 
     module.update(tree_map_with_path(cast, module.parameters()))
-
-
-def _evaluate(module: Module, groups: int) -> int:
-    """Read the weights in that many groups, and return their bytes."""
-    arrays = dict(tree_flatten(module.parameters())).values()
-    total: int = sum(array.nbytes for array in arrays)
-    group, group_bytes = [], 0
-    for array in arrays:
-        group.append(array)
-        group_bytes += array.nbytes
-        if group_bytes * groups >= total:
-            mx.eval(group)
-            group, group_bytes = [], 0
-    mx.eval(group)
-    mx.clear_cache()
-    return total
 
 
 def _fingerprint(

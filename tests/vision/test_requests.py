@@ -50,9 +50,10 @@ def test_two_images_and_a_text_share_passes_and_give_their_solo_replies(
     model, uncached, instant_tasks
 ):
     prompts = [[asking(picture(0), QUESTION)], [asking(picture(1), QUESTION)], QUESTION]
-    replies = [reply.tokens for reply in model.generate_many(prompts, **GREEDY)]
+    options = {**GREEDY, "ignore_eos": True, "speculation": "off"}
+    replies = [reply.tokens for reply in model.generate_many(prompts, **options)]
     assert max(step.decode_rows for step in model.stats().recent) == 3
-    assert replies == [uncached.generate(prompt, **GREEDY).tokens for prompt in prompts]
+    assert replies == [uncached.generate(prompt, **options).tokens for prompt in prompts]
     assert len(set(map(tuple, replies))) == 3
 
 
