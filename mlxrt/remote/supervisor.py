@@ -8,7 +8,8 @@ import socket
 import threading
 import time
 from collections.abc import Callable, Mapping
-from concurrent.futures import Future
+from concurrent.futures import wait
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any, cast
 
@@ -43,26 +44,16 @@ class _Worker:
         self._on_loss = on_loss
         self._killed_for: str | None = None
         self._status = LoaderStatus()
-        self._overdue: Future[Any] | None = None
+        self._missed = 0  # polls are counted, not timed: the server's own sleep is not silence
         self._listener = threading.Thread(target=self._listen, name="mlxrt-listen", daemon=True)
         self._listener.start()
         threading.Thread(target=self._watch, name="mlxrt-watch", daemon=True).start()
 
     def status(self) -> LoaderStatus:
         """The worker's own answer, or its last one if it is slow to give another."""
-        try:
-            if self._overdue is None or self._overdue.done():
-                answer = self.client.ask(LOADER, "status")
-                try:
-                    self._status = answer.result(POLL_SECONDS)
-                except TimeoutError:
-                    self._overdue = answer
-        except BackendLost:
-            return LoaderStatus()
-        if self._status.failure:
-            self.kill(f"failed: {self._status.failure}")
-        elif self._status.seconds_since_progress > STALL_SECONDS:
-            self.kill(f"made no progress for {STALL_SECONDS:.0f} s")
+        if not self._missed:
+            with suppress(Exception):  # `_watch` deals with it
+                self._status = self.client.ask(LOADER, "status").result(POLL_SECONDS)
         return self._status
 
     def kill(self, reason: str) -> None:
@@ -74,15 +65,21 @@ class _Worker:
         self._listener.join()
 
     def _watch(self) -> None:
-        # Polls are counted, not timed, so that time in which the server slept is not silence.
-        missed = 0
-        while self._listener.is_alive():
-            overdue = self._overdue
-            missed = missed + 1 if overdue and not overdue.done() else 0
-            if missed * POLL_SECONDS > SILENCE_SECONDS:
-                self.kill(f"did not answer for {SILENCE_SECONDS:.0f} s")
-            self.status()
-            self._listener.join(POLL_SECONDS)
+        with suppress(BackendLost):
+            while True:
+                answer = self.client.ask(LOADER, "status")
+                while not wait([answer], POLL_SECONDS).done:
+                    self._missed += 1
+                    if self._missed * POLL_SECONDS > SILENCE_SECONDS:
+                        self.kill(f"did not answer for {SILENCE_SECONDS:.0f} s")
+                self._missed = 0
+                if answer.exception() is None:
+                    self._status = status = answer.result()
+                    if status.failure:
+                        self.kill(f"failed: {status.failure}")
+                    elif status.seconds_since_progress > STALL_SECONDS:
+                        self.kill(f"made no progress for {STALL_SECONDS:.0f} s")
+                time.sleep(POLL_SECONDS)
 
     def _listen(self) -> None:
         try:
@@ -165,8 +162,8 @@ class Supervisor:
             self._young_deaths = self._young_deaths + 1 if young else 1
             self._last_reason = reason
             if (excess := self._young_deaths - FREE_RESTARTS) > 0:
-                wait = min(2 ** min(excess, 10), LONGEST_WAIT_SECONDS)
-                self._not_before = time.monotonic() + wait
+                seconds = min(2 ** min(excess, 10), LONGEST_WAIT_SECONDS)
+                self._not_before = time.monotonic() + seconds
         log.error("Crash: %s", self._backing_off() or f"{reason}; models load again on demand")
 
 
