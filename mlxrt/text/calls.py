@@ -8,7 +8,7 @@ from typing import Any, Protocol
 
 from mlxrt.text.formats import CallFormat, Layout, Pairs, Tags, is_marker
 from mlxrt.text.literals import JSON, LiteralReader, Write
-from mlxrt.text.markup import LATE_ASIDE, TOOL_NAME, closers
+from mlxrt.text.markup import LATE_ASIDE, MARKER, TOOL_NAME, closers
 from mlxrt.text.scanner import Reading, Scanner
 from mlxrt.text.schemas import argument_types, from_json, to_json
 from mlxrt.text.tags import TagReader
@@ -70,7 +70,7 @@ class CallReader:
         for calls in formats:
             for pattern in calls.patterns:
                 opening = yield from scanner.match(pattern)
-                if opening and (name := self._name(opening["name"], run)):
+                if opening and (name := self._name(opening["name"], run, opening[0])):
                     fragments: list[str] = []
                     if (yield from self._stream(run, calls, name, fragments)):
                         return calls
@@ -79,7 +79,7 @@ class CallReader:
                 scanner.rewind(mark)
         if scanner.was_cut() and any(map(self._begins_an_opening, formats)):
             return self._give_up(run, mark)
-        if start is None or not is_marker(start):
+        if start not in self.starts or not is_marker(start):
             return None
         own = formats[0]
         scanner.take(len(start))
@@ -97,12 +97,13 @@ class CallReader:
             return own
         return self._give_up(run, mark)
 
-    def _name(self, written: str, run: Run) -> str | None:
+    def _name(self, written: str, run: Run, opening: str = "") -> str | None:
         """Without a marker, only a known name tells a call from an answer."""
         if written in self._layout.tools:
             return written
         name = re.sub(r"^functions\.|:\d+$", "", written)
-        return name if run.any_name or name in self._layout.tools else None
+        is_marked = run.any_name or (run.listener and MARKER.search(opening))
+        return name if is_marked or name in self._layout.tools else None
 
     def _stream(
         self, run: Run, calls: CallFormat, name: str, fragments: list[str]
@@ -199,6 +200,8 @@ class CallReader:
         scanner = self._scanner
         yield from scanner.skip_spaces()
         while marker := (yield from scanner.ahead(markers)):
+            if (yield from scanner.ahead(self.starts)):  # A code fence may close or open a call.
+                return
             scanner.take(len(marker))
             yield from scanner.skip_spaces()
         if any(marker.startswith(scanner.text) for marker in markers):

@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from mlxrt.errors import InvalidArgument
-from mlxrt.text.formats import Layout, Thinking
-from mlxrt.text.markup import shared_start
+from mlxrt.text.formats import CallFormat, Layout, Thinking
+from mlxrt.text.markup import MARKER, shared_start
 from mlxrt.text.messages import Message, MessageReader, Tool, escaped, plain, read_tool_choice
 from mlxrt.text.prompt import Prompt
 from mlxrt.text.reasoning import Reasoning, is_off
@@ -44,13 +44,9 @@ class ChatEncoder:
         self.end_tokens |= {
             vocabulary.controls[t] for t in calls.end_tokens if t in vocabulary.controls
         }
-        # A token that ends an answer and also opens a call cannot end the turn.
-        opener = vocabulary.split(calls.section[0] + "".join(calls.openings[:1]))[:1]
-        self._footer = next(
-            (t for t in opener if vocabulary.controls.get(t) in self.end_tokens), ""
-        )
-        self.end_tokens -= {vocabulary.controls.get(self._footer)}
         self._header = self._find_header()
+        self._footer = self._find_footer(turn.partition(ANSWER)[2].lstrip(), calls)
+        self.end_tokens -= {vocabulary.controls.get(self._footer)}
         turns = template.probe([ASKED, ANSWERED, ASKED])
         self._message_ends = (
             self._control_after(SYSTEM, template.probe([Message("system", (SYSTEM,)), ASKED]))
@@ -123,6 +119,14 @@ class ChatEncoder:
             turn, cue = turn.replace(marker, ""), cue.replace(marker, "")
         cue = cue.rstrip()
         return turn[len(cue) :].lstrip() if found and turn.startswith(cue) else ""
+
+    def _find_footer(self, after_answer: str, calls: CallFormat) -> str:
+        """What follows an answer without ending the turn: it opens calls too, or is no token."""
+        first = "".join(self._vocabulary.split(after_answer)[:1])
+        if first in self._vocabulary.controls:
+            return first if (calls.section[0] + "".join(calls.openings)).startswith(first) else ""
+        marker = MARKER.match(first)
+        return marker[0] if marker and self._header and marker[0].startswith("</") else ""
 
     def _options(self, reasoning: object, variables: object) -> dict[str, Any]:
         if variables is not None and not isinstance(variables, Mapping):

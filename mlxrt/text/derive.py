@@ -74,7 +74,7 @@ def _reads_back(calls: CallFormat, text: str) -> bool:
     reader.finish(cut=False)
     found = [(call.name, call.arguments) for call in reader.tool_calls]
     opened = calls.section[0].strip() in text and any(
-        pattern.search(text) for pattern in calls.patterns
+        pattern.search(_name_first(text)) for pattern in calls.patterns
     )
     return opened and found == [(CALL.name, CALL.arguments)]
 
@@ -126,13 +126,19 @@ def _derive(renderer: Renderer) -> CallFormat | None:
 
 def _reply(renderer: Renderer, turns: Sequence[Message]) -> str:
     """A rendering, from where the model would write its calls."""
-    text = renderer.probe_calls(turns)
+    text = _name_first(renderer.probe_calls(turns))
     cue = renderer.probe_calls([], add_generation_prompt=True)
     prompt = cue.removeprefix(shared_start(cue, renderer.probe_calls([])))
     at = text.partition(CALL.name)[0].rfind(prompt) if prompt.strip() else -1
     text = text[at + len(prompt) :] if at >= 0 else text.removeprefix(shared_start(text, cue))
     thought = _THOUGHT_END.match(text.partition(CALL.name)[0])
     return text[thought.end() if thought else 0 :].lstrip()
+
+
+def _name_first(text: str) -> str:
+    """Calls as a grammar can force them and as they stream. The parser reads the original too."""
+    text = re.sub(r'"(\{\\"qKq.*?7357\})"', lambda found: found[1].replace('\\"', '"'), text)
+    return re.sub(rf'("\w+":\s*{_JSON.pattern})(,\s*)("\w+":\s*"q[FG]q")', r"\3\2\1", text)
 
 
 def _find_arguments(text: str) -> tuple[Spelling, str, str] | None:
@@ -166,6 +172,10 @@ def _end_of_reply(renderer: Renderer, tail: str, as_last: str) -> tuple[str, tup
     after_answer = renderer.probe_calls([ANSWERED]).partition(ANSWER)[2]
     next_turn = renderer.probe_calls([ANSWERED, ASKED]).partition(ANSWER)[2].partition(QUESTION)[0]
     turn_ends = {*MARKER.findall(after_answer), *MARKER.findall(next_turn)[:1]}
+    if spelt := after_answer.split()[:1]:  # It need not look like a marker.
+        tail, ended, _ = tail.partition(spelt[0])
+        if ended and not turn_ends & {*MARKER.findall(tail)}:
+            return tail.rstrip(), ()
     written: list[str] = []
     for piece in pieces(tail):
         if piece in turn_ends:

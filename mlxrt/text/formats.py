@@ -159,7 +159,7 @@ class Layout:
     parallel: bool = True
     leading_space: bool = False  # the template, not the answer, owns a first space
     header: str = ""  # what the model writes before an answer
-    footer: str = ""  # what it writes after one, where that cannot end the turn as calls may follow
+    footer: str = ""  # what it writes after one, if that does not end the turn
 
 
 def is_marker(start: str) -> bool:

@@ -161,6 +161,7 @@ class Parser:
                 continue
             scanner.take(len(marker))
             if marker == layout.footer.strip():
+                answer.start_line()
                 yield from scanner.skip_spaces()
             else:
                 answer.write(marker)

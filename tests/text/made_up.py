@@ -55,6 +55,12 @@ SYNTAXES = {
     ),
     "function tag": template(each_call("<run={{ f.name }}>" + JSON + "</run>")),
     "one call": template("{% set f = m.tool_calls[0].function %}<|act|>" + OBJECT),
+    "name last": template(
+        each_call(
+            '<|act|>{"arguments": {{ f.arguments | tojson | tojson }}, "name": "{{ f.name }}"}'
+        )
+    ),
+    "fenced": template(each_call("```call\n{{ f.name }} " + JSON + "\n```", "{{ '\n' }}")),
     "words": template("Doing: [" + each_call(OBJECT, ", ") + "]"),
     "tags": template(
         "<x:calls>\n"
@@ -114,6 +120,7 @@ QUIRKS = {
         thought="{% if m.reasoning_content %}<x:muse>{{ m.reasoning_content }}</x:muse>{% endif %}",
         cue="{% if thinking_budget == 0 %}<x:muse></x:muse>{% endif %}",
     ),
+    "wrapped answer": template(HERMES, answer="<reply>\n" + TEXT + "\n</reply>"),
     "call as a turn": template(
         "<|over|>call<|role|>{% set f = m.tool_calls[0].function %}" + OBJECT
     ),

@@ -207,5 +207,14 @@ def test_stray_words_in_a_channel_header(family):
         assert reply == Read("", "Hm.", (SAVED,))
 
 
+def test_a_header_tells_an_unknown_tools_call_from_an_answer_in_json(family):
+    prompt = ask(family("gptoss"), reasoning=True)
+    call = " to=functions.wipe<|channel|>commentary json<|message|>{}"
+    assert read_every_split(prompt, call) == Read("", "", (("wipe", {}),))
+    prompt = ask(family("inkling"), reasoning=True)
+    answer = f"<|content_text|>A.<|end_message|><|message_model|><|content_text|>{JSON}"
+    assert read_every_split(prompt, answer) == Read(f"A.{JSON}")
+
+
 def test_a_short_fuzz_finds_nothing():
     assert fuzz.run("tool-calls", seed=0, rounds=60) == []

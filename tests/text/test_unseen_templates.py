@@ -12,6 +12,7 @@ from tests.text.support import (
     STRING,
     Read,
     call,
+    codec_for,
     read_every_split,
     rendered,
     says,
@@ -40,6 +41,12 @@ def test_its_own_syntax_is_used_and_no_other_is_taught(family, name):
     prompt = family(name).prompt("Go.", limit=LIMIT, tools=survey.TOOLS, tool_choice="required")
     assert prompt.layout.calls not in (GENERIC, *CALL_FORMATS.values())
     assert "You can call" not in family(name).decode(prompt.tokens)
+
+
+def test_an_end_of_turn_that_looks_like_no_marker_is_no_part_of_a_call():
+    codec = codec_for(MADE_UP["tags"].replace("<|over|>", "[e~["))
+    calls = codec.prompt("Go.", limit=LIMIT, tools=survey.TOOLS).layout.calls
+    assert calls.section == ("<x:calls>\n", "\n</x:calls>")
 
 
 def test_a_template_that_writes_no_calls_gets_them_in_the_syntax_that_it_names(family):
@@ -79,6 +86,8 @@ def test_own_thinking_tags_are_reasoning_and_can_be_switched_off(family):
 def test_what_a_model_writes_round_an_answer_is_not_text(family):
     prompt = family("plan").prompt("Go.", limit=LIMIT)
     assert read_every_split(prompt, "<|plan|>Hm.<|planned|><|say|>Yes.") == Read("Yes.", "Hm.")
+    prompt = family("wrapped answer").prompt("Go.", limit=LIMIT)
+    assert read_every_split(prompt, "<reply>\nYes.\n</reply>") == Read("Yes.")
     codec = family("call as a turn")
     assert codec.encode("<|over|>")[0] not in codec.end_tokens
     assert read_every_split(codec.prompt("Go.", limit=LIMIT), "Yes.<|over|>") == Read("Yes.")
