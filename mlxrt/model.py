@@ -42,6 +42,7 @@ def load(
     wire_memory: bool = True,
     sharding: str | None = None,
     overlap: bool | None = None,
+    share_prefixes: bool | None = None,
     progress: bool = True,
 ) -> "Model":
     """Load a hub id or a folder. Limits are in bytes; docs/python.md describes each option."""

@@ -34,6 +34,7 @@ class ModelInfo:
     vision: bool
     reasoning: bool
     has_template: bool
+    shares_prefixes: bool = False
 
 
 class Turn(NamedTuple):

@@ -13,6 +13,8 @@ from mlxrt.errors import InvalidArgument, format_bytes
 if TYPE_CHECKING:
     from mlxrt.api.backend import Backend
 
+_COPIED = "copied for each session: only routed attention over full-length keys can share them"
+
 
 def _version(package: str) -> str:
     from importlib.metadata import PackageNotFoundError, version
@@ -53,6 +55,7 @@ def _describe_model(model: "Backend") -> list[tuple[str, str]]:
         ("Tier", f"{info.tier}: {info.tier_reason}"),
         ("Context length", f"{model.context_length:,} tokens"),
         ("KV per token", f"{info.kv_bytes_per_token:,} bytes"),
+        ("Shared prefixes", "held once" if info.shares_prefixes else _COPIED),
         ("Abilities", ", ".join(name for name, has in abilities.items() if has) or "plain text"),
     ]
 

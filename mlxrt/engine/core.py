@@ -70,7 +70,9 @@ class Engine:
         self._scheduler = Scheduler(ledger, reuse, sizer, self._totals)
         self._runner = Runner(packed, overlap, self._record)
         self._committer = Committer(self._runner, ledger, speculator, self._totals)
-        self.sessions = Sessions(self._scheduler, ledger, self._runner, self._samplers)
+        self.sessions = Sessions(
+            self._scheduler, ledger, reuse.sharing, self._runner, self._samplers
+        )
         ledger.overheads += [lambda: speculator.reserved_bytes, lambda: reuse.writing_bytes]
         engine_thread().workers.append(self)
 
@@ -308,6 +310,7 @@ class Engine:
         self._progressed = time.monotonic()
         self._recent.append(step)
         self._sizer.observe(step)
+        self.reuse.sharing.trials.observe(step)
         self.speculator.observe(rows, prefill, drafts, seconds)
 
 

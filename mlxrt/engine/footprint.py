@@ -33,12 +33,13 @@ def step_bytes(
     lengths: Sequence[int],
     chunk: int = MIN_CHUNK,
     draft_tokens: int = 0,
+    shared: Sequence[int] = (),
 ) -> int:
     """The scratch for a step in which all `jobs` decode, beside a chunk and drafts."""
     rows = len(jobs) + draft_tokens
     chunk += max(job.unsplittable for job in jobs)
     scored = any(job.scored for job in jobs)
-    step = ledger.step_bytes(rows + chunk, rows, lengths, chunk * scored)
+    step = ledger.step_bytes(rows + chunk, rows, lengths, chunk * scored, shared)
     return step + max(job.insert_bytes for job in jobs)
 
 

@@ -16,6 +16,7 @@ from mlxrt.engine.queue import JobQueue
 from mlxrt.errors import MlxrtError, OutOfMemory
 from mlxrt.kv.prefix import Keys
 from mlxrt.memory.ledger import Ledger, Reservation
+from mlxrt.memory.prefix_cache import Match
 from mlxrt.memory.reuse import PrefixReuse
 from mlxrt.speculation.draft import Draft
 
@@ -75,6 +76,10 @@ class Scheduler:
             self._grow(job)
         if not self.alone:
             self._admit()
+        is_blocked = self._blocked is not None and self._blocked[0] in self._keys
+        self._reuse.sharing.settle(
+            [job.sequence for job in self.running if not job.ended], crowded=is_blocked
+        )
         alone = self.alone
         decoding, drawing, prefill_left = [], [], 0
         for job in [alone] if alone else self.running:
@@ -164,13 +169,14 @@ class Scheduler:
                 leader = next(each for each in self.running if each.sequence is coming.source)
                 self._queue.follow(job, leader, coming.length)
                 return True
-            for wanted in self._reservations(job):
-                if self._reuse.restore(sequence, keys, limit, match, wanted):
-                    del self._keys[job]
-                    self._queue.start(job)
-                    job.on_start()
-                    self._make_room_for_padding()
-                    return True
+            if (match and self._restore(job, limit, match)) or self._restore(job, limit, None):
+                del self._keys[job]
+                self._queue.start(job)
+                job.on_start()
+                self._make_room_for_padding()
+                return True
+            if self._reclaim_copies():
+                continue
             if victim := self._queue.victim(below=job.priority):
                 self._preempt(victim)
             elif self.running or self._others_will_free_memory():
@@ -180,28 +186,45 @@ class Scheduler:
                 self._given_up.add(job)
                 return True
 
+    def _restore(self, job: Job, limit: int, match: Match | None) -> bool:
+        return any(
+            self._reuse.restore(job.sequence, self._keys[job], limit, match, wanted)
+            for wanted in self._reservations(job, self._reuse.share(match) if match else 0)
+        )
+
+    def _reclaim_copies(self) -> bool:
+        requests = [job.sequence for job in self.running if not job.keeps_sequence]
+        return self._reuse.sharing.reclaim(requests)
+
     def _grow(self, job: Job) -> None:
         """Make room for a running job's next tokens, or take it out of the running."""
         while job in self.running and not job.ended and not self._extend(job):
+            if self._reclaim_copies():
+                continue
             victim = self._queue.victim()
-            if victim and (len(self.running) > 1 or self._others_will_free_memory()):
+            # A lone job that starts anew can do without a shared prefix that it only partly uses.
+            frees = len(self.running) > 1 or job.cache.prefix.length
+            if victim and (frees or self._others_will_free_memory()):
                 self._preempt(victim)
             elif not _shed_drafts(job):
                 self._end_for_memory(job)
 
     def _extend(self, job: Job) -> bool:
-        return any(self._ledger.reserve(job.sequence, each) for each in self._reservations(job))
+        reservations = self._reservations(job, job.cache.prefix.length)
+        return any(self._ledger.reserve(job.sequence, each) for each in reservations)
 
-    def _reservations(self, job: Job) -> list[Reservation]:
+    def _reservations(self, job: Job, shared: int) -> list[Reservation]:
         """For the job's tokens and a margin; then without it, if waiting would not help."""
         others = [each.footprint for each in self.running if each is not job]
-        lengths = self._ledger.unparked_lengths(besides=job.sequence)
+        lengths, parts = self._ledger.unparked_lengths(besides=job.sequence)
         reservations = []
         for margin in [job.margin] if others and not job.keeps_sequence else [job.margin, 1]:
             tokens = len(job.tokens) + margin
-            scratch = step_bytes(self._ledger, [job.footprint, *others], [tokens, *lengths])
+            scratch = step_bytes(
+                self._ledger, [job.footprint, *others], [tokens, *lengths], shared=[shared, *parts]
+            )
             drafts = job.drafting.bytes_for(tokens) if job.drafting else 0
-            reservations.append(Reservation(tokens, drafts, scratch))
+            reservations.append(Reservation(tokens, drafts, scratch, shared))
         return reservations
 
     def _make_room_for_padding(self) -> None:
@@ -237,8 +260,8 @@ class Scheduler:
         self, chunk: int = MIN_CHUNK, draft_tokens: int = 0, jobs: Sequence[Job] = ()
     ) -> int:
         footprints = [job.footprint for job in jobs or self.running]
-        lengths = self._ledger.unparked_lengths()
-        return step_bytes(self._ledger, footprints, lengths, chunk, draft_tokens)
+        lengths, shared = self._ledger.unparked_lengths()
+        return step_bytes(self._ledger, footprints, lengths, chunk, draft_tokens, shared)
 
     def _preempt(self, job: Job) -> None:
         self._totals.preemptions += 1
@@ -278,7 +301,12 @@ class Scheduler:
 
 
 def _is_full(job: Job) -> bool:
-    return len(job.tokens) >= job.sequence.reserved_tokens
+    """Has it reached its reservation, or lost a shared prefix that this counted on?"""
+    sequence = job.sequence
+    return (
+        len(job.tokens) >= sequence.reserved_tokens
+        or job.cache.prefix.length < sequence.reserved_shared
+    )
 
 
 def _shed_drafts(job: Job) -> bool:

@@ -13,6 +13,7 @@ from mlxrt.engine.session_calls import SessionJob, next_step
 from mlxrt.errors import OutOfMemory, SessionClosed
 from mlxrt.memory.ledger import Ledger, Reservation
 from mlxrt.memory.sequence import SequenceState
+from mlxrt.memory.sharing import PrefixSharing
 from mlxrt.sampling.grammar import Matcher
 from mlxrt.sampling.pool import SamplerPool
 from mlxrt.sampling.sampler import Sampler
@@ -43,11 +44,17 @@ class HeldSession(SequenceState):
 
 class Sessions:
     def __init__(
-        self, scheduler: Scheduler, ledger: Ledger, runner: Runner, samplers: SamplerPool
+        self,
+        scheduler: Scheduler,
+        ledger: Ledger,
+        sharing: PrefixSharing,
+        runner: Runner,
+        samplers: SamplerPool,
     ) -> None:
         self._scheduler = scheduler
         self._ledger = ledger
         self._store = ledger.store
+        self._sharing = sharing
         self._runner = runner
         self._samplers = samplers
         self._open: set[HeldSession] = set()
@@ -96,9 +103,10 @@ class Sessions:
         child = self.open(parent.tokens, parent.inserts)
         try:
             with self._using([parent, child]):
-                snapshots = ledger.snapshot_bytes(parent.cache)
-                if not ledger.reserve(child, Reservation(length, snapshots)):
-                    needed = ledger.sequence_bytes(length) + snapshots
+                self._sharing.offer(parent, length)
+                snapshots, shared = ledger.snapshot_bytes(parent.cache), parent.cache.prefix.length
+                if not ledger.reserve(child, Reservation(length, snapshots, shared=shared)):
+                    needed = ledger.sequence_bytes(length, shared) + snapshots
                     what = f"a session of {length} tokens"
                     raise OutOfMemory(what, needed, ledger.budget.obtainable)
                 ledger.replace_cache(child, self._store.fork(parent.cache, length))

@@ -163,7 +163,8 @@ def _assemble(
         if draft:
             speculator.register(_draft_model(draft, budget, options))
         disk = _disk(packed, identity, options)
-        reuse = PrefixReuse(ledger, options.prefix_cache_limit, disk)
+        share = options.share_prefixes if packed.shares_prefixes else False
+        reuse = PrefixReuse(ledger, options.prefix_cache_limit, disk, share)
         undo.pop_all()
     overlap = not device.has_cpu_settings() if options.overlap is None else options.overlap
     sizer = ChunkSizer(options.prefill_chunk, least=packed.min_prefill_chunk)
@@ -189,6 +190,7 @@ def _assemble(
         vision=vision is not None,
         reasoning=codec.can_reason,
         has_template=codec.has_template,
+        shares_prefixes=share is not False,
     )
     close = _closer([engine], budget, options.wire_memory, after_closing)
     return LocalBackend(source.name, info, engine, preparer, identity, close)

@@ -27,6 +27,7 @@ class LoadOptions:
     wire_memory: bool = True
     sharding: str | None = None
     overlap: bool | None = None
+    share_prefixes: bool | None = None
     progress: bool = True
 
     def __post_init__(self) -> None:
@@ -49,6 +50,8 @@ class LoadOptions:
             raise InvalidArgument("cache_dir_limit needs a cache_dir")
         if not isinstance(self.trust_remote_code, bool):
             raise InvalidArgument("trust_remote_code must be True or False")
+        if not isinstance(self.share_prefixes, bool | None):
+            raise InvalidArgument("share_prefixes must be True, False or None")
         if self.sharding not in (None, "tensor", "pipeline"):
             raise InvalidArgument(f"sharding must be tensor or pipeline, not {self.sharding!r}")
         if self.sharding and not is_launched():

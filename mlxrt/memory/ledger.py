@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import zip_longest
 from typing import NamedTuple, Protocol
 
 from mlxrt.kv.store import Cache, Store
@@ -20,7 +21,9 @@ class PassCosts(Protocol):
     store: Store
     vocab_size: int
 
-    def scratch_bytes(self, tokens: int, logit_rows: int, lengths: Sequence[int]) -> int: ...
+    def scratch_bytes(
+        self, tokens: int, logit_rows: int, lengths: Sequence[int], sharing: Sequence[int]
+    ) -> int: ...
 
 
 class Reservation(NamedTuple):
@@ -29,6 +32,7 @@ class Reservation(NamedTuple):
     tokens: int
     extra: int = 0
     scratch: int = 0
+    shared: int = 0  # how many of the tokens are in a shared prefix, which is counted apart
 
     def plus(self, nbytes: int) -> "Reservation":
         return self._replace(extra=self.extra + nbytes)
@@ -57,7 +61,7 @@ class Ledger:
         self.store = model.store
         self.weights = weights
         self.scratch = 0  # for steps; zero while the model has no work
-        self.kv = 0  # the sum of all sequences' reservations
+        self._reserved = 0
         self.overheads: list[Callable[[], int]] = [lambda: images.nbytes if images else 0]
         self.prefix_cache = PrefixCache()
         self.idle_sessions = IdleSequences()
@@ -71,6 +75,11 @@ class Ledger:
         budget.tenants += (self,)
 
     @property
+    def kv(self) -> int:
+        """All sequences' reservations, and what they share."""
+        return self._reserved + self.store.shared_bytes
+
+    @property
     def used(self) -> int:
         return self.weights + self.scratch + self.kv + sum(each() for each in self.overheads)
 
@@ -78,15 +87,27 @@ class Ledger:
         self.store.limit = self.kv + nbytes
         self.store.fit()
 
-    def sequence_bytes(self, tokens: int) -> int:
+    def sequence_bytes(self, tokens: int, shared: int = 0) -> int:
         """For KV and one row of pending logits."""
-        return self.store.bytes_for(tokens) + 4 * self._model.vocab_size
+        return self.store.bytes_for(tokens, shared) + 4 * self._model.vocab_size
 
-    def step_bytes(self, tokens: int, sampled: int, lengths: Sequence[int], scored: int = 0) -> int:
-        """For a pass over `tokens`, of which some are `sampled` from and some only `scored`."""
-        vocab = self._model.vocab_size
+    def step_bytes(
+        self,
+        tokens: int,
+        sampled: int,
+        lengths: Sequence[int],
+        scored: int = 0,
+        shared: Sequence[int] = (),
+    ) -> int:
+        """For a pass over `tokens`, of which some are `sampled` from and some only `scored`.
+
+        `shared` is how much of each of the `lengths` is a shared prefix.
+        """
+        vocab, pairs = self._model.vocab_size, list(zip_longest(lengths, shared, fillvalue=0))
+        own = [length - part for length, part in pairs]
+        sharing = [length for length, part in pairs if part]
         return (
-            self._model.scratch_bytes(tokens, sampled + scored, lengths)
+            self._model.scratch_bytes(tokens, sampled + scored, own, sharing)
             + draw.scratch_bytes(sampled, vocab)
             + draw.scratch_bytes(scored, vocab, scoring=True)
         )
@@ -94,8 +115,8 @@ class Ledger:
     def snapshot_bytes(self, cache: Cache) -> int:
         return max(cache.nbytes - self.store.bytes_for(cache.length), 0)
 
-    def unparked_lengths(self, besides: SequenceState | None = None) -> list[int]:
-        """The reserved lengths of the sequences that a pass may touch.
+    def unparked_lengths(self, besides: SequenceState | None = None) -> tuple[list[int], list[int]]:
+        """The reserved lengths of the sequences that a pass may touch, and their shared parts.
 
         Idle sessions count only beside one that shares their slab: they must not make a request
         look too large for the memory that evicting them would free.
@@ -103,18 +124,33 @@ class Ledger:
         busy = [each for each in self._unparked if each not in self.idle_sessions]
         slabs = {each.cache.slab for each in busy} - {None}
         beside = [e for e in self._unparked if e in self.idle_sessions and e.cache.slab in slabs]
-        return [each.reserved_tokens for each in (*busy, *beside) if each is not besides]
+        touched = [each for each in (*busy, *beside) if each is not besides]
+        return [e.reserved_tokens for e in touched], [e.reserved_shared for e in touched]
 
     def reserve(self, sequence: SequenceState, wanted: Reservation) -> bool:
         """Replace a sequence's reservation, evicting if need be: all or nothing."""
-        nbytes = self.sequence_bytes(wanted.tokens) + self.snapshot_bytes(sequence.cache)
-        nbytes += wanted.extra
+        nbytes = self.sequence_bytes(wanted.tokens, wanted.shared)
+        nbytes += self.snapshot_bytes(sequence.cache) + wanted.extra
         scratch = max(wanted.scratch, self.scratch)
         if not self.budget.make_room(nbytes - sequence.reserved_bytes + scratch - self.scratch):
             return False
         self.scratch = scratch
+        sequence.reserved_shared = wanted.shared
         self._book(sequence, wanted.tokens, nbytes)
         return True
+
+    def growth(self, sequence: SequenceState, shared: int) -> int:
+        """What its reservation would grow by, if that many of its tokens were shared."""
+        tokens = max(sequence.reserved_tokens, sequence.cache.length)
+        before = self.store.bytes_for(tokens, min(sequence.reserved_shared, tokens))
+        return self.store.bytes_for(tokens, shared) - before
+
+    def rebook(self, sequence: SequenceState) -> None:
+        """Follow a change in how much of its cache is shared."""
+        shared = sequence.cache.prefix.length
+        nbytes = sequence.reserved_bytes + self.growth(sequence, shared)
+        sequence.reserved_shared = shared
+        self._book(sequence, sequence.reserved_tokens, nbytes)
 
     def set_scratch(self, nbytes: int) -> bool:
         if nbytes != self.scratch:
@@ -145,7 +181,9 @@ class Ledger:
         if sequence.logits:
             sequence.logits.detach()
         logits = sequence.logits.batch.nbytes if sequence.logits else 0
-        self._book(sequence, 0, sequence.cache.nbytes + logits)
+        cache, sequence.reserved_shared = sequence.cache, sequence.cache.prefix.length
+        own = self.store.bytes_for(cache.length, cache.prefix.length) + self.snapshot_bytes(cache)
+        self._book(sequence, 0, own + logits)
 
     def replace_cache(self, sequence: SequenceState, cache: Cache) -> None:
         self.store.release(sequence.cache)
@@ -154,6 +192,7 @@ class Ledger:
     def drop(self, sequence: SequenceState) -> None:
         """Free the sequence's KV and its reservation. Its tokens stay, and it can go on."""
         self.replace_cache(sequence, self.store.new())
+        sequence.reserved_shared = 0
         self._book(sequence, 0, 0)
 
     def release(self, sequence: SequenceState) -> None:
@@ -170,13 +209,15 @@ class Ledger:
         self.store.discard([sequence.cache for sequence in sequences])
         for sequence in sequences:
             sequence.logits = None
+            if sequence in self.idle_sessions:
+                self.idle_sessions.put(sequence)  # it shares nothing any more
 
     def close(self) -> None:
         self.budget.tenants = tuple(each for each in self.budget.tenants if each is not self)
         self.budget.rebalance()
 
     def _book(self, sequence: SequenceState, tokens: int, nbytes: int) -> None:
-        self.kv += nbytes - sequence.reserved_bytes
+        self._reserved += nbytes - sequence.reserved_bytes
         sequence.reserved_tokens, sequence.reserved_bytes = tokens, nbytes
         if tokens:
             self._unparked[sequence] = None

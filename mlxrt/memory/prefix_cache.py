@@ -37,7 +37,7 @@ class PrefixCache:
     def match(self, sequence: SequenceState, keys: Keys, limit: int) -> Match | None:
         """The longest prefix, up to `limit`, that is ready for `sequence` to go on from."""
         best, longest = None, 0
-        for common, other in self._candidates(keys):
+        for common, other in self.candidates(keys):
             if min(common, limit) <= longest:
                 break
             if (length := sequence.reusable(other.cache, min(common, limit))) > longest:
@@ -46,7 +46,7 @@ class PrefixCache:
 
     def match_in_progress(self, keys: Keys, limit: int, ready: int) -> Match | None:
         """A prefix that is being prefilled, is longer than the `ready` one and is worth a wait."""
-        for common, other in self._candidates(keys):
+        for common, other in self.candidates(keys):
             length = min(common, limit)
             if length <= ready or length < min(WORTH_WAITING, limit):
                 break
@@ -90,5 +90,6 @@ class PrefixCache:
                         each.snapshot_at.add(common)
         self._waiting.insert(keys, sequence)
 
-    def _candidates(self, keys: Keys) -> Iterator[tuple[int, SequenceState]]:
+    def candidates(self, keys: Keys) -> Iterator[tuple[int, SequenceState]]:
+        """The sequences that have most in common with `keys`, and how much."""
         return islice(self._cached.matches(keys), MAX_CANDIDATES)

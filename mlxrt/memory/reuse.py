@@ -8,6 +8,7 @@ from mlxrt.kv.store import MAX_SNAPSHOTS, Store
 from mlxrt.memory.ledger import Ledger, Reservation
 from mlxrt.memory.prefix_cache import WORTH_WAITING, Match
 from mlxrt.memory.sequence import SequenceState
+from mlxrt.memory.sharing import PrefixSharing, whole_blocks
 
 STALE_TAIL = 8  # tokens that any finished sequence may lose by being moved rather than copied
 MAX_CACHED_ARRAYS = 200_000  # Metal allows a process 499,000 buffers, however small
@@ -17,8 +18,13 @@ class PrefixReuse:
     """Finished sequences stay until the budget needs their memory, or they pass `limit` bytes."""
 
     def __init__(
-        self, ledger: Ledger, limit: int | None = None, disk: DiskPrefixes | None = None
+        self,
+        ledger: Ledger,
+        limit: int | None = None,
+        disk: DiskPrefixes | None = None,
+        share: bool | None = False,
     ) -> None:
+        self.sharing = PrefixSharing(ledger, share)
         self._ledger = ledger
         self._store = ledger.store
         self._cache = ledger.prefix_cache
@@ -36,6 +42,12 @@ class PrefixReuse:
     def can_write(self) -> bool:
         return bool(self._unwritten and self._disk and not self._disk.writing)
 
+    def share(self, match: Match) -> int:
+        """Prepare for `restore`. Returns how much of the match will then be a shared prefix."""
+        if not (match.source in self._cache.idle and _continues(match)):
+            self.sharing.offer(match.source, whole_blocks(match.length))
+        return min(match.source.cache.prefix.length, match.length)
+
     def restore(
         self,
         sequence: SequenceState,
@@ -44,11 +56,9 @@ class PrefixReuse:
         match: Match | None,
         wanted: Reservation,
     ) -> bool:
-        """Reserve `wanted` and give `sequence` the best prefix up to `limit`, if there is room."""
-        if not (
-            (match and self._take(sequence, match, wanted))
-            or self._ledger.reserve(sequence, wanted)
-        ):
+        """If `wanted` fits, give `sequence` the match, or a longer prefix from disk."""
+        ledger = self._ledger
+        if not (self._take(sequence, match, wanted) if match else ledger.reserve(sequence, wanted)):
             return False
         self._read_disk(sequence, keys, limit, wanted)
         self._cache.insert(sequence, keys)
@@ -68,6 +78,7 @@ class PrefixReuse:
         self._cache.unlock(sequence)
         if self._disk:
             self._unwritten[sequence] = None
+        self.sharing.merge(sequence, keys)
         while self._cache.nbytes > self._limit or len(self._cache.idle) > self._max_count:
             self._ledger.release(self._cache.evict())
 
@@ -124,7 +135,7 @@ class PrefixReuse:
         if ledger.reserve(sequence, wanted.plus(file.nbytes)) and (cache := self._disk.read(file)):
             self._store.cut(cache, sequence.reusable(cache, length))
             ledger.replace_cache(sequence, cache)
-        ledger.reserve(sequence, wanted)
+        ledger.reserve(sequence, wanted._replace(shared=sequence.cache.prefix.length))
 
     def _write(self, sequence: SequenceState, least_gain: int, done: Callable[[], None]) -> None:
         if not self._disk or not self._disk.fits(sequence.cache):

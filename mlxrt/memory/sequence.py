@@ -1,12 +1,13 @@
 """What the engine holds for one sequence: its tokens, its KV cache and its pending logits."""
 
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from mlxrt.kv.prefix import Keys
+from mlxrt.kv.shared import SharedKV
 from mlxrt.kv.store import Cache
 from mlxrt.memory.logits import Logits
 from mlxrt.vision.insert import Insert
@@ -23,6 +24,7 @@ class SequenceState:
     snapshot_at: set[int] = field(default_factory=set)  # lengths that others may want to resume at
     history_length: int | None = None  # of the prompt's messages, which the next turn repeats
     reserved_tokens: int = 0  # the length that memory is set aside for
+    reserved_shared: int = 0  # how many of those tokens need none, as they are in a shared prefix
     reserved_bytes: int = 0
 
     @property
@@ -56,30 +58,47 @@ class IdleSequences:
     """Sequences whose KV may be evicted, least recently used first, and the bytes they hold."""
 
     def __init__(self) -> None:
-        self.nbytes = 0
-        self._sizes: OrderedDict[SequenceState, int] = OrderedDict()
+        self._own_bytes = 0
+        self._held: OrderedDict[SequenceState, tuple[int, Sequence[SharedKV]]] = OrderedDict()
+        self._users: Counter[SharedKV] = Counter()
+
+    @property
+    def nbytes(self) -> int:
+        """Shared KV counts once, and only if nobody else uses it."""
+        pieces = list(self._users.items())  # in one go, since any thread may ask
+        return self._own_bytes + sum(each.nbytes for each, users in pieces if users == each.users)
 
     def __len__(self) -> int:
-        return len(self._sizes)
+        return len(self._held)
 
     def __contains__(self, sequence: object) -> bool:
-        return sequence in self._sizes
+        return sequence in self._held
 
     def __iter__(self) -> Iterator[SequenceState]:
-        return iter(self._sizes)
+        return iter(self._held)
 
     def put(self, sequence: SequenceState) -> None:
         """Add a sequence as the newest, or note the new size of one that is here."""
-        self.nbytes += sequence.reserved_bytes - self._sizes.get(sequence, 0)
-        self._sizes[sequence] = sequence.reserved_bytes
+        before = self._held.get(sequence, (0, ()))
+        self._held[sequence] = (sequence.reserved_bytes, sequence.cache.prefix.pieces)
+        self._own_bytes += sequence.reserved_bytes
+        self._users.update(sequence.cache.prefix.pieces)
+        self._subtract(*before)
 
     def remove(self, sequence: SequenceState) -> None:
-        self.nbytes -= self._sizes.pop(sequence, 0)
+        self._subtract(*self._held.pop(sequence, (0, ())))
 
     def evict(self) -> SequenceState:
         """Take out the least recently used. The caller frees it."""
-        self.remove(sequence := next(iter(self._sizes)))
+        self.remove(sequence := next(iter(self._held)))
         return sequence
+
+    def _subtract(self, nbytes: int, pieces: Sequence[SharedKV]) -> None:
+        self._own_bytes -= nbytes
+        for piece in pieces:
+            self._users[piece] -= 1
+            if not self._users[piece]:
+                del self._users[piece]
 
 
 def prefix_keys(tokens: Sequence[int], inserts: Sequence[Insert]) -> Keys:

@@ -25,7 +25,7 @@ class Costs:
 
     def __init__(self, per_token):
         self.store = Store(KVLayout([Leaf((Part(1, 8, mx.float32),) * 2)]), shares=False)
-        self.scratch_bytes = lambda tokens, logit_rows, lengths: per_token * tokens
+        self.scratch_bytes = lambda tokens, *others: per_token * tokens
 
 
 class Counted(Job):
@@ -48,12 +48,14 @@ class Counted(Job):
 class Rig:
     """A scheduler whose budget holds sequences of the given lengths, and their smallest step."""
 
-    def __init__(self, *lengths, scratch_per_token=1):
+    def __init__(self, *lengths, scratch_per_token=1, share=False):
         self.budget, self.totals = MemoryBudget(1), Totals()
         self.ledger = ledger = Ledger(self.budget, Costs(scratch_per_token), 0)
         self.budget.limit = sum(map(ledger.sequence_bytes, lengths))
         self.budget.limit += step_bytes(ledger, [Footprint()] * len(lengths), lengths)
-        self.scheduler = Scheduler(ledger, PrefixReuse(ledger), ChunkSizer(256), self.totals)
+        self.scheduler = Scheduler(
+            ledger, PrefixReuse(ledger, share=share), ChunkSizer(256), self.totals
+        )
 
     def add(self, prompt, count=1, priority="default"):
         job = Counted(SequenceState(list(prompt), self.ledger.store.new()))
@@ -200,3 +202,37 @@ def test_a_step_costs_the_same_however_many_wait_or_are_cached():
         return lines_run(lambda: [rig.step() for _ in range(10)])
 
     assert cost(600) <= 1.2 * cost(100)
+
+
+def test_branches_that_fit_only_by_sharing_run_together():
+    rig, prefix = Rig(4096, 4096, share=None), ids(0, 3000)
+    jobs = [rig.add(prefix + ids(seed, 9), 200) for seed in range(1, 7)]
+    assert max(len(plan.decoding) for plan in rig.drain()) == 6
+    assert ([job.generated for job in jobs], rig.totals.preemptions) == ([200] * 6, 0)
+
+
+def test_running_copies_of_a_prefix_are_given_up_before_anybody_waits():
+    rig, prefix = Rig(2304, 2304, 512, scratch_per_token=10_000, share=None), ids(0, 2048)
+    for seed in (1, 2):
+        rig.add(prefix + ids(seed, 9), 150).retry_alone = True  # so that it computes its own
+        while rig.step().chunks:
+            pass
+        rig.scheduler.running[-1].retry_alone = False
+    assert rig.ledger.store.shared_bytes == 0
+    rig.add(ids(3, 1500), 20)
+    assert max(len(plan.decoding) for plan in rig.drain()) == 3
+    assert rig.totals.preemptions == 0
+
+
+def test_eviction_frees_a_shared_prefix_only_with_its_last_user():
+    rig, prefix = Rig(4096, 4096, share=None), ids(0, 2048)
+    jobs = [rig.add(prefix + ids(seed, 99), count) for seed, count in enumerate([1, 1, 9, 9], 1)]
+    while not jobs[1].ended:
+        rig.step()
+    store, budget = rig.ledger.store, rig.budget
+    assert budget.make_room(budget.obtainable)
+    assert (len(rig.ledger.prefix_cache.idle), store.shared_bytes) == (0, store.bytes_for(2048))
+    rig.drain()
+    assert budget.obtainable == budget.limit
+    assert budget.make_room(budget.limit)
+    assert store.nbytes == 0

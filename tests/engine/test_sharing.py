@@ -1,0 +1,252 @@
+"""Sequences with a long prefix in common hold it once."""
+
+import gc
+import random
+from dataclasses import replace
+
+import mlx.core as mx
+import numpy as np
+import pytest
+from mlx_lm.generate import generate_step
+from mlx_lm.models.cache import make_prompt_cache, trim_prompt_cache
+
+import mlxrt
+from mlxrt.memory import copy_trials, sharing
+from tests.engine.support import (
+    GREEDY,
+    around_passes,
+    engine_of,
+    greedy,
+    ids,
+    settled,
+    solo,
+    stock,
+    stock_logits,
+)
+
+WIDE = {"num_attention_heads": 1, "num_key_value_heads": 1, "head_dim": 256}
+SYSTEM = ids(0, 600)
+
+
+@pytest.fixture
+def short_prefixes(monkeypatch):
+    monkeypatch.setattr(sharing, "SHORTEST", 64)
+    monkeypatch.setattr(sharing, "BLOCK", 8)
+
+
+def with_room(load, folder, room, **options):
+    """A model whose budget leaves `room(ledger)` bytes for everything but its weights."""
+    with load(folder, **options) as roomy:
+        limit = roomy.info.weight_bytes + room(engine_of(roomy).ledger)
+    return load(folder, memory_limit=limit, **options)
+
+
+def assert_greedy(folder, prompt, reply):
+    """Cheaper than `solo`: one stock pass, which must choose each token of the reply."""
+    logits = stock(folder)(mx.array([prompt + reply.tokens[:-1]]))[0, len(prompt) - 1 :]
+    assert reply.tokens == logits.argmax(axis=1).tolist()
+
+
+def watch_sharing(model, monkeypatch):
+    """For each pass, how many tokens each of its rows shares."""
+    passes = []
+
+    def note(run, segments, *rest):
+        passes.append([segment.cache.prefix.length for segment in segments])
+        return run(segments, *rest)
+
+    around_passes(model, monkeypatch, note)
+    return passes
+
+
+def decode(model, sessions):
+    return model.decode([mlxrt.DecodeInput(s, s.pending.token, GREEDY) for s in sessions])
+
+
+@pytest.mark.parametrize("architecture", ["llama", "qwen3_moe"])
+def test_six_branches_decode_together_in_room_for_four_copies(
+    load, checkpoint, monkeypatch, architecture
+):
+    folder, prefix = checkpoint(architecture, **WIDE), ids(0, 3000)
+    tails, expected = [ids(n, 5 + 9 * n) for n in range(1, 7)], []
+    cache = make_prompt_cache(module := stock(folder))
+    module(mx.array([prefix]), cache=cache)
+    for tail in tails:
+        steps = generate_step(mx.array(tail), module, max_tokens=30, prompt_cache=cache)
+        expected.append([token for token, _ in steps])
+        trim_prompt_cache(cache, cache[0].offset - 3000)
+    del cache, steps
+    model, held = with_room(load, folder, lambda ledger: 4 * ledger.sequence_bytes(3000)), []
+    gc.collect()
+    mx.synchronize()
+    floor = mx.get_active_memory()
+
+    def measure(run, segments, *rest):
+        mx.synchronize()
+        if [segment.length for segment in segments] == [1] * 6:
+            held.append(max(mx.get_active_memory() - floor, engine_of(model).ledger.kv))
+        return run(segments, *rest)
+
+    around_passes(model, monkeypatch, measure)
+    mx.reset_peak_memory()
+    replies = model.generate_many([prefix + tail for tail in tails], **greedy(30))
+    assert [reply.tokens for reply in replies] == expected
+    assert len(held) >= 15
+    assert max(held) <= 1.6 * 3000 * model.info.kv_bytes_per_token
+    assert mx.get_peak_memory() - floor <= model.stats().memory_limit - model.info.weight_bytes
+
+
+@pytest.mark.usefixtures("short_prefixes")
+def test_an_idle_fork_costs_no_kv_and_a_lone_session_gets_its_own(model, checkpoint, monkeypatch):
+    parent, store = model.session(), engine_of(model).store
+    model.prefill({parent: SYSTEM})
+    before = store.nbytes
+    forks = [parent.fork() for _ in range(20)]
+    assert store.nbytes <= before
+    passes = watch_sharing(model, monkeypatch)
+    decode(model, forks[:3])
+    tokens = [decode(model, [parent])[0] for _ in range(20)]
+    assert (passes[0], passes[1], passes[-1]) == ([600] * 3, [600], [0])
+    assert tokens == solo(checkpoint(), SYSTEM, 20)
+
+
+@pytest.mark.usefixtures("short_prefixes")
+@pytest.mark.parametrize("architecture", ["llama", "gemma3_text"])
+def test_cached_conversations_hold_their_system_prompt_once_and_run_alone_on_a_copy(
+    load, checkpoint, monkeypatch, architecture
+):
+    model = load(folder := checkpoint(architecture))
+    passes, prompts = watch_sharing(model, monkeypatch), [SYSTEM + ids(n, 40) for n in range(1, 6)]
+    for _ in range(2):
+        for prompt in prompts:
+            reply = model.generate(prompt, **greedy(4))
+            assert_greedy(folder, prompt, reply)
+            prompt += reply.tokens + ids(9, 5)
+    assert reply.usage.cached_tokens > 640
+    assert {length for rows in passes for length in rows} == {0}
+    store, stats = engine_of(model).store, settled(model)
+    assert store.shared_bytes == store.layout.shared_bytes(600)
+    assert (stats.kv_bytes, stats.prefix_bytes) == (0, pytest.approx(store.nbytes, rel=0.2))
+    assert stats.prefix_bytes < 0.6 * 5 * store.bytes_for(650)
+
+
+@pytest.mark.usefixtures("short_prefixes")
+@pytest.mark.parametrize("copy_seconds", [0.5, 2.0])
+def test_step_times_choose_between_sharing_and_copies(model, checkpoint, monkeypatch, copy_seconds):
+    monkeypatch.setattr(copy_trials, "STEPS_BEFORE_TRIAL", 20)
+    passes, trials = watch_sharing(model, monkeypatch), engine_of(model).reuse.sharing.trials
+    observe = trials.observe
+
+    def timed(step):
+        seconds = 1.0 if any(passes[-1]) else copy_seconds
+        observe(replace(step, seconds=seconds))
+
+    monkeypatch.setattr(trials, "observe", timed)
+    prompts = [SYSTEM + ids(n, 9) for n in range(3)]
+    replies = model.generate_many(prompts, **greedy(60))
+    for prompt, reply in zip(prompts, replies, strict=True):
+        assert_greedy(checkpoint(), prompt, reply)
+    together = [rows[0] for rows in passes if len(rows) == 3]
+    assert (together[5], together[28], together[-1]) == (600, 0, 600 * (copy_seconds > 1))
+    passes.clear()
+    model.generate_many([ids(1, 600) + ids(n, 9) for n in range(3)], **greedy(30))
+    assert {rows[0] for rows in passes if len(rows) == 3} == {together[-1]}
+
+
+@pytest.mark.usefixtures("short_prefixes")
+@pytest.mark.parametrize(
+    ("architecture", "options"), [("deepseek_v3", {}), ("llama", {"share_prefixes": False})]
+)
+def test_a_model_that_does_not_share_copies(load, checkpoint, architecture, options):
+    model = load(folder := checkpoint(architecture), **options)
+    prompts = [SYSTEM[:200] + ids(n, 9) for n in range(2)]
+    replies = model.generate_many(prompts, **greedy(3))
+    assert [reply.tokens for reply in replies] == [solo(folder, p, 3) for p in prompts]
+    assert (model.info.shares_prefixes, engine_of(model).store.shared_bytes) == (False, 0)
+
+
+class Branches:
+    """Random work on sessions and requests that branch from each other, in little memory."""
+
+    def __init__(self, model, folder, path, seed):
+        self.model, self.folder, self.path = model, folder, path
+        self.random = random.Random(seed)
+        self.sessions, self.prompts, self.most_shared = [], [SYSTEM[:200]], 0
+
+    def tokens(self, *counts):
+        return ids(self.random.randrange(2**30), self.random.choice(counts))
+
+    def act(self):
+        if not self.sessions:
+            self.sessions.append(self.model.session())
+            self.model.prefill({self.sessions[0]: self.tokens(150)})
+        session, kinds = self.random.choice(self.sessions), "fork fork decode decode prefill"
+        match self.random.choice(f"{kinds} rewind close save requests".split()):
+            case "fork" if len(self.sessions) < 5:
+                self.sessions += [session.fork(), session.fork()]
+            case "decode":
+                rows = self.random.sample(self.sessions, min(len(self.sessions), 3))
+                for _ in range(self.random.choice([1, 3, 18])):
+                    decode(self.model, rows)
+            case "prefill" if len(session.tokens) < 260:
+                self.model.prefill({session: self.tokens(3, 30, 70)})
+            case "rewind":
+                session.rewind(min(self.random.choice([1, 5, 60]), len(session.tokens) - 1))
+            case "save":
+                session.save(self.path)
+                session.close()
+                self.sessions[self.sessions.index(session)] = self.model.load_session(self.path)
+            case "requests":
+                self.requests()
+            case _:
+                self.sessions.remove(session)
+                session.close()
+        for each in self.random.sample(self.sessions, min(len(self.sessions), 1)):
+            expected = stock_logits(self.folder, each.tokens)
+            np.testing.assert_allclose(each.pending.logits, expected, atol=1e-3)
+        self.model._client.call(self.audit)
+
+    def requests(self):
+        stem = self.random.choice(self.prompts)[: self.random.choice([100, 200, 280])]
+        prompts = [stem + self.tokens(2, 12, 40) * 2 for _ in range(3)]
+        options = greedy(self.random.choice([5, 25]), speculation="prompt-lookup")
+        for prompt, reply in zip(
+            prompts, self.model.generate_many(prompts, **options), strict=True
+        ):
+            assert_greedy(self.folder, prompt, reply)
+        self.prompts += prompts
+
+    def audit(self, engine):
+        ledger, store = engine.ledger, engine.store
+        pieces = {piece for cache in store._caches.values() for piece in cache.prefix.pieces}
+        assert store.shared_bytes == sum(piece.nbytes for piece in pieces)
+        assert ledger.budget.used <= ledger.budget.limit
+        assert store.nbytes <= ledger.kv + ledger.budget.free
+        # Nothing runs, so all of it can be evicted, and is counted once.
+        assert ledger.kv == ledger.prefix_cache.nbytes + ledger.idle_sessions.nbytes
+        self.most_shared = max(self.most_shared, *(piece.users for piece in pieces), 0)
+
+
+@pytest.mark.usefixtures("short_prefixes")
+@pytest.mark.parametrize("architecture", ["llama", "gemma3_text"])
+def test_random_branching_changes_no_logits_and_leaks_nothing(
+    load, checkpoint, tmp_path, architecture, seed=0
+):
+    def room(ledger):
+        sequence = ledger.sequence_bytes(384) + 4 * ledger.store.snapshot_bytes
+        return 3 * sequence + ledger.step_bytes(19, 3, [384] * 3)
+
+    stock(folder := checkpoint(architecture))
+    model = with_room(load, folder, room, prefill_chunk=32)
+    gc.collect()
+    floor, branches = mx.get_active_memory(), Branches(model, folder, tmp_path / "session", seed)
+    for _ in range(40):
+        branches.act()
+    assert branches.most_shared >= 3
+    for session in branches.sessions:
+        session.close()
+    engine = engine_of(model)
+    model._client.call(lambda _: engine.ledger.budget.make_room(engine.ledger.budget.obtainable))
+    assert (engine.ledger.kv, engine.store.nbytes, model.stats().faults) == (0, 0, 0)
+    mx.synchronize()
+    assert mx.get_active_memory() - floor < 2**16
