@@ -121,7 +121,7 @@ class Encoder:
         except Exception as error:  # Model files raise whatever a bad config leads them to.
             raise ImageError(
                 f"mlx-vlm cannot build the vision tower of {self._source.name} "
-                f"({files.one_line(error)}): fetch it again, or use another conversion"
+                f"({files.one_line(error)}): use another conversion"
             ) from error
         for name in tower.keys() & model.children().keys():
             for layer in _layers(model[name]):

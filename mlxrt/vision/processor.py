@@ -140,7 +140,7 @@ class Processor:
             cure = "pass trust_remote_code=True if you trust its code" if needs_trust else ""
             raise ImageError(
                 f"cannot load the image processor of {self._source.name} "
-                f"({files.one_line(error)}): {cure or 'fetch it again'}"
+                f"({files.one_line(error)}): {cure or 'check its processor files'}"
             ) from error
         self._splits_by_default = bool(getattr(processor.image_processor, "do_image_splitting", 0))
         # Gemma 3's crops would need a bidirectional span each. Its checkpoints ship without them.
