@@ -35,6 +35,7 @@ class ModelInfo:
     reasoning: bool
     has_template: bool
     shares_prefixes: bool = False
+    drafter: str | None = None  # the trained drafter, or why one that the config lists is not run
 
 
 class Turn(NamedTuple):

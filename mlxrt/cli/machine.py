@@ -48,6 +48,7 @@ def _describe_machine() -> list[tuple[str, str]]:
 def _describe_model(model: "Backend") -> list[tuple[str, str]]:
     info = model.info
     abilities = {"chat": info.has_template, "reasoning": info.reasoning, "images": info.vision}
+    drafter = [("Trained drafter", info.drafter)] if info.drafter else []
     return [
         ("Model", model.name),
         ("Architecture", f"{info.architecture}, {info.parameters:,} parameters"),
@@ -57,6 +58,7 @@ def _describe_model(model: "Backend") -> list[tuple[str, str]]:
         ("KV per token", f"{info.kv_bytes_per_token:,} bytes"),
         ("Shared prefixes", "held once" if info.shares_prefixes else _COPIED),
         ("Abilities", ", ".join(name for name, has in abilities.items() if has) or "plain text"),
+        *drafter,
     ]
 
 

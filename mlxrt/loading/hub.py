@@ -12,7 +12,7 @@ from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
 from huggingface_hub.utils.tqdm import tqdm
 
 from mlxrt.errors import LoadError, MlxrtError, OutOfMemory
-from mlxrt.loading import files
+from mlxrt.loading import files, heads
 
 _SETTINGS = ("*.json", "*.jinja", "*.py", "merges.txt", *files.VOCABULARIES)
 _TRAINING_LOGS = ("trainer_state.json", "*_results.json")
@@ -33,7 +33,11 @@ def cached(repository: str) -> Path | None:
     if not isinstance(config, str):
         return None
     folder = Path(config).parent
-    return folder if files.has_every_shard(folder) and files.has_vocabulary(folder) else None
+    if not files.has_every_shard(folder):
+        return None
+    if files.has_vocabulary(folder) or heads.kind_of(repository, files.read_json(Path(config))):
+        return folder  # a trained drafter has no tokenizer
+    return None
 
 
 def cached_repositories() -> list[str]:
@@ -62,6 +66,8 @@ def download(
         settings = [name for name in sizes if _is_setting(name)]
         # Weights come last, so their presence shows that a download was completed.
         check(_fetch(repository, settings, progress=False))
+        if heads.MTP_FILE in sizes:
+            _fetch(repository, [heads.MTP_FILE], progress=progress)
         return _fetch(repository, weights, progress=progress)
 
 

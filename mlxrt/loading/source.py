@@ -8,7 +8,7 @@ from pathlib import Path
 
 from mlxrt.errors import InvalidArgument, LoadError
 from mlxrt.loading import config as configs
-from mlxrt.loading import device, files, hub
+from mlxrt.loading import device, files, heads, hub
 
 _ITEM_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2}
 _FLOATS = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
@@ -85,15 +85,28 @@ def locate(
     progress: bool = True,
     trust_remote_code: bool = False,
     budget: int | None = None,
+    drafter: bool = False,
 ) -> Source:
-    """Find a folder or a hub id, downloading it only if it is not on disk."""
+    """Find a folder or a hub id, downloading it only if it is not on disk.
+
+    A `drafter` may be a trained head, which is no language model and has no tokenizer.
+    """
     if not isinstance(model, str | Path) or not str(model).strip():
         raise InvalidArgument(f"model must be a folder or a hub id, not {model!r}")
     name = str(model)
 
+    def check(config: configs.Config) -> None:
+        if heads.kind_of(name, config) is None:
+            configs.check_loadable(name, config, trust_remote_code=trust_remote_code)
+        elif not drafter:
+            raise LoadError(
+                f"{name} is a trained drafter: load the model that it was trained for, and pass "
+                "this as draft_model= (--draft-model)"
+            )
+
     def check_before_download(folder: Path) -> None:
         config = files.read_json(folder / "config.json")
-        configs.check_loadable(name, config, trust_remote_code=trust_remote_code)
+        check(config)
         configs.check_layout(name, config)
 
     try:
@@ -104,7 +117,7 @@ def locate(
         source = _read(name, folder)
     except OSError as error:
         raise LoadError(f"cannot read {name}: {files.one_line(error)}") from error
-    configs.check_loadable(name, source.config, trust_remote_code=trust_remote_code)
+    check(source.config)
     return source
 
 
@@ -116,7 +129,8 @@ def on_disk() -> list[Source]:
             if folder := hub.cached(name):
                 source = _read(name, folder)
                 configs.check_loadable(name, source.config, trust_remote_code=True)
-                sources.append(source)
+                if heads.kind_of(name, source.config) is None:
+                    sources.append(source)
     return sources
 
 

@@ -19,10 +19,12 @@ from mlxrt.errors import EngineFailure, InvalidArgument, OutOfMemory
 from mlxrt.forward.packed import PackedModel, pack
 from mlxrt.kv.disk import DEFAULT_LIMIT, DiskPrefixes
 from mlxrt.loading import blas, device
+from mlxrt.loading.heads import HeadSource
 from mlxrt.loading.source import Source, locate
 from mlxrt.loading.tokenizer import load_tokenizer
 from mlxrt.loading.weights import Module, Weights, load_weights
 from mlxrt.local.backend import LocalBackend
+from mlxrt.local.drafter import attach_head, find_head
 from mlxrt.local.load_options import LoadOptions
 from mlxrt.local.prepare import Preparer
 from mlxrt.memory.budget import MemoryBudget
@@ -43,7 +45,8 @@ if TYPE_CHECKING:
 
 class _Fetched(NamedTuple):
     source: Source
-    draft: Source | None
+    draft: Source | None  # a language model
+    head: HeadSource | None
     codec: Codec
 
 
@@ -123,9 +126,11 @@ def _lead(link: "Link", share: "Share", fetched: _Fetched, options: LoadOptions)
     return backend
 
 
-def _locate(name: str | Path, options: LoadOptions, limit: int | None) -> Source:
-    trust = options.trust_remote_code
-    return locate(name, progress=options.progress, trust_remote_code=trust, budget=limit)
+def _locate(
+    name: str | Path, options: LoadOptions, limit: int | None, drafter: bool = False
+) -> Source:
+    trust, progress = options.trust_remote_code, options.progress
+    return locate(name, progress=progress, trust_remote_code=trust, budget=limit, drafter=drafter)
 
 
 def _fetch(name: str | Path, options: LoadOptions, limit: int | None) -> _Fetched:
@@ -138,11 +143,15 @@ def _fetch(name: str | Path, options: LoadOptions, limit: int | None) -> _Fetche
     trust = options.trust_remote_code
     tokenizer = load_tokenizer(source, trust_remote_code=trust)
     codec = Codec(tokenizer, source.config, source.generation_config)
-    draft = None if options.draft_model is None else _locate(options.draft_model, options, limit)
+    draft = None
+    if options.draft_model is not None:
+        draft = _locate(options.draft_model, options, limit, drafter=True)
+    if head := find_head(source, draft, options):
+        draft = None
     if draft:
         draft_tokenizer = load_tokenizer(draft, trust_remote_code=trust)
         check_tokenizers(codec.hf_tokenizer, Codec(draft_tokenizer, {}, {}).hf_tokenizer)
-    return _Fetched(source, draft, codec)
+    return _Fetched(source, draft, head, codec)
 
 
 def _assemble(
@@ -154,14 +163,20 @@ def _assemble(
     options: LoadOptions,
     after_closing: Callable[[], None] = lambda: None,
 ) -> LocalBackend:
-    source, draft, codec = fetched
+    source, draft, head, codec = fetched
+    with budget.loading(weights.nbytes):  # the ledger must wait for the store that a head brings
+        trained, drafter = attach_head(head, source, packed, weights.dtype, budget, options)
     identity = f"{weights.fingerprint} {packed.store.format}"
+    if trained:
+        identity += f" {trained.config_hash}"  # its state is stored with the model's
     ledger = Ledger(budget, packed, weights.nbytes, images=vision)
     with ExitStack() as undo:
         undo.callback(ledger.close)
         speculator = Speculator(packed, source.architecture, options.speculation)
         if draft:
             speculator.register(_draft_model(draft, budget, options))
+        if trained:
+            speculator.register(trained)
         disk = _disk(packed, identity, options)
         share = options.share_prefixes if packed.shares_prefixes else False
         reuse = PrefixReuse(ledger, options.prefix_cache_limit, disk, share)
@@ -190,6 +205,7 @@ def _assemble(
         vision=vision is not None,
         reasoning=codec.can_reason,
         has_template=codec.has_template,
+        drafter=drafter,
         shares_prefixes=share is not False,
     )
     close = _closer([engine], budget, options.wire_memory, after_closing)

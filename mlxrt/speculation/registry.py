@@ -31,7 +31,8 @@ Grant = tuple[Entry, Certificate]
 
 def check_default(speculation: object, has_draft_model: bool) -> None:
     """Check the `speculation=` of `load`, when only the built-in strategies exist."""
-    known = [*_SWITCHES, "prompt-lookup", "grammar"] + ["draft-model"] * has_draft_model
+    known = [*_SWITCHES, "prompt-lookup", "grammar", "trained"]
+    known += ["draft-model"] * has_draft_model
     if speculation not in known:
         raise _unknown(speculation, known)
 
@@ -125,4 +126,6 @@ def _check_certificate(certificate: object, capabilities: Collection[str]) -> No
 def _unknown(name: object, known: Collection[str]) -> InvalidArgument:
     if name == "draft-model":
         return InvalidArgument("speculation 'draft-model' needs draft_model= (--draft-model)")
+    if name == "trained":
+        return InvalidArgument("speculation 'trained' needs a model loaded with a trained drafter")
     return InvalidArgument(f"speculation must be one of {', '.join(known)}, not {name!r:.40}")

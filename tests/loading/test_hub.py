@@ -223,3 +223,22 @@ def test_gptq_is_refused_before_its_weights_are_downloaded(hub):
     hub.files["config.json"] = json.dumps(config).encode()
     assert "quantised with gptq" in refusal()
     assert "model.safetensors" not in hub.served
+
+
+def test_a_head_beside_the_weights_is_downloaded_with_them(hub):
+    hub.files["mtp.safetensors"] = b"a head"
+    assert (locate(REPOSITORY, progress=False).path / "mtp.safetensors").read_bytes() == b"a head"
+
+
+def test_a_trained_drafter_needs_no_tokenizer_and_is_listed_as_no_model(hub):
+    config = {"model_type": "qwen3", "architectures": ["DFlash2DraftModel"]}
+    hub.files = {"model.safetensors": hub.files["model.safetensors"]}
+    hub.files["config.json"] = json.dumps(config).encode()
+    assert "DFlash2" in refusal() and hub.served == ["config.json"]
+
+    shutil.rmtree(constants.HF_HUB_CACHE)
+    hub.files["config.json"] = hub.files["config.json"].replace(b"DFlash2", b"DFlash")
+    source = locate(REPOSITORY, progress=False, drafter=True)
+    hub.requests.clear()
+    assert locate(REPOSITORY, drafter=True) == source
+    assert hub.requests == on_disk() == []

@@ -31,7 +31,6 @@ Guess = Callable[[Sequence[int], mx.array], list[int]]
 class HeadRunner:
     def __init__(self, head: Head, target: Store, kv_bits: int | None) -> None:
         self.head = head
-        mx.eval(head.tensors)
         for module in head.modules():  # type: ignore[no-untyped-call]
             replace_helper(module, _attend)
         self._dtype: mx.Dtype = head.norm.weight.dtype

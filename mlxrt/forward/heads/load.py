@@ -1,0 +1,80 @@
+"""Builds a head for its target, and fills it from a checkpoint that must fit it exactly."""
+
+from collections.abc import Callable, Collection
+from typing import Any, cast
+
+import mlx.core as mx
+from mlx.nn.layers.quantized import quantize
+from mlx_lm.utils import infer_quant_config
+
+from mlxrt.errors import LoadError
+from mlxrt.forward.heads.assistant import GemmaAssistant
+from mlxrt.forward.heads.base import Head, Mismatch, Target, Tensors
+from mlxrt.forward.heads.dflash import DFlash
+from mlxrt.forward.heads.eagle import Eagle3
+from mlxrt.forward.heads.mtp import QwenMTP
+from mlxrt.forward.structure import ModelStructure
+from mlxrt.loading import files
+from mlxrt.loading.heads import MTP_PREFIX, HeadSource
+
+_CLASSES: dict[str, Callable[[dict[str, Any], Target, Collection[str]], Head]] = {
+    "mtp": QwenMTP,
+    "dflash": DFlash,
+    "assistant": GemmaAssistant,
+    "eagle3": Eagle3,
+}
+
+
+def load_head(source: HeadSource, structure: ModelStructure, architecture: str, dtype: str) -> Head:
+    """Its weights are left unread, so that their size can be checked first."""
+    try:
+        tensors = _read(source)
+        head = _CLASSES[source.kind](source.config, Target(structure, architecture), tensors)
+        _fill(head, head.sanitize(tensors), getattr(mx, dtype))
+    except Mismatch as error:
+        raise LoadError(f"{source.name} cannot draft for this model: {error}") from error
+    except Exception as error:  # mlx-lm's layers raise whatever a bad config leads them to
+        raise LoadError(
+            f"cannot build the drafter {source.name} ({files.one_line(error)}): its config and "
+            "weights may not match"
+        ) from error
+    return head
+
+
+def _read(source: HeadSource) -> Tensors:
+    tensors: Tensors = {}
+    for path in source.files:
+        loaded = mx.load(str(path), return_metadata=True)
+        arrays, metadata = cast(tuple[Tensors, dict[str, str]], loaded)
+        for name in arrays.keys() & source.tensors.keys():
+            array, own_name = arrays[name], MTP_PREFIX.sub("", name)
+            # Qwen stores its norms' weights less one, and conversions to MLX have added it.
+            if own_name != name and "norm" in name and metadata.get("format") != "mlx":
+                array = array + 1
+            if "rotary_emb." not in name:
+                tensors[own_name] = array
+    return tensors
+
+
+def _fill(head: Head, tensors: Tensors, dtype: mx.Dtype) -> None:
+    def settings(path: str, module: Any) -> Any:
+        return f"{path}.scales" in tensors and infer_quant_config(path, module, tensors)
+
+    quantize(head, class_predicate=settings)
+    wanted = head.tensors
+    if missing := wanted.keys() - tensors.keys():
+        raise Mismatch(f"it lacks {_some(missing)}")
+    if unknown := tensors.keys() - wanted.keys():
+        raise Mismatch(f"it has {_some(unknown)}, which a plain {head.name} head has not")
+    for name, array in sorted(tensors.items()):
+        if array.shape != wanted[name].shape:
+            raise Mismatch(f"its {name} has the shape {array.shape}, not {wanted[name].shape}")
+        is_float = mx.issubdtype(wanted[name].dtype, mx.floating)
+        tensors[name] = array.astype(dtype if is_float else wanted[name].dtype)
+    head.load_weights(list(tensors.items()))
+    head.eval()
+
+
+def _some(names: Collection[str]) -> str:
+    others = f" and {len(names) - 1} more" if len(names) > 1 else ""
+    return f"the tensor {min(names)}{others}"
