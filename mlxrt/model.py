@@ -56,16 +56,16 @@ class Model:
     def __init__(self, backend: LocalBackend) -> None:
         self.name = backend.name
         self.info: ModelInfo = backend.info
-        self._client = backend
+        self._backend = backend
 
     @property
     def context_length(self) -> int:
-        return self._client.context_length
+        return self._backend.context_length
 
     @property
     def defaults(self) -> Sampling:
         """The checkpoint's sampling settings."""
-        return self._client.defaults
+        return self._backend.defaults
 
     def generate(self, prompt: PromptLike, **options: Unpack[Keywords]) -> Reply:
         """Answer a user turn, a list of messages or a list of token ids."""
@@ -73,13 +73,13 @@ class Model:
 
     def stream(self, prompt: PromptLike, **options: Unpack[Keywords]) -> Stream:
         """Start a reply, and give it in chunks as it comes."""
-        return self._client.submit([prompt], Options.of(options))[0]
+        return self._backend.submit([prompt], Options.of(options))[0]
 
     def stream_choices(
         self, prompt: PromptLike, n: int, **options: Unpack[Keywords]
     ) -> list[Stream]:
         """Start `n` replies to one prompt, which is prefilled once."""
-        return self._client.submit([prompt], Options.of(options), checked_count("n", n, 1))
+        return self._backend.submit([prompt], Options.of(options), checked_count("n", n, 1))
 
     def generate_many(
         self, prompts: Iterable[PromptLike], **options: Unpack[Keywords]
@@ -87,7 +87,7 @@ class Model:
         """Answer all the prompts in shared passes. If any is refused, none is run."""
         if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable):
             raise InvalidArgument("generate_many takes a list of prompts")
-        started = self._client.submit(list(prompts), Options.of(options), streaming=False)
+        started = self._backend.submit(list(prompts), Options.of(options), streaming=False)
         with ExitStack() as streams:
             return [stream.result() for stream in list(map(streams.enter_context, started))]
 
@@ -98,28 +98,28 @@ class Model:
         **options: Unpack[Keywords],
     ) -> Chat:
         """Begin a conversation. `options` apply to each of its turns."""
-        return Chat(self._client, system, messages or (), options)
+        return Chat(self._backend, system, messages or (), options)
 
     def load_chat(self, path: str | Path, **options: Unpack[Keywords]) -> Chat:
         """Open a chat saved by any model."""
-        return Chat._load(self._client, checked_path(path), options)
+        return Chat._load(self._backend, checked_path(path), options)
 
     def encode(self, text: str) -> list[int]:
         """Tokens for raw text, with no chat template."""
-        return self._client.encode(text)
+        return self._backend.encode(text)
 
     def detokenize(self, tokens: Sequence[int]) -> str:
-        return self._client.detokenize(tokens)
+        return self._backend.detokenize(tokens)
 
     def count_tokens(self, prompt: PromptLike, **options: Unpack[Keywords]) -> int:
         """The length of the prompt that `generate` would run."""
-        return self._client.count_tokens(prompt, Options.of(options))
+        return self._backend.count_tokens(prompt, Options.of(options))
 
     def session(self) -> Session:
-        return Session(self._client, self._client.call(lambda engine: engine.sessions.open()))
+        return Session(self._backend, self._backend.call(lambda engine: engine.sessions.open()))
 
     def load_session(self, path: str | Path) -> Session:
-        return Session(self._client, saving.load_session(self._client, checked_path(path)))
+        return Session(self._backend, saving.load_session(self._backend, checked_path(path)))
 
     def prefill(
         self,
@@ -127,22 +127,22 @@ class Model:
         spans: Mapping[Session, Sequence[Span]] | None = None,
     ) -> None:
         """Append tokens to each session, in one pass."""
-        session.prefill(self._client, chunks, spans or {})
+        session.prefill(self._backend, chunks, spans or {})
 
     def decode(self, rows: Iterable[DecodeInput]) -> list[int]:
         """Sample a token for each row and feed them all, in one pass. All or nothing."""
-        return session.decode(self._client, rows)
+        return session.decode(self._backend, rows)
 
     def register_strategy(self, strategy: Strategy) -> None:
         """Add a way to draft tokens."""
-        self._client.call(lambda engine: engine.register(strategy))
+        self._backend.call(lambda engine: engine.register(strategy))
 
     def stats(self) -> Stats:
-        return self._client.stats()
+        return self._backend.stats()
 
     def close(self) -> None:
         """End the requests in flight with an error, and give all memory back."""
-        self._client.close()
+        self._backend.close()
 
     def __enter__(self) -> Self:
         return self

@@ -91,7 +91,7 @@ def test_lines_run_together_up_to_a_bound(model, monkeypatch, capsys):
     lines = [batch.Line(number, f"Prompt {number}", False) for number in range(9)]
     options = {"raw": False, "max_tokens": 20, "temperature": 0, "speculation": "off"}
     before = model.stats().steps
-    assert batch.run(model._client, lines, None, options) == 0
+    assert batch.run(model._backend, lines, None, options) == 0
     assert capsys.readouterr().out.count("\n") == 9
     assert max(step.decode_rows for step in model.stats().recent if step.index > before) == 3
 

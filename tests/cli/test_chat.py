@@ -16,7 +16,7 @@ OPTIONS = {"temperature": 0, "max_tokens": 4}
 
 def start(model, *lines, autosave=True):
     return enter(
-        Conversation(model._client, dict(OPTIONS), autosave=autosave, markdown=False), *lines
+        Conversation(model._backend, dict(OPTIONS), autosave=autosave, markdown=False), *lines
     )
 
 

@@ -38,7 +38,7 @@ def test_generate_shows_the_image(run, sighted, picture):
     "quote", [str, shlex.quote, lambda p: p.replace(" ", r"\ ").replace("'", r"\'")]
 )
 def test_an_image_goes_with_one_message_and_survives_a_retry(sighted, picture, quote):
-    conversation = Conversation(sighted._client, OPTIONS, autosave=True, markdown=False)
+    conversation = Conversation(sighted._backend, OPTIONS, autosave=True, markdown=False)
     for line in (f"/image {quote(str(picture))} ", "What?", "/retry", "And?"):
         handle(conversation, line)
     expected = sighted.chat(**OPTIONS)

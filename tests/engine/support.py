@@ -46,12 +46,12 @@ def greedy(count, **options):
 
 
 def engine_of(model):
-    return model._client.engine
+    return model._backend.engine
 
 
 def settled(model):
     """The model's figures, once the engine has dealt with all that it was sent."""
-    model._client.call(lambda engine: engine.pause())
+    model._backend.call(lambda engine: engine.pause())
     return model.stats()
 
 

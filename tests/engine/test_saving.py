@@ -166,4 +166,4 @@ def test_version_1_files_open(model, checkpoint):
 def test_version_1_kv_opens(model):
     for name, kind in [("session-v1.safetensors", "session"), ("prefix-v1.safetensors", "prefix")]:
         file = StoredFile(FIXTURES / name, kind)
-        assert model._client.call(lambda engine, file=file: file.cache(engine.store).length) == 3
+        assert model._backend.call(lambda engine, file=file: file.cache(engine.store).length) == 3

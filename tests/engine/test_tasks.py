@@ -33,7 +33,7 @@ def test_finalisers_take_no_lock(load, checkpoint):
     next(loop)
     garbage = [stream, loop, model.session(), dropped]
     garbage.append(garbage)
-    locks = [thread._creating, model._client._closing, dropped._client._closing]
+    locks = [thread._creating, model._backend._closing, dropped._backend._closing]
     mailbox, workers = stream._mailbox, len(thread.engine_thread().workers)
     del stream, loop, garbage, dropped
 
