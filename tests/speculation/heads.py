@@ -55,7 +55,7 @@ class Pair:
         self.target, self.draft_model = target, None
         self.model = load_model(target)[0]
         self.language = getattr(self.model, "language_model", self.model)
-        self.trunk = getattr(self.language, "model", None) or self.language.transformer
+        self.trunk = self.language.model
         self._results = []
 
         def spy(layer, *args, **kwargs):
@@ -91,7 +91,7 @@ class Eagle(Pair):
         tensors = randomised(self.module)
         tensors["d2t"] = mx.array(DRAFT_IDS - np.arange(len(DRAFT_IDS)), mx.int64)
         tensors["t2d"] = mx.array(np.isin(np.arange(VOCAB_SIZE), DRAFT_IDS))
-        self.module.embed_tokens = self.trunk.get("embed_tokens") or self.trunk.wte
+        self.module.embed_tokens = self.trunk.embed_tokens
         tensors["embed_tokens.weight"] = self.module.embed_tokens.weight
         if flat:
             config = {"architectures": ["LlamaForCausalLMEagle3"], "model_type": "llama", **LAYER}

@@ -5,11 +5,13 @@ import numpy as np
 import pytest
 
 import mlxrt
+from mlxrt.engine.thread import engine_thread
 from mlxrt.forward.heads.base import UNLIKELY
 from mlxrt.sampling import draw
 from mlxrt.speculation.strategy import sampler_of
 from mlxrt.speculation.trained import Trained
 from tests.engine.support import engine_of, greedy, held_engine, ids, settled, solo
+from tests.forward.harness import feed
 from tests.speculation.heads import KINDS, PAIRS, load
 from tests.speculation.strategies import Oracle
 from tests.vision import seeing
@@ -105,12 +107,28 @@ def test_another_strategys_trees_keep_the_head_up_to_date(pairs, drafts):
     check(pair, drafts)
 
 
-@pytest.mark.parametrize("name", ["eagle", "assistant"])
-def test_forks_of_a_shared_prefix_draft_together(pairs, drafts, name):
-    with load(pairs(name), share_prefixes=True, speculation="trained") as model:
+def test_forks_of_a_long_prompt_draft_together(pairs, drafts):
+    with load(pairs("eagle"), share_prefixes=True, speculation="trained") as model:
         prompts = [[*ids(6, 1024), last] for last in (5, 6)]
         assert model.generate_many(prompts, **greedy(8))[1].usage.cached_tokens == 1024
-    check(pairs(name), [next(call for call in drafts if len(call) == 2)[1:]])
+    check(pairs("eagle"), [next(call for call in drafts if len(call) == 2)[1:]])
+
+
+@pytest.mark.parametrize("name", ["assistant", "eagle"])
+def test_a_cache_that_is_shared_to_its_last_token_drafts_as_before(pairs, name):
+    def before_and_after(packed):
+        cache, logits = packed.store.new(), []
+        feed(packed, {cache: ids(1, 64)})
+        for shared in (0, 64):
+            if shared:
+                packed.store.share(cache, shared)
+            assert cache.prefix.length == shared
+            packed._head.chain([cache], [5], [2], lambda _, row: [logits.append(row.tolist()) or 7])
+        return logits[:2], logits[2:]
+
+    with load(pairs(name)) as model:
+        both = engine_thread().call(lambda: before_and_after(engine_of(model).packed))
+    np.testing.assert_allclose(*both, atol=2e-3)
 
 
 def test_a_preempted_request_drafts_as_before(pairs, drafts):
