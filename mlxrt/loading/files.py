@@ -9,6 +9,8 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from safetensors import SafetensorError, safe_open
+
 from mlxrt.errors import LoadError
 
 WEIGHTS = "model*.safetensors"
@@ -18,7 +20,7 @@ VOCABULARIES = ("tokenizer.json", "*.model", "*.tiktoken", "vocab.json", "vocab.
 GGUF_ADVICE = "mlxrt reads safetensors, not GGUF: use an MLX build, such as mlx-community's"
 
 _SHARD = re.compile(r"-of-(\d+)\.")
-_LARGEST_HEADER = 100_000_000  # The format's own limit.
+_BITS = re.compile(r"\d+")
 _HASHED_WHOLE = 32 << 20
 _SAMPLE = 1 << 20
 
@@ -93,24 +95,20 @@ def why_no_model(names: Collection[str]) -> str:
 def read_tensors(path: Path) -> dict[str, Tensor]:
     """The header of a safetensors file, checked against the file's length."""
     try:
-        with path.open("rb") as file:
-            length = int.from_bytes(file.read(8), "little")
-            if length > _LARGEST_HEADER:
-                raise ValueError("not a safetensors header")
-            header = json.loads(file.read(length))
-        header.pop("__metadata__", None)
-        tensors, end = {}, 0
-        for name, entry in header.items():
-            start, stop = entry["data_offsets"]
-            tensors[name] = Tensor(entry["dtype"], math.prod(entry["shape"]), stop - start, path)
-            end = max(end, stop)
-        if path.stat().st_size < 8 + length + end:
-            raise ValueError("shorter than its header says")
+        # Python's own error says better why a file cannot be opened.
+        with path.open("rb"), safe_open(path, "numpy") as file:
+            tensors = {name: _described(file.get_slice(name), path) for name in file.offset_keys()}
     except OSError as error:
         raise LoadError(f"cannot read {path}: {error.strerror}") from error
-    except (ValueError, LookupError, TypeError, AttributeError) as error:
+    except SafetensorError as error:
         raise LoadError(f"{path} is cut off or damaged; {_repair(path)}") from error
     return tensors
+
+
+def _described(entry: Any, path: Path) -> Tensor:
+    dtype, size = entry.get_dtype(), math.prod(entry.get_shape())
+    bits = int(found[0]) if (found := _BITS.search(dtype)) else 8  # as in BF16, F8_E4M3 and BOOL
+    return Tensor(dtype, size, size * bits // 8, path)
 
 
 def identity(path: Path) -> str:
