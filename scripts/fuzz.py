@@ -24,6 +24,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 from mlxrt.text.formats import CALL_FORMATS, THINKING, Layout, Tags
 from mlxrt.text.markup import pieces
 from mlxrt.text.types import ToolCall
+from tests.engine import fuzzing as stored_files
 from tests.server import fuzzing
 from tests.text.made_up import SYNTAXES
 from tests.text.support import ARGUMENTS, LIMIT, TOOLS, Read, codec_for, read
@@ -136,6 +137,7 @@ def tool_call_floods():
 TARGETS = {
     "tool-calls": Target(tool_call_trial, tool_call_floods),
     "bodies": Target(fuzzing.trial, fuzzing.floods),
+    "stored-files": Target(stored_files.trial),
 }
 
 

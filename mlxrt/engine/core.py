@@ -73,19 +73,19 @@ class Engine:
         self.sessions = Sessions(
             self._scheduler, ledger, reuse.sharing, self._runner, self._samplers
         )
-        ledger.overheads += [lambda: speculator.reserved_bytes, lambda: reuse.writing_bytes]
+        ledger.overheads.append(lambda: speculator.reserved_bytes)
         engine_thread().workers.append(self)
 
     @property
     def busy(self) -> bool:
-        return not self.failure and bool(self._scheduler or self._calls or self.reuse.can_write)
+        return not self.failure and bool(self._scheduler or self._calls or self.reuse.has_written)
 
     def advance(self) -> bool:
         """One turn of the loop. False if every job had to wait."""
         alone, stepped = self._scheduler.alone, True
         try:
-            if self.reuse.can_write:
-                self.reuse.write_one(done=lambda: engine_thread().post(lambda: None))
+            if self.reuse.has_written:
+                self.reuse.trim()
             stepped = self._step()
             self._retire(self._scheduler.ended())
             self.sessions.park_idle()

@@ -35,7 +35,7 @@ class Scheduler:
         self._keys: dict[Job, Keys] = {}  # of the waiting jobs
         self._given_up: set[Job] = set()  # ended before they could start
         self._starting: Job | None = None  # the one to blame if starting raises
-        self._blocked: tuple[Job, int, int] | None = None  # who did not fit, and in what
+        self._blocked: tuple[Job, int, int, int] | None = None  # who did not fit, and in what
 
     def __len__(self) -> int:
         return len(self._queue)
@@ -154,9 +154,9 @@ class Scheduler:
                 self._queue.put_back(job)
                 return
 
-    def _situation(self, job: Job) -> tuple[Job, int, int]:
+    def _situation(self, job: Job) -> tuple[Job, int, int, int]:
         """Until this changes, a job that did not fit is not worth matching again."""
-        return job, self._ledger.budget.obtainable, len(self.running)
+        return job, self._ledger.budget.obtainable, len(self.running), len(self._ledger.writes)
 
     def _start(self, job: Job) -> bool:
         """Give a job its memory and its longest prefix. Returns False if it must wait for room."""
@@ -169,10 +169,16 @@ class Scheduler:
                 leader = next(each for each in self.running if each.sequence is coming.source)
                 self._queue.follow(job, leader, coming.length)
                 return True
-            if (match and self._restore(job, limit, match)) or self._restore(job, limit, None):
+            if self._ledger.writes and self._reuse.waits_for_disk(
+                sequence, match, self._reservations(job, 0)[0]
+            ):
+                return False
+            if wanted := (match and self._restore(job, match)) or self._restore(job, None):
                 del self._keys[job]
                 self._queue.start(job)
-                job.on_start()
+                job.task = self._reuse.read_disk(sequence, keys, limit, wanted)
+                if not job.task:
+                    job.on_start()
                 self._make_room_for_padding()
                 return True
             if self._reclaim_copies():
@@ -186,11 +192,11 @@ class Scheduler:
                 self._given_up.add(job)
                 return True
 
-    def _restore(self, job: Job, limit: int, match: Match | None) -> bool:
-        return any(
-            self._reuse.restore(job.sequence, self._keys[job], limit, match, wanted)
-            for wanted in self._reservations(job, self._reuse.share(match) if match else 0)
-        )
+    def _restore(self, job: Job, match: Match | None) -> Reservation | None:
+        for wanted in self._reservations(job, self._reuse.share(match) if match else 0):
+            if self._reuse.restore(job.sequence, self._keys[job], match, wanted):
+                return wanted
+        return None
 
     def _reclaim_copies(self) -> bool:
         requests = [job.sequence for job in self.running if not job.keeps_sequence]
@@ -297,7 +303,7 @@ class Scheduler:
 
     def _others_will_free_memory(self) -> bool:
         others = (each for each in self._ledger.budget.tenants if each is not self._ledger)
-        return bool(self._reuse.writing_bytes) or any(each.scratch for each in others)
+        return any(each.scratch for each in others)
 
 
 def _is_full(job: Job) -> bool:

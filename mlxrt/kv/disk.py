@@ -4,29 +4,28 @@ import contextlib
 import hashlib
 import logging
 import os
-import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 
-from mlxrt.errors import StorageError
-from mlxrt.kv.files import Contents, StoredFile
-from mlxrt.kv.prefix import Keys, PrefixIndex
-from mlxrt.kv.store import Cache, Store
+import numpy as np
 
-DEFAULT_LIMIT = 10 * 2**30
-SUFFIX = ".mlxrt-prefix"  # only files that end so are ever deleted
-ABANDONED_SECONDS = 3600
+from mlxrt.errors import StorageError
+from mlxrt.kv.files import Contents, StoredFile, WriteCancelled
+from mlxrt.kv.folder import SUFFIX, CacheFolder
+from mlxrt.kv.prefix import MAX_CANDIDATES, Keys, PrefixIndex
+from mlxrt.kv.store import Cache, Store
+from mlxrt.tasks import give_way
 
 log = logging.getLogger("mlxrt")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class PrefixFile:
-    path: Path
+    name: str
     length: int
-    nbytes: int
     cuts: tuple[int, ...] | None  # the lengths that it can be cut to; None for any
 
     def reusable(self, length: int) -> int:
@@ -34,40 +33,59 @@ class PrefixFile:
             return min(length, self.length)
         return max((cut for cut in self.cuts if cut <= length), default=0)
 
+    def replaces(self, shorter: "PrefixFile") -> bool:
+        """Whether it can be cut back to every length that a file of its first tokens can."""
+        return self.cuts is None or set(shorter.cuts or ()) <= set(self.cuts)
 
-class DiskPrefixes:
-    """One model's files in a folder that models may share; the size limit covers them all."""
 
-    def __init__(self, folder: Path, limit: int, store: Store, identity: str) -> None:
-        self._folder = folder
-        self._limit = limit
-        self._store = store
-        self._identity = identity
-        self._stem = hashlib.sha256(identity.encode()).hexdigest()[:16]
-        self._index: PrefixIndex[PrefixFile] = PrefixIndex()
-        self._files: set[PrefixFile] = set()
-        self._writer = ThreadPoolExecutor(1, "mlxrt-disk")
-        self._write: Future[None] | None = None
-        try:
-            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        except OSError as error:
-            raise StorageError(f"cannot use {folder} as cache_dir: {error.strerror}") from None
-        if not os.access(folder, os.W_OK):
-            raise StorageError(f"cannot use {folder} as cache_dir: it is not writable")
-        self._trim()
-        for path in folder.glob(f"{self._stem}-*{SUFFIX}"):
-            with contextlib.suppress(StorageError):
-                self._adopt(StoredFile(path, "prefix"))
+@dataclass(frozen=True)
+class PrefixWrite:
+    """A file on its way to disk, straight from a cache. End it with `finish` or `cancel`."""
+
+    _contents: Contents
+    _written: Future[bool]
+    _forget_file: Callable[[], None]
 
     @property
-    def writing(self) -> bool:
-        write = self._write  # any thread may ask
-        return write is not None and not write.done()
+    def done(self) -> bool:
+        return self._written.done()
+
+    def finish(self) -> None:
+        """Wait for its end."""
+        if not self._written.result():
+            self._forget_file()
+
+    def cancel(self) -> None:
+        """Let go of the cache at once. If the file is completed even so, it will be found."""
+        if self.done:
+            self.finish()
+        else:
+            self._written.cancel()
+            self._contents.cancel()
+            self._forget_file()
+
+
+class DiskPrefixes:
+    """One model's files. `wake` is called, on another thread, whenever a write ends."""
+
+    def __init__(
+        self, path: Path, limit: int | None, store: Store, identity: str, wake: Callable[[], None]
+    ) -> None:
+        self._folder = CacheFolder(path, limit)
+        self._store = store
+        self._identity = identity
+        self._wake = wake
+        self._stem = hashlib.sha256(identity.encode()).hexdigest()[:16]
+        self._index: PrefixIndex[PrefixFile] = PrefixIndex()
+        self._files: dict[str, PrefixFile] = {}
+        self._writer = ThreadPoolExecutor(1, "mlxrt-disk")
+        self._catch_up()
 
     def find(self, keys: Keys, limit: int) -> tuple[int, PrefixFile | None]:
         """The longest usable prefix of `keys`, up to `limit`, and the file that holds it."""
+        self._catch_up()
         best: tuple[int, PrefixFile | None] = (0, None)
-        for common, file in self._index.matches(keys):
+        for common, file in islice(self._index.matches(keys), MAX_CANDIDATES):
             if min(common, limit) <= best[0]:
                 break
             if (length := file.reusable(min(common, limit))) > best[0]:
@@ -76,86 +94,73 @@ class DiskPrefixes:
 
     def read(self, file: PrefixFile) -> Cache | None:
         """The file's KV. One that is gone, damaged or foreign is a miss, and is forgotten."""
-        self.wait()
         with contextlib.suppress(StorageError, OSError):
-            stored = StoredFile(file.path, "prefix")
+            stored = StoredFile(path := self._folder.path / file.name, "prefix")
+            with contextlib.suppress(OSError):
+                os.utime(path)
             if stored.has_cache(self._identity) and (cache := stored.cache(self._store)):
-                os.utime(file.path)
                 return cache
-        self._forget(file)
+        self._forget(file.name)
         return None
 
-    def write(self, keys: Keys, cache: Cache, done: Callable[[], None]) -> None:
-        """Take a copy of `cache` now, and write it on another thread. One write at a time."""
+    def write(self, keys: Keys, cache: Cache) -> PrefixWrite:
+        """Queue a file for the writer's thread. The cache should stay idle meanwhile."""
         cuts = tuple(_cuts(cache)) if self._store.needs_snapshots else None
         contents = Contents({"cuts": cuts}, {"keys": keys})
         contents.add_cache(self._store, cache, self._identity)
         name = f"{self._stem}-{hashlib.sha256(keys.data).hexdigest()[:32]}{SUFFIX}"
-        file = PrefixFile(self._folder / name, len(keys), cache.nbytes, cuts)
-        covered = [old for common, old in self._index.matches(keys) if common == old.length]
-        for old in covered:
-            self._forget(old)
+        file = PrefixFile(name, len(keys), cuts)
+        shorter = (old for old in self._index.prefixes_of(keys) if old.name != name)
+        replaced = [old.name for old in shorter if file.replaces(old)]
         self._remember(keys, file)
-        stale = [old.path for old in covered if old.path != file.path]
         try:
-            self._write = self._writer.submit(self._replace, contents, file.path, stale)
-            self._write.add_done_callback(lambda _: done())
+            written = self._writer.submit(self._write, contents, name, replaced)
         except RuntimeError:  # the interpreter is exiting, and starts no more threads
-            self._replace(contents, file.path, stale)
-
-    def fits(self, cache: Cache) -> bool:
-        return cache.nbytes <= self._limit
-
-    def wait(self) -> None:
-        """Let the last write finish, and forget the files that it, or anybody else, deleted."""
-        if write := self._write:
-            self._write = None
-            write.result()
-            present = set(self._folder.glob(f"{self._stem}-*{SUFFIX}"))
-            for file in [file for file in self._files if file.path not in present]:
-                self._forget(file)
+            written = Future()
+            written.set_result(self._write(contents, name, replaced))
+        written.add_done_callback(lambda _: self._wake())
+        return PrefixWrite(contents, written, lambda: self._forget(name))
 
     def close(self) -> None:
         self._writer.shutdown()
 
+    def _catch_up(self) -> None:
+        for name, is_there in self._folder.changes().items():
+            if not is_there:
+                self._forget(name)
+            elif name.startswith(self._stem) and name not in self._files:
+                with contextlib.suppress(StorageError):
+                    self._adopt(StoredFile(self._folder.path / name, "prefix"))
+                give_way()
+
     def _adopt(self, stored: StoredFile) -> None:
         if stored.has_cache(self._identity):
-            keys, cuts = stored.tensor("keys"), stored.record["cuts"]
-            cuts = None if cuts is None else tuple(cuts)
-            self._remember(keys, PrefixFile(stored.path, len(keys), stored.nbytes, cuts))
+            keys = stored.vector("keys", np.int64)
+            cuts = stored.entry("cuts", list[int] | None)
+            file = PrefixFile(stored.path.name, len(keys), None if cuts is None else tuple(cuts))
+            self._remember(keys, file)
 
     def _remember(self, keys: Keys, file: PrefixFile) -> None:
-        self._files.add(file)
+        self._forget(file.name)
+        self._files[file.name] = file
         self._index.insert(keys, file)
 
-    def _forget(self, file: PrefixFile) -> None:
-        self._files.discard(file)
-        self._index.remove(file)
+    def _forget(self, name: str) -> None:
+        if file := self._files.pop(name, None):
+            self._index.remove(file)
 
-    def _replace(self, contents: Contents, path: Path, stale: list[Path]) -> None:
+    def _write(self, contents: Contents, name: str, replaced: list[str]) -> bool:
         try:
-            contents.write(path, "prefix")
-            for old in stale:
-                old.unlink(missing_ok=True)
-            self._trim()
+            with self._folder.adding(name, contents.nbytes, replaced):
+                contents.write(self._folder.path / name, "prefix")
+        except WriteCancelled:
+            return False
         except (StorageError, OSError) as error:
             log.warning("a prefix was not kept on disk: %s", error)
-
-    def _trim(self) -> None:
-        """Delete the least recently used files beyond the limit, and what a crash left behind."""
-        files = []
-        for path in self._folder.glob(f"*{SUFFIX}*"):
-            with contextlib.suppress(OSError):  # another process may be trimming too
-                stat = path.stat()
-                if path.suffix == SUFFIX:
-                    files.append((stat.st_mtime_ns, stat.st_size, path))
-                elif stat.st_mtime < time.time() - ABANDONED_SECONDS:
-                    path.unlink()
-        total = 0
-        for _, size, path in sorted(files, reverse=True):
-            if (total := total + size) > self._limit:
-                with contextlib.suppress(OSError):
-                    path.unlink()
+            return False
+        finally:
+            contents.cancel()  # a view that lived on would make the cache's next pass copy it
+        return True
 
 
 def _cuts(cache: Cache) -> list[int]:

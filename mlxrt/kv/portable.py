@@ -13,6 +13,7 @@ from mlxrt.kv.state import arrays_in, map_arrays
 
 VERSION = 1
 Shifts = list[tuple[int, int]]
+Runs = Sequence[mx.array]  # one array; if there are several, its consecutive cells
 
 
 def format_of(layout: KVLayout) -> str:
@@ -26,28 +27,33 @@ def snapshot_of(length: int, reach: int, parts: Parts, state: list[Any]) -> Snap
 
 
 def export(
-    name: str, points: Sequence[Snapshot], shifts: Shifts
-) -> tuple[dict[str, mx.array], dict[str, Any]]:
-    """`points` are the snapshots, then one that has every leaf."""
-    arrays: dict[str, mx.array] = {}
+    name: str, points: Sequence[Snapshot], cells: Mapping[int, Sequence[Runs]], shifts: Shifts
+) -> tuple[dict[str, Runs], dict[str, Any]]:
+    """`points` are the snapshots, then the present, whose leaves' parts are in `cells`."""
+    arrays: dict[str, Runs] = {}
 
-    def keep(array: mx.array) -> dict[str, Any]:
-        if not array.size:  # safetensors cannot hold these
+    def keep(*runs: mx.array) -> dict[str, Any]:
+        if not (array := whole(runs)).size:  # safetensors cannot hold these
             return {"empty": list(array.shape), "dtype": str(array.dtype).rpartition(".")[2]}
-        arrays[str(len(arrays))] = array
+        arrays[str(len(arrays))] = [run for run in runs if run.size]
         return {"array": str(len(arrays) - 1)}
 
-    described = [
-        {
+    def describe(point: Snapshot) -> dict[str, Any]:
+        own = {i: [[part] for part in leaf] for i, leaf in point.leaves.items()}
+        leaves = cells if point is points[-1] else own
+        return {
             "length": point.length,
             "reach": point.reach,
-            "leaves": {str(i): [keep(part) for part in leaf] for i, leaf in point.leaves.items()},
+            "leaves": {str(i): [keep(*runs) for runs in leaf] for i, leaf in leaves.items()},
             "state": [map_arrays(keep, vars(item)) for item in point.state],
         }
-        for point in points
-    ]
-    mx.eval(arrays)
+
+    described = list(map(describe, points))
     return arrays, {"format": name, "shifts": [list(s) for s in shifts], "points": described}
+
+
+def whole(runs: Runs) -> mx.array:
+    return runs[0] if len(runs) == 1 else mx.concatenate(list(runs), axis=2)
 
 
 def restore(
@@ -62,7 +68,7 @@ def restore(
         lengths = [point.length for point in points]
         _expect(lengths == sorted(lengths), "snapshots")
         return points, [(int(start), int(shift)) for start, shift in meta["shifts"]]
-    except (LookupError, TypeError, AttributeError) as error:
+    except (LookupError, TypeError, AttributeError, OverflowError) as error:
         raise ValueError(f"the saved cache is damaged: {error!r}") from error
 
 

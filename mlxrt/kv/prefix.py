@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 Keys = NDArray[np.int64]
 T = TypeVar("T")
+MAX_CANDIDATES = 64  # thousands may share a header to which none of them can be cut back
 
 
 def common_length(a: Keys, b: Keys) -> int:
@@ -61,19 +62,25 @@ class PrefixIndex(Generic[T]):
 
     def matches(self, keys: Keys) -> Iterator[tuple[int, T]]:
         """Each item that shares a prefix with `keys`, with its length: longest first, lazily."""
-        path: list[tuple[int, _Node[T]]] = []
-        node, depth = self._root, 0
-        while depth < len(keys) and (child := node.children.get(int(keys[depth]))):
-            shared = common_length(child.edge, keys[depth:])
-            node, depth = child, depth + shared
-            path.append((depth, node))
-            if shared < len(child.edge):
-                break
         visited = None
-        for depth, node in reversed(path):
+        for depth, node, _ in reversed(self._path(keys)):
             for item in _items_under(node, visited):
                 yield depth, item
             visited = node
+
+    def prefixes_of(self, keys: Keys) -> list[T]:
+        """The items whose keys are all at the start of `keys`."""
+        return [item for _, node, whole in self._path(keys) if whole for item in node.items]
+
+    def _path(self, keys: Keys) -> list[tuple[int, _Node[T], bool]]:
+        """The nodes that `keys` enters: how far it gets in each, and whether to its end."""
+        path: list[tuple[int, _Node[T], bool]] = []
+        node, depth, whole = self._root, 0, True
+        while whole and depth < len(keys) and (child := node.children.get(int(keys[depth]))):
+            shared = common_length(child.edge, keys[depth:])
+            node, depth, whole = child, depth + shared, shared == len(child.edge)
+            path.append((depth, node, whole))
+        return path
 
 
 def _items_under(top: _Node[T], skipped: _Node[T] | None) -> Iterator[T]:

@@ -87,6 +87,17 @@ class Slab:
         mx.eval(list(parts.values()))
         return parts
 
+    def runs(self, index: int, slot: int, length: int) -> list[Sequence[mx.array]]:
+        """Each part of a leaf as views of its cells in use, the shared ones first.
+
+        They are copies only where other slots would go on being written.
+        """
+        cells = self.layout.leaves[index].cells(length, self.prefix.length)
+        own: Sequence[mx.array] = [array[:, :, :cells] for array in self.arrays[index]]
+        if len(self.slots) > 1:
+            own = self.copy_of(index, slot, length)
+        return list(zip(*self.prefix.read(index), own, strict=True))
+
     def put_back(self, slot: int, parts: Parts) -> None:
         """The inverse of `read`. Cells beyond this slab's capacity cannot be in use."""
         for index, saved in parts.items():

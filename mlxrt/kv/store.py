@@ -188,11 +188,23 @@ class Store:
             self._placement.fit()
 
     def export(self, cache: Cache) -> tuple[dict[str, mx.array], dict[str, Any]]:
-        whole = self._capture(cache, range(len(self.layout.leaves)))
-        return portable.export(self.format, [*cache.snapshots, whole], cache.shifts)
+        """A copy of the cache, as `restore` takes it."""
+        views, meta = self.export_views(cache)
+        arrays = {name: mx.array(portable.whole(runs)) for name, runs in views.items()}
+        mx.eval(arrays)
+        return arrays, meta
+
+    def export_views(self, cache: Cache) -> tuple[dict[str, portable.Runs], dict[str, Any]]:
+        """The cache, uncopied. If it runs while the views live, MLX copies it then."""
+        slab, leaves = cache.slab, range(len(self.layout.leaves))
+        cells = {i: slab.runs(i, cache.slot, cache.length) for i in leaves} if slab else {}
+        points = [*cache.snapshots, self._capture(cache, ())]
+        return portable.export(self.format, points, cells, cache.shifts)
 
     def restore(self, arrays: Mapping[str, mx.array], meta: Mapping[str, Any]) -> Cache:
+        """Arrays that the caller does not keep are freed as they are copied, a leaf at a time."""
         (*snapshots, whole), shifts = portable.restore(self.layout, arrays, meta)
+        del arrays
         cache = self.new()
         if not whole.length:
             return cache
@@ -202,6 +214,9 @@ class Store:
         try:
             self._placement.isolate(cache)
             self._return_to(cache, whole.length, whole)
+            whole.leaves.clear()
+            for leaf in cache.slab.arrays if cache.slab else ():
+                mx.eval(leaf)
             self.park(cache)
         except BaseException:
             self.release(cache)

@@ -1,7 +1,10 @@
 """Where mlxrt keeps its files, and how it writes them."""
 
+import contextlib
+import fcntl
 import os
 import tempfile
+import time
 from collections.abc import Callable
 from pathlib import Path
 
@@ -28,9 +31,10 @@ def write_atomically(path: Path, write: Callable[[Path], object]) -> None:
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     # The suffix stays last, because MLX appends its own to a name that lacks it.
     handle, name = tempfile.mkstemp(prefix=".", suffix=f".partial{path.suffix}", dir=path.parent)
-    os.close(handle)
     partial = Path(name)
     try:
+        with contextlib.suppress(OSError):  # some file systems have no locks
+            fcntl.flock(handle, fcntl.LOCK_EX)
         write(partial)
         partial.chmod(0o600)
         with partial.open("rb") as file:
@@ -38,3 +42,19 @@ def write_atomically(path: Path, write: Callable[[Path], object]) -> None:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+        os.close(handle)
+
+
+def is_partial(path: Path) -> bool:
+    return path.name.startswith(".") and path.stem.endswith(".partial")
+
+
+def remove_if_abandoned(partial: Path) -> bool:
+    """Delete a file of `write_atomically` if its writer has died, which frees its lock."""
+    with contextlib.suppress(OSError), partial.open("rb") as file:
+        stat = partial.stat()
+        if stat.st_size or stat.st_mtime < time.time() - 60:  # a new one may not be locked yet
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            partial.unlink()
+            return True
+    return False

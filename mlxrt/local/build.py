@@ -17,7 +17,7 @@ from mlxrt.engine.core import Engine
 from mlxrt.engine.thread import engine_thread
 from mlxrt.errors import EngineFailure, InvalidArgument, OutOfMemory
 from mlxrt.forward.packed import PackedModel, pack
-from mlxrt.kv.disk import DEFAULT_LIMIT, DiskPrefixes
+from mlxrt.kv.disk import DiskPrefixes
 from mlxrt.loading import blas, device
 from mlxrt.loading.heads import HeadSource
 from mlxrt.loading.source import Source, locate
@@ -251,8 +251,8 @@ def _draft_model(source: Source, budget: MemoryBudget, options: LoadOptions) -> 
 def _disk(packed: PackedModel, identity: str, options: LoadOptions) -> DiskPrefixes | None:
     if options.cache_dir is None:
         return None
-    limit = DEFAULT_LIMIT if options.cache_dir_limit is None else options.cache_dir_limit
-    return DiskPrefixes(Path(options.cache_dir).expanduser(), limit, packed.store, identity)
+    folder, wake = Path(options.cache_dir).expanduser(), partial(engine_thread().post, lambda: None)
+    return DiskPrefixes(folder, options.cache_dir_limit, packed.store, identity, wake)
 
 
 def _closer(

@@ -4,6 +4,7 @@ from bisect import bisect_left
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -65,6 +66,7 @@ def save(handle: EngineHandle, path: Path, chat: SavedChat) -> None:
 
 def load(handle: EngineHandle, path: Path) -> SavedChat:
     file = StoredFile(path, "chat")
-    messages = map_images(file.record["messages"], lambda name: file.tensor(name).tobytes())
+    stored = file.entry("messages", list[dict[str, Any]])
+    messages = map_images(stored, lambda name: file.tensor(name).tobytes())
     keys = saving.load_prefix(handle, file) if file.has_cache(handle.identity) else None
     return SavedChat(messages, None if keys is None else keys.tolist())

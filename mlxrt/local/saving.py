@@ -48,23 +48,26 @@ def save_session(client: EngineHandle, state: HeldSession, path: Path) -> None:
 
 def load_session(client: EngineHandle, path: Path) -> HeldSession:
     file = StoredFile(path, "session")
-    record, tokens = file.record, file.tensor("tokens").tolist()
-    if record["vocabulary"] != _vocabulary(client, tokens):
+    tokens = file.vector("tokens", np.int32).tolist()
+    if file.entry("vocabulary", str) != _vocabulary(client, tokens):
         raise StorageError(f"{path} holds another tokenizer's tokens: open it with that model")
     if len(checked_tokens(tokens, client.vocab_size)) > client.context_length:
         raise ContextOverflow(len(tokens), client.context_length)
-    inserts = [_span(file, index, *place) for index, place in enumerate(record["spans"])]
-    grammar = record["grammar"]
+    places = file.entry("spans", list[tuple[int, int, bool, list[str]]])
+    inserts = [_span(file, index, *place) for index, place in enumerate(places)]
+    reply_start, grammar = file.entry("reply_start", int), file.entry("grammar", str | None)
+    if not 0 <= reply_start <= len(tokens):
+        raise file.damaged("its reply starts beyond its tokens")
     matcher = client.grammars.matcher(Constraint(grammar), None) if grammar else None
 
     def restore(engine: Engine) -> HeldSession:
         for insert in inserts:
             engine.packed.check_span(insert.span())
         state = engine.sessions.open(tokens, inserts)
-        state.reply_start, state.grammar, state.matcher = record["reply_start"], grammar, matcher
+        state.reply_start, state.grammar, state.matcher = reply_start, grammar, matcher
         if _restore_cache(engine, client, file, state):
             try:
-                state.logits = Logits(mx.array(file.tensor("logits"))[None], 0)
+                state.logits = Logits(mx.array(file.vector("logits", np.float32))[None], 0)
             except StorageError:
                 state.logits = None
             engine.sessions.park(state)
@@ -97,7 +100,7 @@ def add_prefix(client: EngineHandle, contents: Contents, keys: Keys) -> None:
 def load_prefix(client: EngineHandle, file: StoredFile) -> Keys | None:
     """Put the file's KV, if it is this model's and is whole, into the prefix cache."""
     try:
-        keys = file.tensor("keys")
+        keys = file.vector("keys", np.int64)
     except StorageError:
         return None
 
@@ -127,7 +130,9 @@ def _span(
     file: StoredFile, index: int, start: int, end: int, bidirectional: bool, names: list[str]
 ) -> SpanInsert:
     arrays = {name: file.tensor(f"span.{index}.{name}") for name in names}
-    embeddings, positions = arrays.pop("embeddings"), arrays.pop("positions", None)
+    if (embeddings := arrays.pop("embeddings", None)) is None:
+        raise file.damaged("a span has no embeddings")
+    positions = arrays.pop("positions", None)
     additions = {int(layer): array for layer, array in arrays.items()}
     return SpanInsert(Span(start, end, embeddings, bidirectional, positions, additions))
 

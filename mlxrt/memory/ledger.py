@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from itertools import zip_longest
 from typing import NamedTuple, Protocol
 
+from mlxrt.kv.disk import PrefixWrite
 from mlxrt.kv.store import Cache, Store
 from mlxrt.memory.budget import Evictable, MemoryBudget
 from mlxrt.memory.prefix_cache import PrefixCache
@@ -65,8 +66,9 @@ class Ledger:
         self.overheads: list[Callable[[], int]] = [lambda: images.nbytes if images else 0]
         self.prefix_cache = PrefixCache()
         self.idle_sessions = IdleSequences()
+        self.writes: dict[SequenceState, PrefixWrite] = {}  # of idle prefixes, oldest first
         self.evictables: list[Evictable] = [
-            _IdleKV(self.prefix_cache, self.release),
+            _IdleKV(self.prefix_cache, self.release_once_saved),
             *([images] if images else []),
             _IdleKV(self.idle_sessions, self.drop),
         ]
@@ -162,7 +164,12 @@ class Ledger:
 
     def evict_stale_prefixes(self, wanted_free: int) -> None:
         """Free memory that a step would be faster with, but can do without."""
-        while len(self.prefix_cache.idle) > RECENT_PREFIXES and self.budget.free < wanted_free:
+        idle = self.prefix_cache.idle
+        self.evict_saved(lambda: len(idle) > RECENT_PREFIXES and self.budget.free < wanted_free)
+
+    def evict_saved(self, wanted: Callable[[], bool]) -> None:
+        """Evict prefixes while that is `wanted`, up to one that is still being written to disk."""
+        while wanted() and next(iter(self.prefix_cache.idle)) not in self.writes:
             self.release(self.prefix_cache.evict())
 
     def snapshot(self, sequence: SequenceState) -> None:
@@ -197,11 +204,19 @@ class Ledger:
 
     def release(self, sequence: SequenceState) -> None:
         """Free a sequence for good."""
+        if write := self.writes.pop(sequence, None):
+            write.cancel()
         self.prefix_cache.remove(sequence)
         self.idle_sessions.remove(sequence)
         self.store.release(sequence.cache)
         sequence.logits = None
         self._book(sequence, 0, 0)
+
+    def release_once_saved(self, sequence: SequenceState) -> None:
+        """This holds up the steps if its file is not yet written, so newcomers wait for that."""
+        if write := self.writes.pop(sequence, None):
+            write.finish()
+        self.release(sequence)
 
     def discard_unparked(self, *others: SequenceState) -> None:
         """Empty the caches that a failed pass may have touched. Their reservations stand."""

@@ -4,12 +4,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
 
-from mlxrt.kv.prefix import Keys, PrefixIndex
+from mlxrt.kv.prefix import MAX_CANDIDATES, Keys, PrefixIndex
 from mlxrt.memory.sequence import IdleSequences, SequenceState
 
 WORTH_WAITING = 32  # shared tokens that pay for a step's wait, a snapshot or a read from disk
 MAX_SNAPSHOT_POINTS = 8
-MAX_CANDIDATES = 64  # thousands may share a header to which none of them can be cut back
 
 
 @dataclass(frozen=True)

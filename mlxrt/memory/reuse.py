@@ -1,7 +1,5 @@
 """Moves KV between requests and the prefix cache, in memory and on disk."""
 
-from collections.abc import Callable
-
 from mlxrt.kv.disk import DiskPrefixes
 from mlxrt.kv.prefix import Keys
 from mlxrt.kv.store import MAX_SNAPSHOTS, Store
@@ -9,6 +7,7 @@ from mlxrt.memory.ledger import Ledger, Reservation
 from mlxrt.memory.prefix_cache import WORTH_WAITING, Match
 from mlxrt.memory.sequence import SequenceState
 from mlxrt.memory.sharing import PrefixSharing, whole_blocks
+from mlxrt.tasks import Task
 
 STALE_TAIL = 8  # tokens that any finished sequence may lose by being moved rather than copied
 MAX_CACHED_ARRAYS = 200_000  # Metal allows a process 499,000 buffers, however small
@@ -31,16 +30,11 @@ class PrefixReuse:
         self._limit = ledger.budget.limit if limit is None else limit
         self._max_count = MAX_CACHED_ARRAYS // _arrays_per_sequence(ledger.store)
         self._disk = disk
-        self._unwritten: dict[SequenceState, None] = {}
-        self._writing = 0
 
     @property
-    def writing_bytes(self) -> int:
-        return self._writing if self._disk and self._disk.writing else 0
-
-    @property
-    def can_write(self) -> bool:
-        return bool(self._unwritten and self._disk and not self._disk.writing)
+    def has_written(self) -> bool:
+        """Whether a write to disk has ended since the last `trim`."""
+        return bool(self._ledger.writes) and next(iter(self._ledger.writes.values())).done
 
     def share(self, match: Match) -> int:
         """Prepare for `restore`. Returns how much of the match will then be a shared prefix."""
@@ -48,21 +42,59 @@ class PrefixReuse:
             self.sharing.offer(match.source, whole_blocks(match.length))
         return min(match.source.cache.prefix.length, match.length)
 
-    def restore(
-        self,
-        sequence: SequenceState,
-        keys: Keys,
-        limit: int,
-        match: Match | None,
-        wanted: Reservation,
+    def waits_for_disk(
+        self, sequence: SequenceState, match: Match | None, wanted: Reservation
     ) -> bool:
-        """If `wanted` fits, give `sequence` the match, or a longer prefix from disk."""
+        """Whether room for `wanted` would cost a prefix that is still being written."""
+        ledger, idle = self._ledger, self._cache.idle
+        taken = match.source if match and match.source in idle and _continues(match) else None
+        room = ledger.budget.free + (taken or sequence).reserved_bytes
+        needed = ledger.sequence_bytes(wanted.tokens, wanted.shared) + wanted.extra
+        needed += max(wanted.scratch - ledger.scratch, 0)
+        for each in idle:
+            if room >= needed:
+                break
+            if each is not taken:
+                if each in ledger.writes:
+                    return True
+                room += each.reserved_bytes
+        return False
+
+    def restore(
+        self, sequence: SequenceState, keys: Keys, match: Match | None, wanted: Reservation
+    ) -> bool:
+        """Reserve `wanted` and give `sequence` the match, if it fits."""
         ledger = self._ledger
         if not (self._take(sequence, match, wanted) if match else ledger.reserve(sequence, wanted)):
             return False
-        self._read_disk(sequence, keys, limit, wanted)
         self._cache.insert(sequence, keys)
         return True
+
+    def read_disk(
+        self, sequence: SequenceState, keys: Keys, limit: int, wanted: Reservation
+    ) -> Task[None] | None:
+        """After `restore`: a task that gives `sequence` a longer prefix, if a file has one."""
+        if not (disk := self._disk):
+            return None
+        length, file = disk.find(keys, limit)
+        have = sequence.cache.length
+        if not file or length <= have or length < min(have + WORTH_WAITING, limit, 2 * have):
+            return None
+        ledger, store, unshared = self._ledger, self._store, wanted._replace(shared=0)
+        # The file's KV goes into the sequence's own room, and may be longer than it needs.
+        extra = max(store.bytes_for(file.length) - store.bytes_for(wanted.tokens), 0)
+        extra += min(len(file.cuts or ()), MAX_SNAPSHOTS) * store.snapshot_bytes
+        if not ledger.reserve(sequence, unshared.plus(extra + store.bytes_for(have))):
+            return None
+
+        def read() -> None:
+            if cache := disk.read(file):
+                store.cut(cache, sequence.reusable(cache, length))
+                ledger.replace_cache(sequence, cache)
+            shared = sequence.cache.prefix.length
+            ledger.reserve(sequence, wanted._replace(scratch=0, shared=shared))
+
+        return Task(read, lane=disk)
 
     def keep(self, sequence: SequenceState) -> None:
         """Take over the KV of a request that has left."""
@@ -76,24 +108,25 @@ class PrefixReuse:
         self._ledger.park(sequence)
         self._cache.insert(sequence, keys)
         self._cache.unlock(sequence)
-        if self._disk:
-            self._unwritten[sequence] = None
         self.sharing.merge(sequence, keys)
-        while self._cache.nbytes > self._limit or len(self._cache.idle) > self._max_count:
-            self._ledger.release(self._cache.evict())
+        # A file holds a whole prefix, so a long conversation is not rewritten for each turn.
+        self._save(sequence, keys, least_gain=max(len(keys) // 8, 1))
+        self.trim()
 
-    def write_one(self, done: Callable[[], None]) -> None:
-        """Start writing the oldest prefix that is not on disk."""
-        sequence = next(iter(self._unwritten))
-        del self._unwritten[sequence]
-        if sequence in self._cache.idle:
-            # A file holds a whole prefix, so a long conversation is not rewritten for each turn.
-            self._write(sequence, max(len(sequence.tokens) // 8, 1), done)
+    def trim(self) -> None:
+        """Evict what is beyond the limits, once it is on disk."""
+        writes, cache = self._ledger.writes, self._cache
+        while self.has_written:
+            writes.pop(next(iter(writes))).finish()
+        self._ledger.evict_saved(
+            lambda: cache.nbytes > self._limit or len(cache.idle) > self._max_count
+        )
 
     def close(self) -> None:
         for sequence in list(self._cache.idle):
-            self._write(sequence, 1, lambda: None)
-            self._ledger.release(sequence)
+            if self._disk and sequence not in self._ledger.writes:
+                self._save(sequence, sequence.keys(), least_gain=1)
+            self._ledger.release_once_saved(sequence)
         if self._disk:
             self._disk.close()
 
@@ -122,32 +155,9 @@ class PrefixReuse:
             ledger.replace_cache(sequence, self._store.fork(source, match.length))
         return copied
 
-    def _read_disk(
-        self, sequence: SequenceState, keys: Keys, limit: int, wanted: Reservation
-    ) -> None:
-        if not self._disk:
-            return
-        length, file = self._disk.find(keys, limit)
-        have = sequence.cache.length
-        if not file or length <= have or length < min(have + WORTH_WAITING, limit, 2 * have):
-            return
-        ledger = self._ledger
-        if ledger.reserve(sequence, wanted.plus(file.nbytes)) and (cache := self._disk.read(file)):
-            self._store.cut(cache, sequence.reusable(cache, length))
-            ledger.replace_cache(sequence, cache)
-        ledger.reserve(sequence, wanted._replace(shared=sequence.cache.prefix.length))
-
-    def _write(self, sequence: SequenceState, least_gain: int, done: Callable[[], None]) -> None:
-        if not self._disk or not self._disk.fits(sequence.cache):
-            return
-        self._disk.wait()
-        keys, size = sequence.keys(), sequence.cache.nbytes
-        if len(keys) - self._disk.find(keys, len(keys))[0] < least_gain:
-            return
-        if self._ledger.budget.free >= size:
-            self._ledger.budget.rebalance(held_back=size)
-            self._writing = size
-            self._disk.write(keys, sequence.cache, done)
+    def _save(self, sequence: SequenceState, keys: Keys, least_gain: int) -> None:
+        if self._disk and len(keys) - self._disk.find(keys, len(keys))[0] >= least_gain:
+            self._ledger.writes[sequence] = self._disk.write(keys, sequence.cache)
 
     def _supersede(self, sequence: SequenceState, keys: Keys) -> bool:
         """Drop an idle prefix that `sequence` covers; say whether one covers `sequence` instead."""

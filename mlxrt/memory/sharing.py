@@ -153,6 +153,8 @@ class PrefixSharing:
     ) -> bool:
         """Make a `change` that leaves `length` tokens shared, if there is room to make it."""
         ledger, layout = self._ledger, self._store.layout
+        if sequence in ledger.writes:  # the writer's views would keep the old KV beside the new
+            return False
         growth = ledger.growth(sequence, length) + layout.shared_bytes(adds) - frees
         # The KV moves a leaf at a time, through memory that no step is using just now.
         moved = max(sequence.reserved_tokens, sequence.cache.length) - length + adds

@@ -153,11 +153,10 @@ def stress(seed, checkpoint, scratch, requests=16):
 
         figures = [settled(model) for model in models]
         assert sum(stats.faults for stats in figures) <= len(faults)
-        assert faults or mx.get_peak_memory() - others <= budget.limit
+        assert mx.get_peak_memory() - others <= budget.limit
         for stats in figures:
             assert (stats.running, stats.waiting, stats.sessions, stats.kv_bytes) == (0, 0, 0, 0)
-        writing = budget.used - idle - sum(stats.prefix_bytes for stats in figures)
-        assert not writing or options["cache_dir"]
+        assert budget.used == idle + sum(stats.prefix_bytes for stats in figures)
         assert not any(engine_of(model).ledger.scratch for model in models)
     assert budget.used == 0
 

@@ -3,7 +3,7 @@ import stat
 
 import pytest
 
-from mlxrt.kv.disk import SUFFIX
+from mlxrt.kv.folder import SUFFIX
 from tests.engine.support import (
     KINDS,
     around_passes,

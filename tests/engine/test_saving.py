@@ -128,14 +128,12 @@ import os, signal, sys
 import mlxrt
 from mlxrt.kv import files
 
-def die_half_way(tensors, path, metadata, save=files.save_file):
-    save(tensors, path, metadata)
-    os.truncate(path, os.path.getsize(path) // 2)
+def die_half_way():
     os.kill(os.getpid(), signal.SIGKILL)
 
 chat = mlxrt.load(sys.argv[1]).load_chat(sys.argv[2])
 chat.send("why", max_tokens=2)
-files.save_file = die_half_way
+files.note_progress = die_half_way  # called after each block that is written
 chat.save(sys.argv[2])
 """
 
