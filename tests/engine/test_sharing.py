@@ -204,7 +204,7 @@ class Branches:
         for each in self.random.sample(self.sessions, min(len(self.sessions), 1)):
             expected = stock_logits(self.folder, each.tokens)
             np.testing.assert_allclose(each.pending.logits, expected, atol=1e-3)
-        self.model._client.call(self.audit)
+        self.model._backend.call(self.audit)
 
     def requests(self):
         stem = self.random.choice(self.prompts)[: self.random.choice([100, 200, 280])]
@@ -246,7 +246,7 @@ def test_random_branching_changes_no_logits_and_leaks_nothing(
     for session in branches.sessions:
         session.close()
     engine = engine_of(model)
-    model._client.call(lambda _: engine.ledger.budget.make_room(engine.ledger.budget.obtainable))
+    model._backend.call(lambda _: engine.ledger.budget.make_room(engine.ledger.budget.obtainable))
     assert (engine.ledger.kv, engine.store.nbytes, model.stats().faults) == (0, 0, 0)
     mx.synchronize()
     assert mx.get_active_memory() - floor < 2**16
