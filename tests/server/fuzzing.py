@@ -72,7 +72,9 @@ def trial(rng):
         assert wire.error_of(path, response.json())
     elif response.headers["content-type"] != "application/json":
         last = wire.events_of(response)[-1]
-        assert "error" not in last and last.get("type") != "response.failed", (path, raw, last)
+        if last.get("type") == "response.failed":  # Responses reports an overflow as an event
+            assert last["response"]["error"]["code"] == "context_length_exceeded", (raw, last)
+        assert "error" not in last, (path, raw, last)
 
 
 def _two_tokens(body):
