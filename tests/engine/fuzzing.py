@@ -35,11 +35,11 @@ def use_session(model, path):
 
 def use_prefix(model, path):
     def look_at_the_folder_anew(engine):
-        identity = model._client.identity
+        identity = model._backend.identity
         engine.reuse._disk = DiskPrefixes(path.parent, 10**9, engine.store, identity, lambda: None)
         engine.reuse._save = lambda *_, **__: None
 
-    model._client.call(look_at_the_folder_anew)
+    model._backend.call(look_at_the_folder_anew)
     try:
         return model.generate(PROMPT, **greedy(2)).tokens
     finally:

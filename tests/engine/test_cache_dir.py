@@ -88,7 +88,7 @@ def test_a_prefix_that_must_go_at_once_is_saved_first(load, checkpoint, tmp_path
     budget = engine_of(model).ledger.budget
     with slow_disk(monkeypatch):
         model.generate(ids(1, 90), **greedy(1))
-        model._client.post(lambda _: budget.make_room(budget.obtainable))
+        model._backend.post(lambda _: budget.make_room(budget.obtainable))
     assert settled(model).prefix_bytes == 0 and len(saved(tmp_path)) == 1
 
 
@@ -230,7 +230,7 @@ def test_a_request_costs_the_same_however_many_files_there_are(
             else:
                 request(number)
 
-    few, many = model._client.call(lambda _: list(costs(_)))
+    few, many = model._backend.call(lambda _: list(costs(_)))
     assert len(saved(tmp_path)) == 300 and many < 1.1 * few
 
 
