@@ -31,8 +31,8 @@ def _rate(times: list[float], start: float, end: float) -> float:
 
 
 def _decode_rate(run: Run) -> float:
-    """Tokens a second while every row is decoding."""
-    rows = [trace.times for trace in run.traces.values()]
+    """Tokens a second while every row is decoding. A request for one token only prefills."""
+    rows = [trace.times for trace in run.traces.values() if len(trace.times) > 1]
     start, end = max(times[0] for times in rows), min(times[-1] for times in rows)
     return sum(_rate(times, start, end) for times in rows)
 
@@ -71,6 +71,7 @@ TOTAL = Figure("total time", "s", _total_time)
 FIRST_TOKEN = Figure("first token", "s", _first_token)
 COLD = Figure("first token, cold", "s", _first_token, cold=True)
 PAUSE = Figure("longest pause", "s", _longest_pause)
+KV = Figure("KV in use", "MiB", lambda run: run.kv_bytes / 2**20)
 OPS = Figure("graph ops a step", "ops", lambda run: median_low(s.ops for s in _full_steps(run)))
 PYTHON = Figure("Python time a step", "ms", lambda run: _milliseconds(_full_steps(run)))
 GROWTH = Figure(

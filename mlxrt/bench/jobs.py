@@ -57,6 +57,7 @@ class Run:
         self.jobs = jobs
         self.traces: dict[int, Trace] = {}
         self.steps: list[Round] = []
+        self.kv_bytes = 0  # the most that running requests held, by the side's own account
         self._unsent = list(range(len(jobs)))
 
     def due(self) -> Iterator[tuple[BenchRequest, Trace]]:
@@ -73,6 +74,11 @@ class Run:
             self._unsent.remove(index)
             self.traces[index] = Trace(prompt)
             yield job, self.traces[index]
+
+    def sample_kv(self, trace: Trace, read: Callable[[], int]) -> None:
+        """Call it when `trace` has a new token. It reads seldom, so that it costs no time."""
+        if len(trace.times) % 32 == 1 and trace is self.traces.get(len(self.jobs) - 1):
+            self.kv_bytes = max(self.kv_bytes, read())
 
     def produced(self) -> int:
         return sum(len(trace.times) for trace in self.traces.values())

@@ -42,6 +42,7 @@ class Ours:
         async def read(stream: Stream, trace: Trace) -> None:
             async for chunk in stream:
                 trace.receive(chunk.tokens)
+                run.sample_kv(trace, lambda: self._model.stats().kv_bytes)
                 send_due()
             reply = stream.result()
             trace.cached = reply.usage.cached_tokens

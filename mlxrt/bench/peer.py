@@ -80,7 +80,9 @@ class Peer:
                     return
                 prefilled, generated = generator.next()
                 for response in generated:
-                    active[response.uid][1].receive([response.token])
+                    trace = active[response.uid][1]
+                    trace.receive([response.token])
+                    run.sample_kv(trace, lambda: generator.prompt_cache_nbytes)
                 if cache is not None:
                     _remember(generator, cache, active, prefilled, generated)
                 for response in generated:

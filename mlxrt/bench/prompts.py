@@ -67,6 +67,13 @@ class Prompts:
         system = self.ids(400)
         return [BenchRequest(system + self.ids(16), 16, system=len(system)) for _ in range(8)]
 
+    def fan_out(self, shared: int = 4000, count: int = 128) -> list[BenchRequest]:
+        """One request that has the prefix computed, and then its eight branches."""
+        system = self.ids(min(shared, self._context - 2 * count))
+        first = BenchRequest(system + self.ids(16), 1, system=len(system))
+        prompts = [system + self.ids(16) for _ in range(8)]
+        return [first, *(BenchRequest(prompt, count, after=(0, 1)) for prompt in prompts)]
+
     def busy(self) -> list[BenchRequest]:
         """A stream, which four long prompts interrupt, with a short one right behind them."""
         arrivals = [

@@ -11,6 +11,7 @@ from mlxrt.bench.figures import (
     DECODE,
     FIRST_TOKEN,
     GROWTH,
+    KV,
     OPS,
     PAUSE,
     PYTHON,
@@ -56,6 +57,14 @@ def _offline(rig: Rig) -> Sides:
 
 def _cached(rig: Rig) -> Sides:
     return _with_small_chunk(rig.ours().streams, partial(rig.peer().batch, cached=True))
+
+
+def _fan_out(rig: Rig) -> Sides:
+    return {
+        "mlxrt, sharing": rig.ours(share_prefixes=True).streams,
+        "mlx-lm": partial(rig.peer().batch, cached=True),
+        "mlxrt, copying": rig.ours(share_prefixes=False).streams,
+    }
 
 
 def _steps(rig: Rig) -> Sides:
@@ -153,6 +162,8 @@ WORKLOADS = {each.name: each for each in [
              Prompts.busy, _cached, (FIRST_TOKEN, PAUSE)),
     Workload("agents", "4 staggered conversations of 4 turns, one system prompt", Prompts.agents,
              partial(_batch, cached=True), (TOTAL,)),
+    Workload("fan-out", "8 branches of one 4,000-token prompt, 128 tokens each", Prompts.fan_out,
+             _fan_out, (DECODE, KV)),
     Workload("schema", "8 rows under a JSON Schema", Prompts.records, _schema),
     Workload("speculate-edit", "a small edit to a function", Prompts.edit,
              partial(_stream, speculation="auto")),

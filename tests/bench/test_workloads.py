@@ -10,7 +10,7 @@ from mlx.utils import tree_flatten
 from mlx_lm import utils
 
 from mlxrt.bench import measure, stock
-from mlxrt.bench.figures import OPS
+from mlxrt.bench.figures import KV, OPS
 from mlxrt.bench.jobs import BenchRequest, Round, Run, perform
 from mlxrt.bench.probe import watching
 from mlxrt.bench.workloads import WORKLOADS
@@ -18,7 +18,7 @@ from mlxrt.errors import GenerationError
 
 OTHER_TOKENS = {"sampled", "schema", "speculate-extract"}
 OTHER_PROCESSES = {"http", "server-seeded", "start"}
-TESTED_APART = {"server", "growth", "long", "long-kv8"}
+TESTED_APART = {"server", "growth", "long", "long-kv8", "fan-out"}
 REUSING = {"shared-prefix", "agents", "speculate-8", "schema"}  # the last two share a template
 
 
@@ -54,6 +54,17 @@ def test_the_sides_do_the_same_work(rig, name):
         forced = {label: [runs[label]] for label in ("mlxrt, always drafting", "mlx-lm")}
         (row,) = measure.rows(WORKLOADS[name], forced)
         assert 0 < row["accepted"] <= row["proposed"]
+
+
+def test_branches_give_the_same_tokens_in_less_memory_when_they_share(rig):
+    jobs = rig.prompts.fan_out(1024, 34)
+    with rig:
+        sides = WORKLOADS["fan-out"].sides(rig).items()
+        shared, *others = (perform(label, side, jobs) for label, side in sides)
+    for copied in others:
+        assert [t.tokens for t in traces(copied)] == [t.tokens for t in traces(shared)]
+        assert [trace.cached for trace in traces(copied)] == [0] + [1024] * 8
+        assert 0 < KV.read(shared) < KV.read(copied) / 3
 
 
 def test_growth_compares_late_steps_with_early_ones(rig):

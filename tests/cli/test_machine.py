@@ -29,6 +29,9 @@ def test_doctor_describes_a_model(run, checkpoint):
     assert re.match(r"routed: \w", found["Tier"])
     assert found["Context length"] == "4,096 tokens"
     assert found["KV per token"] == f"{4 * values:,} bytes"
+    assert found["Shared prefixes"] == "held once"
+    latent = facts(run("doctor", "--model", checkpoint("deepseek_v3")))
+    assert latent["Shared prefixes"].startswith("copied")
     quantised = facts(run("doctor", "--model", checkpoint(), "--kv-bits", 8))["KV per token"]
     assert values < int(re.sub(r"\D", "", quantised)) < 2 * values
 

@@ -5,12 +5,14 @@ import os
 import signal
 import sys
 import tempfile
+from unittest import mock
 
 import numpy as np
 
 import mlxrt
 from mlxrt.forward.packed import PackedModel
-from tests.engine.support import GREEDY, greedy, held_engine, ids, settled
+from mlxrt.memory import sharing
+from tests.engine.support import GREEDY, engine_of, greedy, held_engine, ids, settled
 
 RANK = int(os.environ.get("MLX_RANK", 0))
 PROMPTS = [ids(seed, length) for seed, length in enumerate([9, 30, 21])]
@@ -38,10 +40,25 @@ def reseated(model):
     return tokens + decode(0, 2, 3, 4) + decode(0, 2, 3, 4)
 
 
+def branches(model):
+    """Forks share a prefix, one is rewound into it, and the last gets it to itself."""
+    parent = model.session()
+    model.prefill({parent: ids(7, 20)})
+    with mock.patch.object(sharing, "SHORTEST", 16):
+        sessions = [parent, parent.fork(), parent.fork()]
+    shared = engine_of(model).store.shared_bytes
+    sessions[1].rewind(9)
+    tokens = model.decode([mlxrt.DecodeInput(s, s.pending.token, GREEDY) for s in sessions])
+    for session in sessions[1:]:
+        session.close()
+    tokens += model.decode([mlxrt.DecodeInput(parent, parent.pending.token, GREEDY)])
+    return [tokens, shared > 0, engine_of(model).store.shared_bytes]
+
+
 def features(load):
     """The same outcome is expected of a single process."""
     model = load()
-    outcome = {"crowd": crowd(model), "reseated": reseated(model)}
+    outcome = {"crowd": crowd(model), "reseated": reseated(model), "branches": branches(model)}
     chat = model.chat(system="Count: one two three four", **greedy(3))
     outcome["chat"] = [chat.send(text).text for text in ("one", "two")]
     with tempfile.TemporaryDirectory() as folder:

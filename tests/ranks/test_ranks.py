@@ -33,6 +33,7 @@ def test_a_hybrid_model_keeps_every_feature(checkpoint, name, options, method):
     assert split["outcome"]["crowd"][0] == solo(folder, scripts.PROMPTS[0], scripts.COUNTS[0])
     assert split["outcome"]["again"][1], "the prefix cache was not used"
     assert split["outcome"]["drafted"][1], "nothing was drafted"
+    assert split["outcome"]["branches"][1:] == [True, 0], "no prefix was shared and then copied"
     assert (split["tier"], split["faults"]) == ("hybrid", 0)
     assert method in split["tier_reason"]
     assert split["weight_bytes"] < 0.8 * whole["weight_bytes"]
