@@ -193,8 +193,9 @@ class Scheduler:
                 return True
 
     def _restore(self, job: Job, match: Match | None) -> Reservation | None:
-        for wanted in self._reservations(job, self._reuse.share(match) if match else 0):
-            if self._reuse.restore(job.sequence, self._keys[job], match, wanted):
+        keys = self._keys[job]
+        for wanted in self._reservations(job, self._reuse.share(match, keys) if match else 0):
+            if self._reuse.restore(job.sequence, keys, match, wanted):
                 return wanted
         return None
 

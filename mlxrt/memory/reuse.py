@@ -6,7 +6,7 @@ from mlxrt.kv.store import MAX_SNAPSHOTS, Store
 from mlxrt.memory.ledger import Ledger, Reservation
 from mlxrt.memory.prefix_cache import WORTH_WAITING, Match
 from mlxrt.memory.sequence import SequenceState
-from mlxrt.memory.sharing import PrefixSharing, whole_blocks
+from mlxrt.memory.sharing import PrefixSharing
 from mlxrt.tasks import Task
 
 STALE_TAIL = 8  # tokens that any finished sequence may lose by being moved rather than copied
@@ -36,10 +36,10 @@ class PrefixReuse:
         """Whether a write to disk has ended since the last `trim`."""
         return bool(self._ledger.writes) and next(iter(self._ledger.writes.values())).done
 
-    def share(self, match: Match) -> int:
+    def share(self, match: Match, keys: Keys) -> int:
         """Prepare for `restore`. Returns how much of the match will then be a shared prefix."""
         if not (match.source in self._cache.idle and _continues(match)):
-            self.sharing.offer(match.source, whole_blocks(match.length))
+            self.sharing.gather(match.source, keys, match.length)
         return min(match.source.cache.prefix.length, match.length)
 
     def waits_for_disk(

@@ -42,32 +42,35 @@ class PrefixSharing:
         if self._is_worth(source, length, urgent) and len(cache.prefix.pieces) < MAX_PIECES:
             self._change(source, length, lambda: self._store.share(cache, length), adds=gain)
 
+    def gather(self, source: SequenceState, keys: Keys, length: int) -> None:
+        """Before a request with these `keys` starts from the first `length` tokens of `source`.
+
+        Requests arrive one by one, so the first may have been given a copy that it now gives up.
+        """
+        if self._mode is False or length < SHORTEST:
+            return
+        common = self._common(keys, length)
+        with self._locked(source):
+            self._follow(source, common)
+            self.offer(source, _whole_blocks(length))
+            for other in common:
+                if other not in self._cache.idle:
+                    self._follow(other, common)
+
     def merge(self, sequence: SequenceState, keys: Keys, *, urgent: bool = False) -> bool:
         """Give up KV that another cached sequence has too. Returns whether any was."""
         if not self._is_worth(sequence, sequence.cache.length, urgent):
             return False
-        common = {
-            other: whole_blocks(min(length, other.cache.length, sequence.cache.length))
-            for length, other in self._cache.candidates(keys)
-            if other is not sequence
-        }
-
-        def ready(other: SequenceState) -> int:
-            return min(common[other], other.cache.prefix.length)
-
-        if not common:
-            return False
-        source, closest = max(common, key=ready), max(common, key=common.__getitem__)
-        may_rewrite = urgent or closest in self._cache.idle
+        common = self._common(keys, sequence.cache.length)
+        others = [each for each in common if each is not sequence]
+        closest = max(others, key=common.__getitem__, default=None)
         with self._locked(sequence):
-            gains = common[closest] >= ready(source) + SHORTEST
-            if gains and may_rewrite and self._is_worth(sequence, common[closest], urgent):
-                self.offer(closest, common[closest], urgent=urgent)
-                source = max(source, closest, key=ready)
-            length = ready(source)
-            return self._is_worth(sequence, length, urgent) and self._adopt(
-                sequence, source, length
-            )
+            if closest and (urgent or closest in self._cache.idle):
+                length = _whole_blocks(common[closest])
+                is_new = length >= _best_holder(common)[1] + SHORTEST
+                if is_new and self._is_worth(sequence, length, urgent):
+                    self.offer(closest, length, urgent=urgent)
+            return self._follow(sequence, common, urgent=urgent)
 
     def reclaim(self, running: Sequence[SequenceState]) -> bool:
         """Memory is short: have a running sequence give up its copy of a prefix, if one can."""
@@ -94,10 +97,25 @@ class PrefixSharing:
             (sequence,) = group
             left = self._patience[sequence] = before.get(sequence, PATIENCE * (not undisturbed)) - 1
             is_last_user = all(piece.users == 1 for piece in prefix.pieces)
-            if left < 0 and (
-                is_last_user or (not crowded and self._find_room(group, sparing=not undisturbed))
+            if not crowded and (
+                is_last_user or (left < 0 and self._find_room(group, sparing=not undisturbed))
             ):
                 self._adopt(sequence, sequence, 0)
+
+    def _common(self, keys: Keys, limit: int) -> dict[SequenceState, int]:
+        """How much KV, up to `limit`, the closest sequences have for `keys`."""
+        found = self._cache.candidates(keys)
+        return {other: min(length, limit, other.cache.length) for length, other in found}
+
+    def _follow(
+        self, sequence: SequenceState, common: dict[SequenceState, int], *, urgent: bool = False
+    ) -> bool:
+        """Have `sequence` refer to the longest prefix that is shared already, if that pays."""
+        if sequence not in common:
+            return False
+        holder, length = _best_holder(common)
+        length = min(length, common[sequence], sequence.cache.length)
+        return self._is_worth(sequence, length, urgent) and self._adopt(sequence, holder, length)
 
     def _share_again(self, group: Sequence[SequenceState], length: int) -> None:
         if len(group) > 1:
@@ -176,5 +194,10 @@ class PrefixSharing:
                 self._cache.unlock(sequence)
 
 
-def whole_blocks(length: int) -> int:
+def _best_holder(common: dict[SequenceState, int]) -> tuple[SequenceState, int]:
+    ready = {each: min(length, each.cache.prefix.length) for each, length in common.items()}
+    return max(ready.items(), key=lambda each: each[1])
+
+
+def _whole_blocks(length: int) -> int:
     return length // BLOCK * BLOCK

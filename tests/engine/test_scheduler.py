@@ -236,3 +236,26 @@ def test_eviction_frees_a_shared_prefix_only_with_its_last_user():
     assert budget.obtainable == budget.limit
     assert budget.make_room(budget.limit)
     assert store.nbytes == 0
+
+
+def test_branches_that_arrive_one_by_one_end_up_on_one_prefix():
+    rig, prefix = Rig(*[4096] * 20, share=None), ids(0, 2048)
+    rig.add(prefix + ids(1, 99))
+    rig.drain()
+    jobs, shared = [], []
+    for seed in (2, 3, 4):
+        jobs.append(rig.add(prefix + ids(seed, 99), 50))
+        rig.step()
+        shared.append([job.cache.prefix.length for job in jobs])
+    assert shared == [[0], [2048] * 2, [2048] * 3]
+    assert rig.ledger.store.shared_bytes == rig.ledger.store.bytes_for(2048)
+
+
+def test_a_branch_that_must_wait_does_not_have_its_source_rewritten_at_every_step():
+    rig, prefix = Rig(2304, 128, scratch_per_token=10_000, share=None), ids(0, 2050)
+    source = rig.add(prefix, 100)
+    while rig.step().chunks:
+        pass
+    waiting = rig.add(prefix + ids(1, 900))
+    slabs = {(rig.step(), source.cache.slab)[1] for _ in range(40)}
+    assert (waiting.cached, len(slabs)) == (None, 1)
