@@ -60,6 +60,17 @@ def test_the_work_for_a_token_is_bounded_however_long_the_prompt():
     assert index.continuation(tokens, 2) == [99_040, 99_041]
 
 
+def test_nearly_every_passage_of_a_long_prompt_is_found():
+    rng = random.Random(0)
+    index, tokens, found = Index(), rng.choices(range(200_000), k=3 * SLICE), 0
+    starts = [*range(SLICE - 5, SLICE + 2), *rng.sample(range(3 * SLICE - 5), 200)]
+    for start in [0, 0, *starts]:
+        tokens += tokens[start : start + 4]
+        index.update(tokens)
+        found += index.continuation(tokens, 1) == [tokens[start + 4]] and start > 0
+    assert found >= 0.98 * len(starts)
+
+
 def test_continuations_merge_into_a_tree_best_first():
     paths = [[1, 2, 3], [1, 4], [5, 6, 7]]
     tree = Draft.of(paths, 5, 10, None, branch=True)
