@@ -123,7 +123,9 @@ def trial(rng, architectures=(FULL, SLIDING, RECURRENT)):
     file.path.write_bytes(data)
     try:
         result = USES[kind](model, file.path)
-    except (mlxrt.GenerationError, mlxrt.EngineFailure):
+    except mlxrt.GenerationError as error:  # a forged session's tokens need not suit its grammar
+        assert is_forged and str(error).startswith("the grammar failed"), error
+    except mlxrt.EngineFailure:
         raise
     except mlxrt.MlxrtError as error:
         assert kind != "prefix", error
