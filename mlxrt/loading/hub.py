@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import shutil
 from collections.abc import Callable, Iterator
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -11,7 +12,7 @@ from huggingface_hub import constants, errors
 from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
 from huggingface_hub.utils.tqdm import tqdm
 
-from mlxrt.errors import LoadError, MlxrtError, OutOfMemory
+from mlxrt.errors import LoadError, MlxrtError, OutOfMemory, format_bytes
 from mlxrt.loading import files, heads
 
 _SETTINGS = ("*.json", "*.jinja", "*.py", "merges.txt", *files.VOCABULARIES)
@@ -46,6 +47,36 @@ def cached_repositories() -> list[str]:
     return sorted(filter(is_valid_id, names))
 
 
+def cached_bytes(repository: str) -> int:
+    """What the repository takes on disk, with its unfinished downloads."""
+    targets = {path.resolve() for path in _folder(repository).rglob("*") if path.is_file()}
+    return sum(target.stat().st_size for target in targets)
+
+
+def delete(repository: str) -> None:
+    """Remove every revision. The hub's client knows which files other repositories share."""
+    folder, none = _folder(repository), frozenset[Path]()
+    huggingface_hub.DeleteCacheStrategy(
+        0, none, none, repos=frozenset([folder]), snapshots=none, cache_dir=folder.parent
+    ).execute()
+    if folder.exists():
+        raise LoadError(f"cannot delete {folder}: check its permissions")
+
+
+def _folder(repository: str) -> Path:
+    return Path(constants.HF_HUB_CACHE, f"models--{repository.replace('/', '--')}")
+
+
+def _check_disk(repository: str, size: int) -> None:
+    nearest = next(folder for folder in _folder(repository).absolute().parents if folder.exists())
+    needed, free = size - cached_bytes(repository), shutil.disk_usage(nearest).free
+    if needed > free:
+        raise LoadError(
+            f"{repository} needs {format_bytes(needed)} of disk, but {nearest} has "
+            f"{format_bytes(free)}: make room, or point HF_HOME at another disk"
+        )
+
+
 def download(
     repository: str, *, progress: bool, budget: int | None, check: Callable[[Path], None]
 ) -> Path:
@@ -63,6 +94,7 @@ def download(
         needed = sum(sizes.get(name, 0) for name in weights)
         if budget is not None and needed > budget:
             raise OutOfMemory(repository, needed, budget)
+        _check_disk(repository, needed)
         settings = [name for name in sizes if _is_setting(name)]
         # Weights come last, so their presence shows that a download was completed.
         check(_fetch(repository, settings, progress=False))

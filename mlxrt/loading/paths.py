@@ -23,6 +23,18 @@ def data_dir() -> Path:
     return Path(home, "data").expanduser() if home else platformdirs.user_data_path("mlxrt")
 
 
+def state_dir() -> Path:
+    """For what concerns running processes. The folder may not exist yet."""
+    home = os.environ.get("MLXRT_HOME")
+    return Path(home, "state").expanduser() if home else platformdirs.user_state_path("mlxrt")
+
+
+def settings_path() -> Path:
+    home = os.environ.get("MLXRT_HOME")
+    folder = Path(home).expanduser() if home else platformdirs.user_config_path("mlxrt")
+    return folder / "settings.toml"
+
+
 def write_atomically(path: Path, write: Callable[[Path], object]) -> None:
     """Have `write` fill a hidden file beside `path`, then put it in place, for its owner only.
 
