@@ -137,13 +137,14 @@ class EngineThread:
 
     def _advance(self) -> None:
         """Give each worker a step, and the tasks as much time as the steps take."""
+        if not tasks.pending():
+            self._owed_to_tasks = 0.0  # a new task does not pay for the last one
         start, stepped = clock(), False
         for worker in list(self.workers):
             if worker.busy:
                 self.turn_to(worker)
                 stepped |= bool(_survive(worker.advance))
         if not tasks.pending():
-            self._owed_to_tasks = 0.0
             if not stepped and self._has_busy_worker():
                 time.sleep(0.001)  # the memory that the jobs wait for is held elsewhere
             return
