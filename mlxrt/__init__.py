@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from mlxrt.local.spans import Span
     from mlxrt.memory.budget import MemoryBudget
     from mlxrt.model import Model, load
+    from mlxrt.retrievers import Embedder, Reranker
     from mlxrt.sampling.host import Mirostat
     from mlxrt.sampling.settings import Sampling
     from mlxrt.session import DecodeInput, Session
@@ -45,6 +46,7 @@ _LAZY = {
     "local.spans": ["Span"],
     "api.stream": ["Stream"],
     "model": ["Model", "load"],
+    "retrievers": ["Embedder", "Reranker"],
     "sampling.host": ["Mirostat"],
     "sampling.settings": ["Sampling"],
     "speculation.certificate": ["Certificate", "Exactness"],
@@ -59,6 +61,7 @@ __all__ = [
     "ContextOverflow",
     "DecodeInput",
     "DraftRow",
+    "Embedder",
     "EngineFailure",
     "Exactness",
     "GenerationError",
@@ -76,6 +79,7 @@ __all__ = [
     "OutOfMemory",
     "PendingTokenMismatch",
     "Reply",
+    "Reranker",
     "Sampling",
     "Session",
     "SessionClosed",

@@ -13,7 +13,7 @@ from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
 from huggingface_hub.utils.tqdm import tqdm
 
 from mlxrt.errors import LoadError, MlxrtError, OutOfMemory, format_bytes
-from mlxrt.loading import files, heads
+from mlxrt.loading import files, heads, recipe
 
 _SETTINGS = ("*.json", "*.jinja", "*.py", "merges.txt", *files.VOCABULARIES)
 _TRAINING_LOGS = ("trainer_state.json", "*_results.json")
@@ -34,7 +34,7 @@ def cached(repository: str) -> Path | None:
     if not isinstance(config, str):
         return None
     folder = Path(config).parent
-    if not files.has_every_shard(folder):
+    if not files.has_every_shard(folder) or recipe.lacks_files(folder):
         return None
     if files.has_vocabulary(folder) or heads.kind_of(repository, files.read_json(Path(config))):
         return folder  # a trained drafter has no tokenizer
@@ -98,13 +98,13 @@ def download(
         settings = [name for name in sizes if _is_setting(name)]
         # Weights come last, so their presence shows that a download was completed.
         check(_fetch(repository, settings, progress=False))
-        if heads.MTP_FILE in sizes:
-            _fetch(repository, [heads.MTP_FILE], progress=progress)
+        if more := [n for n in sizes if n == heads.MTP_FILE or recipe.MODULE_WEIGHTS.fullmatch(n)]:
+            _fetch(repository, more, progress=progress)
         return _fetch(repository, weights, progress=progress)
 
 
 def _is_setting(name: str) -> bool:
-    if name.startswith("additional_chat_templates/"):
+    if name.startswith("additional_chat_templates/") or recipe.MODULE_SETTINGS.fullmatch(name):
         return True
     return _matches(name, *_SETTINGS) and not _matches(name, *_TRAINING_LOGS)
 

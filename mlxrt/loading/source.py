@@ -8,7 +8,7 @@ from pathlib import Path
 
 from mlxrt.errors import InvalidArgument, LoadError
 from mlxrt.loading import config as configs
-from mlxrt.loading import device, files, heads, hub
+from mlxrt.loading import device, files, heads, hub, recipe
 
 _ITEM_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2}
 _FLOATS = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
@@ -25,6 +25,7 @@ class Source:
     tensors: dict[str, files.Tensor] = field(repr=False)
     disk_bytes: int
     modified: float
+    task: str = "generate"  # or "embed" or "rerank"
 
     @property
     def weight_files(self) -> list[Path]:
@@ -36,6 +37,8 @@ class Source:
 
     @property
     def context_length(self) -> int:
+        if self.task != "generate":
+            return recipe.max_tokens(self.path, self.config)
         return configs.context_length(self.config)
 
     @property
@@ -86,17 +89,28 @@ def locate(
     trust_remote_code: bool = False,
     budget: int | None = None,
     drafter: bool = False,
+    retrieval: bool = False,
 ) -> Source:
     """Find a folder or a hub id, downloading it only if it is not on disk.
 
-    A `drafter` may be a trained head, which is no language model and has no tokenizer.
+    A `drafter` may be a trained head, which is no language model and has no tokenizer. With
+    `retrieval`, it may be an embedding model or a reranker.
     """
     if not isinstance(model, str | Path) or not str(model).strip():
         raise InvalidArgument(f"model must be a folder or a hub id, not {model!r}")
     name = str(model)
 
-    def check(config: configs.Config) -> None:
-        if heads.kind_of(name, config) is None:
+    def check(folder: Path, config: configs.Config) -> None:
+        task = recipe.task_of(folder, config)
+        if retrieval and task != "generate":
+            recipe.read(name, folder, config)
+        elif task == "embed" or (task == "rerank" and config["model_type"] in recipe.ENCODERS):
+            handle = {"embed": "Embedder", "rerank": "Reranker"}[task]
+            raise LoadError(
+                f"{recipe.wrong_task(name, task, 'generate')}: use it through mlxrt.{handle}, or "
+                "`mlxrt serve`"
+            )
+        elif heads.kind_of(name, config) is None:
             configs.check_loadable(name, config, trust_remote_code=trust_remote_code)
         elif not drafter:
             raise LoadError(
@@ -106,7 +120,7 @@ def locate(
 
     def check_before_download(folder: Path) -> None:
         config = files.read_json(folder / "config.json")
-        check(config)
+        check(folder, config)
         configs.check_layout(name, config)
 
     try:
@@ -117,18 +131,21 @@ def locate(
         source = _read(name, folder)
     except OSError as error:
         raise LoadError(f"cannot read {name}: {files.one_line(error)}") from error
-    check(source.config)
+    check(source.path, source.config)
     return source
 
 
 def on_disk() -> list[Source]:
-    """The complete language models in the hub's cache, by name."""
+    """The complete models in the hub's cache that mlxrt runs, by name."""
     sources = []
     for name in hub.cached_repositories():
         with contextlib.suppress(LoadError, OSError):
             if folder := hub.cached(name):
                 source = _read(name, folder)
-                configs.check_loadable(name, source.config, trust_remote_code=True)
+                if source.task == "generate":
+                    configs.check_loadable(name, source.config, trust_remote_code=True)
+                else:
+                    recipe.read(name, folder, source.config)
                 if heads.kind_of(name, source.config) is None:
                     sources.append(source)
     return sources
@@ -154,14 +171,16 @@ def _read(name: str, folder: Path) -> Source:
         raise LoadError(f"{name} {files.why_no_model([file.name for file in folder.iterdir()])}")
     if not files.has_every_shard(folder):
         raise LoadError(f"{name} lacks some of its safetensors files: fetch it again")
+    config = files.read_json(folder / "config.json")
     return Source(
         name=name,
         path=folder,
-        config=files.read_json(folder / "config.json"),
+        config=config,
         generation_config=files.read_json(folder / "generation_config.json"),
         tensors=_tensors(name, folder, weights),
         disk_bytes=sum(file.stat().st_size for file in folder.iterdir() if file.is_file()),
         modified=max(file.stat().st_mtime for file in weights),
+        task=recipe.task_of(folder, config),
     )
 
 

@@ -14,6 +14,7 @@ import mlx.core as mx
 from mlxrt.api.backend import ModelInfo
 from mlxrt.engine.chunk_size import ChunkSizer
 from mlxrt.engine.core import Engine
+from mlxrt.engine.retrieval import RetrievalEngine
 from mlxrt.engine.thread import engine_thread
 from mlxrt.errors import EngineFailure, InvalidArgument, OutOfMemory
 from mlxrt.forward.packed import PackedModel, pack
@@ -55,11 +56,11 @@ def build(name: str | Path, options: LoadOptions) -> LocalBackend:
     if is_launched():
         return _build_on_ranks(name, options)
     blas.warn_if_slow()
-    budget = engine_thread().call(partial(_budget, options.memory_limit))
+    budget = engine_thread().call(partial(budget_for, options.memory_limit))
     fetched = _fetch(name, options, budget.limit)
 
     def load() -> LocalBackend:
-        with _room_for(fetched.source, budget, options) as dtype:
+        with room_for(fetched.source, budget, options) as dtype:
             weights, vision = _read(fetched.source, options, dtype)
             packed = pack(weights.module, fingerprint=weights.fingerprint, kv_bits=options.kv_bits)
         return _assemble(fetched, weights, vision, packed, budget, options)
@@ -76,7 +77,7 @@ def _build_on_ranks(name: str | Path, options: LoadOptions) -> LocalBackend:
     link = join()
     link.claim()
     blas.warn_if_slow()
-    limit = engine_thread().call(partial(_budget, options.memory_limit)).limit
+    limit = engine_thread().call(partial(budget_for, options.memory_limit)).limit
 
     def load(source: Source, read: "start.Reader") -> "start.Share":
         settings = start.Settings(
@@ -135,11 +136,7 @@ def _locate(
 
 def _fetch(name: str | Path, options: LoadOptions, limit: int | None) -> _Fetched:
     source = _locate(name, options, limit)
-    if (options.max_context or 0) > source.context_length:
-        raise InvalidArgument(
-            f"max_context is {options.max_context}, but {source.name} has a context of "
-            f"{source.context_length} tokens"
-        )
+    check_max_context(source, options)
     trust = options.trust_remote_code
     tokenizer = load_tokenizer(source, trust_remote_code=trust)
     codec = Codec(tokenizer, source.config, source.generation_config)
@@ -152,6 +149,14 @@ def _fetch(name: str | Path, options: LoadOptions, limit: int | None) -> _Fetche
         draft_tokenizer = load_tokenizer(draft, trust_remote_code=trust)
         check_tokenizers(codec.hf_tokenizer, Codec(draft_tokenizer, {}, {}).hf_tokenizer)
     return _Fetched(source, draft, head, codec)
+
+
+def check_max_context(source: Source, options: LoadOptions) -> None:
+    if (options.max_context or 0) > source.context_length:
+        raise InvalidArgument(
+            f"max_context is {options.max_context}, but {source.name} has a context of "
+            f"{source.context_length} tokens"
+        )
 
 
 def _assemble(
@@ -184,7 +189,7 @@ def _assemble(
     overlap = not device.has_cpu_settings() if options.overlap is None else options.overlap
     sizer = ChunkSizer(options.prefill_chunk, least=packed.min_prefill_chunk)
     engine = Engine(packed, codec, ledger, reuse, speculator, sizer, overlap)
-    _configure_device(budget, options.wire_memory)
+    configure_device(budget, options.wire_memory)
     preparer = Preparer(
         codec,
         vision or tower.refusal(source),
@@ -208,12 +213,12 @@ def _assemble(
         drafter=drafter,
         shares_prefixes=share is not False,
     )
-    close = _closer([engine], budget, options.wire_memory, after_closing)
+    close = closer([engine], budget, options.wire_memory, after_closing)
     return LocalBackend(source.name, info, engine, preparer, identity, close)
 
 
 @contextmanager
-def _room_for(source: Source, budget: MemoryBudget, options: LoadOptions) -> Iterator[str]:
+def room_for(source: Source, budget: MemoryBudget, options: LoadOptions) -> Iterator[str]:
     """Hold room for the weights, in the dtype that it gives, until their owner counts them."""
     dtype = source.choose_dtype(options.dtype, budget.limit)
     if not budget.make_room(needed := source.weight_bytes(dtype)):
@@ -242,7 +247,7 @@ def _read(
 
 
 def _draft_model(source: Source, budget: MemoryBudget, options: LoadOptions) -> DraftModel:
-    with _room_for(source, budget, options) as dtype:
+    with room_for(source, budget, options) as dtype:
         weights = load_weights(source, dtype=dtype, trust_remote_code=options.trust_remote_code)
     packed = pack(weights.module, fingerprint=weights.fingerprint)
     return DraftModel(packed, weights.nbytes, weights.fingerprint, source.context_length)
@@ -255,8 +260,11 @@ def _disk(packed: PackedModel, identity: str, options: LoadOptions) -> DiskPrefi
     return DiskPrefixes(folder, options.cache_dir_limit, packed.store, identity, wake)
 
 
-def _closer(
-    engines: list[Engine], budget: MemoryBudget, wire: bool, afterwards: Callable[[], None]
+def closer(
+    engines: list[Engine | RetrievalEngine],
+    budget: MemoryBudget,
+    wire: bool,
+    afterwards: Callable[[], None],
 ) -> Callable[[], None]:
     def close() -> None:
         if (engine := engines.pop()) in engine_thread().workers:
@@ -265,20 +273,20 @@ def _closer(
         afterwards()
         if not engine_thread().is_stuck:
             gc.collect()  # the weights hang on reference cycles
-            _configure_device(budget, wire)
+            configure_device(budget, wire)
             mx.clear_cache()
 
     return close
 
 
-def _configure_device(budget: MemoryBudget, wire: bool) -> None:
-    engines = [worker for worker in engine_thread().workers if isinstance(worker, Engine)]
+def configure_device(budget: MemoryBudget, wire: bool) -> None:
+    engines = [w for w in engine_thread().workers if isinstance(w, Engine | RetrievalEngine)]
     weights = sum(engine.ledger.weights for engine in engines)
     budgets = {engine.ledger.budget for engine in engines} or {budget}
     device.configure(weights, wire=wire, budget=sum(each.limit for each in budgets))
 
 
-def _budget(limit: int | MemoryBudget | None) -> MemoryBudget:
+def budget_for(limit: int | MemoryBudget | None) -> MemoryBudget:
     if limit is None:
         return _machine_budget()
     return limit if isinstance(limit, MemoryBudget) else MemoryBudget(limit)

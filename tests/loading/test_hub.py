@@ -16,6 +16,7 @@ from huggingface_hub import constants
 
 from mlxrt.errors import LoadError, OutOfMemory
 from mlxrt.loading.source import locate, on_disk
+from tests.retrieval import checkpoints
 
 REPOSITORY = "acme/tiny"
 COMMIT = "c0ffee" * 6 + "abcd"
@@ -242,3 +243,16 @@ def test_a_trained_drafter_needs_no_tokenizer_and_is_listed_as_no_model(hub):
     hub.requests.clear()
     assert locate(REPOSITORY, drafter=True) == source
     assert hub.requests == on_disk() == []
+
+
+def test_an_embedder_comes_with_its_modules_even_if_it_was_cached_without(hub, tmp_path):
+    folder = checkpoints.write_embedder(tmp_path, "xlm-roberta")
+    paths = [path for path in folder.rglob("*") if path.is_file()]
+    hub.files = {str(path.relative_to(folder)): path.read_bytes() for path in paths}
+    found = locate(REPOSITORY, progress=False, retrieval=True)
+    assert all((found.path / name).is_file() for name in hub.files)
+    assert [(each.task, each.context_length) for each in on_disk()] == [("embed", 64)]
+    (found.path / "1_Pooling/config.json").unlink()
+    assert (
+        locate(REPOSITORY, progress=False, retrieval=True).path / "1_Pooling/config.json"
+    ).exists()

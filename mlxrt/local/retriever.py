@@ -1,0 +1,140 @@
+"""The `Retriever` in this process: loading and tokenising, on the caller's thread."""
+
+import weakref
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from itertools import count
+from pathlib import Path
+
+import numpy as np
+
+from mlxrt.api.backend import ModelInfo
+from mlxrt.api.options import checked_count
+from mlxrt.api.retrieval import Embedding, Outputs, Reranking
+from mlxrt.api.stats import Stats
+from mlxrt.engine.retrieval import RetrievalEngine, RowJob
+from mlxrt.engine.thread import engine_thread, fail_future
+from mlxrt.errors import InvalidArgument, LoadError, ModelClosed
+from mlxrt.loading import blas
+from mlxrt.loading import recipe as recipes
+from mlxrt.loading.config import text_section
+from mlxrt.loading.source import locate
+from mlxrt.loading.tokenizer import load_tokenizer
+from mlxrt.local import build
+from mlxrt.local.handle import refuse_on_engine_thread
+from mlxrt.local.load_options import LoadOptions
+from mlxrt.ranks.launch import is_launched
+from mlxrt.retrieval import modules
+from mlxrt.retrieval.network import Network
+from mlxrt.retrieval.rows import RowMaker
+
+
+class LocalRetriever:
+    defaults = None  # It samples nothing.
+
+    def __init__(
+        self,
+        name: str,
+        info: ModelInfo,
+        recipe: recipes.Recipe,
+        rows: RowMaker,
+        engine: RetrievalEngine,
+        shut_down: Callable[[], None],
+    ) -> None:
+        self.name = name
+        self.info = info
+        self.context_length = recipe.max_tokens
+        self.recipe = recipe
+        self.width = engine.network.width
+        self._rows = rows
+        self._engine = weakref.ref(engine)  # The engine's thread holds it until it is closed.
+        self._tickets = count()
+        self._started: dict[int, tuple[RowJob, Embedding | Reranking]] = {}
+        self._shut_down = weakref.finalize(self, engine_thread().post, shut_down)
+        self._shut_down.atexit = False
+
+    def start(self, work: Embedding | Reranking) -> int:
+        refuse_on_engine_thread()
+        engine_thread().check_serving()
+        if isinstance(work, Reranking):
+            job = RowJob(self._rows.for_reranking(work), self.width)
+        else:
+            if work.dimensions is not None:
+                checked_count("dimensions", work.dimensions, 1, self.width)
+            job = RowJob(self._rows.for_embedding(work), self.width)
+        engine = self._open_engine()
+        if refusal := engine.refusal(job):
+            raise refusal
+        self._started[ticket := next(self._tickets)] = job, work
+        engine_thread().post(partial(engine.submit, job))
+        return ticket
+
+    def wait(self, ticket: int) -> Outputs:
+        job, work = self._started[ticket]
+        values, tokens = job.outcome.result()
+        if isinstance(work, Embedding):
+            values = np.ascontiguousarray(values[:, : work.dimensions])
+            if self.recipe.normalize if work.normalize is None else work.normalize:
+                values /= np.maximum(np.linalg.norm(values, axis=1, keepdims=True), 1e-12)
+        return Outputs(values, tokens)
+
+    def release(self, ticket: int) -> None:
+        job, _ = self._started.pop(ticket)
+        engine_thread().post(partial(fail_future, job.outcome, ModelClosed("it was cancelled")))
+
+    def stats(self) -> Stats:
+        return self._open_engine().stats()
+
+    def close(self) -> None:
+        refuse_on_engine_thread()
+        self._shut_down()
+        engine_thread().call_unless_exiting(lambda: None)  # wait for it
+
+    def _open_engine(self) -> RetrievalEngine:
+        if (engine := self._engine()) is None or not self._shut_down.alive:
+            raise ModelClosed("the model is closed")
+        return engine
+
+
+def load_retriever(name: str | Path, task: str, options: LoadOptions) -> LocalRetriever:
+    """The options for KV, drafts and prefixes have nothing to act on here."""
+    modules.require_extra()
+    if is_launched() or options.adapter is not None:
+        raise InvalidArgument("an embedding model or reranker takes no adapter, and has no ranks")
+    blas.warn_if_slow()
+    budget = engine_thread().call(partial(build.budget_for, options.memory_limit))
+    source = locate(name, progress=options.progress, budget=budget.limit, retrieval=True)
+    if source.task != task:
+        raise LoadError(recipes.wrong_task(source.name, source.task, task))
+    build.check_max_context(source, options)
+    recipe = recipes.read(source.name, source.path, source.config)
+    recipe = replace(recipe, max_tokens=options.max_context or recipe.max_tokens)
+    judge = task == "rerank" and source.architecture in recipes.DECODERS
+    vocab_size = text_section(source.config).get("vocab_size", 0)
+    rows = RowMaker(load_tokenizer(source).backend_tokenizer, recipe, vocab_size, judge)
+    modules.package_for(source)
+
+    def load() -> LocalRetriever:
+        with build.room_for(source, budget, options) as dtype:
+            network = Network(source, recipe, dtype, rows.answers)
+        engine = RetrievalEngine(network, budget)
+        build.configure_device(budget, options.wire_memory)
+        info = ModelInfo(
+            architecture=source.architecture,
+            tier="padded",
+            tier_reason="inputs of like length share a pass",
+            dtype=dtype,
+            quantization=source.quantization,
+            parameters=network.parameters,
+            weight_bytes=network.nbytes,
+            kv_bytes_per_token=0,
+            vocab_size=vocab_size,
+            vision=False,
+            reasoning=False,
+            has_template=False,
+        )
+        close = build.closer([engine], budget, options.wire_memory, lambda: None)
+        return LocalRetriever(source.name, info, recipe, rows, engine, close)
+
+    return engine_thread().call_as_task(load)

@@ -1,0 +1,110 @@
+"""Builds mlx-vlm's module for a checkpoint, and reads its weights."""
+
+from importlib.util import find_spec
+from typing import Any
+
+import mlx.core as mx
+from mlx.nn.layers.activations import GELU
+from mlx.nn.layers.embedding import Embedding
+from mlx.nn.layers.linear import Linear
+from mlx.nn.layers.quantized import quantize
+from mlx.utils import tree_map
+
+from mlxrt.errors import LoadError
+from mlxrt.loading import files, tensors
+from mlxrt.loading.config import Config
+from mlxrt.loading.normalise import FULL, normalise
+from mlxrt.loading.recipe import ENCODERS, Recipe
+from mlxrt.loading.source import Source
+from mlxrt.loading.weights import Module
+from mlxrt.vision.processor import mlx_vlm
+
+_PACKAGES = {
+    "bert": "bert",
+    "roberta": "xlm_roberta",
+    "xlm-roberta": "xlm_roberta",
+    "modernbert": "modernbert",
+    "qwen3": "qwen3_embedding",
+    "gemma3_text": "gemma3_embedding",
+}
+
+
+def require_extra() -> None:
+    if not find_spec("mlx_vlm"):
+        raise LoadError(
+            "embedding and reranking need the retrieval extra: in mlxrt's folder, run "
+            "pip install '.[retrieval]'"
+        )
+
+
+def package_for(source: Source) -> Any:
+    """The import takes seconds, so it is best made before the engine's thread needs it."""
+    with mlx_vlm(f"models.{_PACKAGES[source.architecture]}") as package:
+        return package
+
+
+def config_for(source: Source) -> Config:
+    """With transformers' defaults, and spelt as mlx-vlm's model files expect it."""
+    config: Config = {**normalise(source.config)[0], "num_labels": 1}
+    if source.architecture == "gemma3_text":
+        config["rope_global_base_freq"] = config["rope_theta"]
+    if source.architecture == "modernbert":
+        kinds = [*config["layer_types"], FULL]
+        config["global_attn_every_n_layers"] = kinds.index(FULL, 1)
+        config["global_rope_theta"] = config["rope_theta"]
+        config["local_rope_theta"] = config.get("rope_local_base_freq")
+        if config.get("rope_scaling") or config["hidden_activation"] != "gelu":
+            raise ValueError("its ModernBERT has neither RoPE scaling nor another activation")
+    return config
+
+
+def build(source: Source, config: Config, recipe: Recipe, dtype: str, answers: list[int]) -> Module:
+    """Its weights are left unread. `dense` holds the projections that follow the pooling."""
+    package, stored = package_for(source), tensors.read(source)
+    classifies = source.task == "rerank" and source.architecture in ENCODERS
+    kind = package.SequenceClassificationModel if classifies else package.Model
+    module = kind(package.ModelConfig.from_dict(config))
+    arrays = module.sanitize(stored)
+    if "dense.0.weight" in arrays:  # where conversions of EmbeddingGemma keep their two
+        outer, inner = config["hidden_size"], len(arrays["dense.0.weight"])
+        module.dense = [Linear(outer, inner, bias=False), Linear(inner, outer, bias=False)]
+    else:
+        module.dense = [_projection(arrays, index, recipe) for index in range(len(recipe.dense))]
+    if answers and "lm_head.weight" in stored:
+        module.lm_head = Embedding(config["vocab_size"], config["hidden_size"])  # to take rows of
+        arrays |= {name: array for name, array in stored.items() if name.startswith("lm_head.")}
+    if settings := config.get("quantization"):
+        quantize(
+            module,
+            settings["group_size"],
+            settings["bits"],
+            mode=settings.get("mode", "affine"),
+            class_predicate=lambda path, _: f"{path}.scales" in arrays and settings.get(path, True),
+        )
+    module.load_weights(list(arrays.items()))
+    if answers:  # Of a judge's whole head, only this is ever read.
+        yes, no = module.pop("lm_head", module.model.embed_tokens)(mx.array(answers))
+        module.verdict = yes.astype(mx.float32) - no.astype(mx.float32)
+    if source.architecture == "modernbert":
+        for part in module.modules():
+            if "act" in part:
+                part.act = GELU()  # mlx-vlm has the approximation here, and transformers does not
+
+    def cast(array: mx.array) -> mx.array:
+        return (
+            array.astype(getattr(mx, dtype)) if mx.issubdtype(array.dtype, mx.floating) else array
+        )
+
+    module.update(tree_map(cast, module.parameters()))
+    module.eval()
+    return module
+
+
+def _projection(arrays: tensors.Arrays, index: int, recipe: Recipe) -> Linear:
+    """An empty layer, whose weights are added to `arrays`."""
+    path = recipe.dense[index].weights
+    files.read_tensors(path)  # says so if it is missing or damaged
+    stored: Any = mx.load(str(path))
+    arrays |= {name.replace("linear", f"dense.{index}"): stored[name] for name in stored}
+    outputs, inputs = stored["linear.weight"].shape
+    return Linear(inputs, outputs, bias="linear.bias" in stored)
