@@ -60,6 +60,13 @@ class PrefixIndex(Generic[T]):
                 child.attach(np.concatenate([node.edge, child.edge]), node.parent)
             node = node.parent
 
+    def keys_of(self, item: T) -> Keys:
+        edges, node = [], self._nodes[item]
+        while node.parent:
+            edges.append(node.edge)
+            node = node.parent
+        return np.concatenate([node.edge, *reversed(edges)])
+
     def matches(self, keys: Keys) -> Iterator[tuple[int, T]]:
         """Each item that shares a prefix with `keys`, with its length: longest first, lazily."""
         visited = None

@@ -57,6 +57,10 @@ class PrefixCache:
         """The sequence that shares most with `keys`, and how much."""
         return next(self._cached.matches(keys), (0, None))
 
+    def keys_of(self, sequence: SequenceState) -> Keys:
+        """Those that it was inserted with, in far less time than it takes to make them anew."""
+        return self._cached.keys_of(sequence)
+
     def lock(self, sequence: SequenceState) -> None:
         self.idle.remove(sequence)
 

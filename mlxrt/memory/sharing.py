@@ -74,7 +74,7 @@ class PrefixSharing:
 
     def reclaim(self, running: Sequence[SequenceState]) -> bool:
         """Memory is short: have a running sequence give up its copy of a prefix, if one can."""
-        return any(self.merge(each, each.keys(), urgent=True) for each in running)
+        return any(self.merge(each, self._cache.keys_of(each), urgent=True) for each in running)
 
     def settle(self, running: Sequence[SequenceState], *, crowded: bool) -> None:
         """Before a step: hand out copies where they are faster, unless others wait for memory."""

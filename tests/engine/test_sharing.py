@@ -165,6 +165,31 @@ def test_a_model_that_does_not_share_copies(load, checkpoint, architecture, opti
     assert (model.info.shares_prefixes, engine_of(model).store.shared_bytes) == (False, 0)
 
 
+@pytest.mark.usefixtures("short_prefixes")
+@pytest.mark.parametrize("cause", ["fault", "memory"])
+def test_branches_that_lose_their_kv_resume_with_the_same_tokens(
+    load, checkpoint, monkeypatch, cause
+):
+    def room(ledger):
+        return ledger.sequence_bytes(1024) + ledger.step_bytes(19, 3, [700])
+
+    def fail_once(run, segments, *rest):
+        if cause == "fault" and segments[0].cache.length == 620 and not model.stats().faults:
+            assert segments[0].cache.prefix.length
+            raise RuntimeError("injected")
+        return run(segments, *rest)
+
+    model = with_room(load, folder := checkpoint(), room)
+    around_passes(model, monkeypatch, fail_once)
+    prompts = [SYSTEM + ids(n, 9) for n in range(3)]
+    replies = model.generate_many(prompts, **greedy(30 if cause == "fault" else 130))
+    for prompt, reply in zip(prompts, replies, strict=True):
+        assert_greedy(folder, prompt, reply)
+    stats = settled(model)
+    assert (stats.faults if cause == "fault" else stats.preemptions) >= 1
+    assert (stats.completion_tokens, stats.kv_bytes) == (90 if cause == "fault" else 390, 0)
+
+
 class Branches:
     """Random work on sessions and requests that branch from each other, in little memory."""
 
