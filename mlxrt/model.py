@@ -113,7 +113,7 @@ class Model:
 
     def count_tokens(self, prompt: PromptLike, **options: Unpack[Keywords]) -> int:
         """The length of the prompt that `generate` would run."""
-        return self._backend.count_tokens(prompt, Options.of(options))
+        return len(self._backend.tokenize(prompt, Options.of(options)))
 
     def session(self) -> Session:
         return Session(self._backend, self._backend.call(lambda engine: engine.sessions.open()))

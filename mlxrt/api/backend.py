@@ -15,9 +15,21 @@ from mlxrt.api.stats import Stats
 from mlxrt.api.stream import Stream
 from mlxrt.errors import EngineFailure
 from mlxrt.sampling.settings import Sampling
+from mlxrt.text.types import Gap
 
 Message = dict[str, Any]
 PromptLike = str | Sequence[Mapping[str, Any]] | Sequence[int]
+
+
+@dataclass(frozen=True)
+class Resumed:
+    """A prompt that follows the tokens of earlier turns, as with Ollama's `context`."""
+
+    tokens: Sequence[int]
+    prompt: PromptLike
+
+
+AnyPrompt = PromptLike | Gap | Resumed
 
 
 @dataclass(frozen=True)
@@ -72,17 +84,23 @@ class Backend(Protocol):
     defaults: Sampling
 
     def submit(
-        self, prompts: Sequence[PromptLike], options: Options, n: int = 1, streaming: bool = True
+        self, prompts: Sequence[AnyPrompt], options: Options, n: int = 1, streaming: bool = True
     ) -> list[Stream]:
         """Start `n` replies to each prompt, in that order; if any is refused, none starts.
 
         Closing a stream cancels its request. `streaming` is false when only the end is awaited.
         """
 
-    def submit_turn(self, messages: list[Message], options: Options, dropped_turns: int) -> Turn:
-        """Start a reply without the oldest `dropped_turns` turns, or more if it needs the room."""
+    def submit_turn(
+        self, messages: list[Message], options: Options, dropped_turns: int | None
+    ) -> Turn:
+        """Start a reply without the oldest `dropped_turns` turns, or more if it needs the room.
 
-    def count_tokens(self, prompt: PromptLike, options: Options) -> int: ...
+        A caller that keeps no count gives None, and gets a cut that later turns will find again.
+        """
+
+    def tokenize(self, prompt: AnyPrompt, options: Options) -> list[int]:
+        """The tokens that `submit` would run, however many."""
 
     def encode(self, text: str) -> list[int]: ...
 

@@ -5,9 +5,28 @@ from typing import Any
 
 from mlxrt.api.backend import Message
 
+REPLY_ROOM = 2048  # of the context, kept for a reply of unknown length; at most a quarter
+
+
+def reply_room(context: int, max_tokens: int | None) -> int:
+    return min(max_tokens or REPLY_ROOM, context // 4)
+
+
+def is_system(message: object) -> bool:
+    return isinstance(message, Mapping) and message.get("role") in ("system", "developer")
+
 
 def has_system(messages: Sequence[Message]) -> bool:
-    return bool(messages) and messages[0].get("role") in ("system", "developer")
+    return bool(messages) and is_system(messages[0])
+
+
+def with_instruction(messages: Sequence[Any], text: str) -> list[Any]:
+    """The messages with `text` at the end of their system prompt."""
+    if not has_system(messages):
+        return [{"role": "system", "content": text}, *messages]
+    content = messages[0].get("content") or []
+    parts = [*(content if isinstance(content, list | tuple) else [content]), f"\n{text}"]
+    return [{**messages[0], "content": parts}, *messages[1:]]
 
 
 def turn_starts(messages: Sequence[Any]) -> list[int]:

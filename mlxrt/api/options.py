@@ -20,6 +20,9 @@ _SWITCHES = (
     "parallel_tool_calls",
     "continue_final_message",
     "image_splitting",
+    "strict_schema",
+    "show_schema",
+    "return_progress",
 )
 _WORDS = ("priority", "speculation", "certificate", "reasoning", "tool_choice")
 
@@ -33,6 +36,8 @@ class Keywords(TypedDict, total=False):
     priority: str | None
     logprobs: bool | int | None
     prompt_logprobs: bool | int | None
+    reasoning_budget: int | None
+    return_progress: bool | None
     # Sampling: each field by itself wins over `sampling`
     sampling: Sampling | None
     temperature: float | None
@@ -43,6 +48,7 @@ class Keywords(TypedDict, total=False):
     xtc_probability: float | None
     xtc_threshold: float | None
     repetition_penalty: float | None
+    repetition_context_size: int | None
     frequency_penalty: float | None
     presence_penalty: float | None
     logit_bias: Mapping[int, float] | None
@@ -50,6 +56,7 @@ class Keywords(TypedDict, total=False):
     sampler: HostSampler | None
     # The prompt
     raw: bool | None
+    suffix: str | None
     tools: Sequence[Mapping[str, Any]] | None
     tool_choice: str | Mapping[str, Any] | None
     parallel_tool_calls: bool | None
@@ -60,6 +67,8 @@ class Keywords(TypedDict, total=False):
     image_splitting: bool | None
     # The grammar
     schema: Mapping[str, Any] | type | None
+    strict_schema: bool | None
+    show_schema: bool | None
     regex: str | None
     grammar: str | None
     choices: Sequence[str] | None
@@ -80,8 +89,11 @@ class Options:
     priority: str = "default"
     logprobs: int | None = None
     prompt_logprobs: int | None = None
+    reasoning_budget: int | None = None
+    return_progress: bool = False
     # The prompt
     raw: bool = False
+    suffix: str | None = None
     tools: Sequence[Mapping[str, Any]] | None = None
     tool_choice: str | Mapping[str, Any] | None = None
     parallel_tool_calls: bool = True
@@ -92,6 +104,8 @@ class Options:
     image_splitting: bool = True
     # The grammar
     schema: Any = None
+    strict_schema: bool = True
+    show_schema: bool = False
     regex: str | None = None
     grammar: str | None = None
     choices: Sequence[str] | None = None
@@ -153,7 +167,9 @@ def _checked(name: str, value: Any) -> Any:
         raise InvalidArgument(f"{name} cannot be {value!r:.40}")
     if name == "priority" and value not in PRIORITIES:
         raise InvalidArgument(f"priority must be one of {', '.join(PRIORITIES)}, not {value!r:.40}")
-    if name == "max_tokens":
+    if name == "suffix" and not isinstance(value, str):
+        raise InvalidArgument(f"suffix must be text, not {value!r:.40}")
+    if name in ("max_tokens", "reasoning_budget"):
         return checked_count(name, value)
     if name in ("logprobs", "prompt_logprobs"):
         if isinstance(value, bool):

@@ -25,6 +25,16 @@ class Timing:
 
 
 @dataclass(frozen=True)
+class Progress:
+    """How many of a prompt's tokens are read, `cached` ones included, after `seconds` of it."""
+
+    total: int
+    cached: int
+    processed: int
+    seconds: float
+
+
+@dataclass(frozen=True)
 class TokenLogprob:
     token: int
     text: str
@@ -49,6 +59,7 @@ class Reply:
     logprobs: list[TokenLogprob] | None = None
     prompt_logprobs: list[TokenLogprob | None] | None = None
     speculation: Speculation | None = None
+    unenforced: tuple[str, ...] = ()  # keywords of schemas that are not strict
 
     @property
     def message(self) -> dict[str, Any]:
@@ -72,3 +83,4 @@ class Chunk:
     logprobs: tuple[TokenLogprob, ...] = ()
     prompt_logprobs: list[TokenLogprob | None] | None = None
     reply: Reply | None = None
+    progress: Progress | None = None  # only with `return_progress`, in a chunk of its own

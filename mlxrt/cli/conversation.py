@@ -31,7 +31,9 @@ class Conversation:
         dropped = self.chat.dropped_turns
         try:
             images, self.images = self.images, []
-            stream = self.chat.stream(content, images=images or None, **self.options)
+            stream = self.chat.stream(
+                content, images=images or None, return_progress=sys.stderr.isatty(), **self.options
+            )
             if self.chat.dropped_turns > dropped:
                 count = self.chat.dropped_turns
                 notice(f"The context is full: dropped the oldest {count} turn(s) from the prompt.")

@@ -81,6 +81,7 @@ def generate(
     text = _read_prompt((words or []) if prompt is None else [prompt])
     messages = batches.with_system(text, system, raw=request.raw)
     with loading.open(model) as backend:
+        options["return_progress"] = sys.stderr.isatty()
         [stream] = backend.submit([messages], Options.of(options))
         reply = show(stream, PlainWriter(sys.stdout))
         summarise(reply, backend.context_length, sampling.max_tokens)

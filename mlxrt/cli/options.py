@@ -126,19 +126,25 @@ class SamplingFlags:
     xtc_probability: Annotated[float | None, _flag("How often to drop top choices.")] = None
     xtc_threshold: Annotated[float | None, _flag("The probability of a top choice.")] = None
     repetition_penalty: Annotated[float | None, _flag("1 is none.")] = None
+    repetition_context_size: Annotated[
+        int | None, _flag("How many tokens that penalty looks back. 0 is all.")
+    ] = None
     frequency_penalty: Annotated[float | None, _flag("Subtracted for each use.")] = None
     presence_penalty: Annotated[float | None, _flag("Subtracted after the first use.")] = None
     seed: Annotated[int | None, _flag("Make sampling repeatable.")] = None
     reasoning: Annotated[bool | None, _flag("Turn the model's thinking on or off.")] = None
+    reasoning_budget: Annotated[int | None, _flag("End thinking after this many tokens.")] = None
 
     def keywords(self) -> dict[str, Any]:
         """Only the flags that were given, checked now so that a slip costs no model load."""
         from mlxrt.sampling.settings import Sampling
 
         given = {name: value for name, value in asdict(self).items() if value is not None}
-        Sampling(**{name: given[name] for name in given.keys() - {"max_tokens", "reasoning"}})
-        if type(count := given.get("max_tokens", 0)) is not int or count < 0:
-            raise InvalidArgument(f"max_tokens must be a whole number, 0 or more, not {count}")
+        counts = ("max_tokens", "reasoning_budget")
+        Sampling(**{name: given[name] for name in given.keys() - {*counts, "reasoning"}})
+        for name in counts:
+            if type(count := given.get(name, 0)) is not int or count < 0:
+                raise InvalidArgument(f"{name} must be a whole number, 0 or more, not {count}")
         if not isinstance(given.get("reasoning", True), bool):
             raise InvalidArgument("reasoning must be on or off")
         return given

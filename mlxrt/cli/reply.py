@@ -1,13 +1,17 @@
 """Showing a reply as it streams: the answer on stdout, reasoning and remarks on stderr."""
 
+import shutil
 import sys
 from typing import TYPE_CHECKING, Protocol, TextIO
 
 from mlxrt.cli.terminal import notice, write
 
 if TYPE_CHECKING:
-    from mlxrt.api.reply import Reply
+    from mlxrt.api.reply import Progress, Reply
     from mlxrt.api.stream import Stream
+
+_LONG_PROMPT = 256  # tokens to read; a bar for fewer would only flicker
+_BAR_WIDTH = 24
 
 
 class TextWriter(Protocol):
@@ -33,11 +37,41 @@ class PlainWriter:
             self.write("\n")
 
 
+class PrefillBar:
+    """A line on stderr while a long prompt is read. It leaves no trace."""
+
+    def __init__(self) -> None:
+        self._shown = False
+
+    def update(self, progress: "Progress") -> None:
+        total, done = progress.total, progress.processed
+        if not self._shown and total - done < _LONG_PROMPT:
+            return
+        filled = _BAR_WIDTH * done // total
+        line = f"Reading [{'#' * filled:{_BAR_WIDTH}}] {done:,}/{total:,} tokens"
+        if (read := done - progress.cached) > 0:
+            line += f", {(total - done) * progress.seconds / read:.0f} s left"
+        self._draw(line[: shutil.get_terminal_size().columns - 1])
+
+    def close(self) -> None:
+        if self._shown:
+            self._draw("")
+
+    def _draw(self, line: str) -> None:
+        self._shown = bool(line)
+        sys.stderr.write(f"\r{line}\x1b[K")
+        sys.stderr.flush()
+
+
 def show(stream: "Stream", answer: TextWriter) -> "Reply":
     """Write the stream out. Any exception, Ctrl-C included, cancels it."""
-    reasoning = PlainWriter(sys.stderr, dim=True)
+    reasoning, bar = PlainWriter(sys.stderr, dim=True), PrefillBar()
     try:
         for chunk in stream:
+            if chunk.progress:
+                bar.update(chunk.progress)
+                continue
+            bar.close()
             if chunk.reasoning:
                 reasoning.write(chunk.reasoning)
             if chunk.text:
@@ -45,6 +79,7 @@ def show(stream: "Stream", answer: TextWriter) -> "Reply":
                 answer.write(chunk.text)
     finally:
         stream.close()
+        bar.close()
         reasoning.close()
         answer.close()
     return stream.result()

@@ -76,6 +76,9 @@ def serve(
             help="Another Host that a loopback server answers to. Repeatable.", metavar="<host>"
         ),
     ] = None,
+    show_schema: Annotated[
+        bool, typer.Option("--show-schema", help="Put a response format's schema in the prompt.")
+    ] = False,
     sampling: SamplingFlags,
     loading: LoadFlags,
 ) -> None:
@@ -85,7 +88,7 @@ def serve(
     from mlxrt.server.pool import ModelPool
     from mlxrt.server.run import bind, run
 
-    defaults = sampling.keywords()
+    defaults = sampling.keywords() | {"show_schema": show_schema}
     if is_launched():
         _join_ranks(models or [], cached_models or idle_unload is not None, loading)
     with bind(host, port) as listener:

@@ -59,6 +59,8 @@ class Committer:
                 self._speculator.tap(job, {layer: tap[row] for layer, tap in result.taps.items()})
 
     def _commit_chunk(self, job: Job, result: StepResult) -> None:
+        if isinstance(job, Request):
+            job.report_progress()
         if isinstance(job, Request) and job.scoring:
             assert result.logits is not None
             job.score_prompt(result.logits, result.rows[job])

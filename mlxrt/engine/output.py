@@ -3,7 +3,7 @@
 import time
 from collections.abc import Sequence
 
-from mlxrt.api.reply import Chunk, FinishReason, Reply, Timing, TokenLogprob, Usage
+from mlxrt.api.reply import Chunk, FinishReason, Progress, Reply, Timing, TokenLogprob, Usage
 from mlxrt.api.stream import Mailbox
 from mlxrt.engine.spec import RequestSpec
 from mlxrt.errors import MlxrtError
@@ -26,6 +26,7 @@ class ReplyWriter:
         self._reasoning: list[str] = []
         self._logprobs: list[TokenLogprob] = []
         self._first_token: float | None = None
+        self._prefill_began: float | None = None
 
     @property
     def stopped(self) -> bool:
@@ -34,6 +35,13 @@ class ReplyWriter:
     def score_prompt(self, tokens: Sequence[int], scores: Sequence[Logprobs]) -> None:
         assert self.prompt_logprobs is not None
         self.prompt_logprobs += map(self._describe, tokens, scores)
+
+    def report_progress(self, cached: int, processed: int) -> None:
+        if self._spec.options.return_progress and not self.tokens:
+            now, total = time.perf_counter(), len(self._spec.prompt.tokens)
+            self._prefill_began = self._prefill_began or now
+            progress = Progress(total, cached, processed, now - self._prefill_began)
+            self._mailbox.put(Chunk(progress=progress))
 
     def write(self, token: int, scores: Logprobs | None) -> None:
         delta = self._reader.feed(token)
@@ -75,6 +83,7 @@ class ReplyWriter:
             logprobs=None if spec.options.logprobs is None else self._logprobs,
             prompt_logprobs=self.prompt_logprobs,
             speculation=spec.drafting.report() if spec.drafting else None,
+            unenforced=spec.unenforced,
         )
         last = Chunk(delta.text, delta.reasoning, delta.tool_calls, (), (), opening, reply)
         self._mailbox.put(last)

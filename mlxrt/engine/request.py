@@ -35,7 +35,8 @@ class Request(Job):
         self.drafting = spec.drafting
         self.priority = PRIORITIES.index(spec.options.priority)
         self.streaming = spec.paced
-        self.end_tokens = frozenset() if spec.options.ignore_eos else codec.end_tokens
+        if not spec.options.ignore_eos:
+            self.end_tokens = codec.end_tokens | spec.prompt.end_tokens
         self._writer = ReplyWriter(spec, codec, mailbox)
         self._cached_tokens: int | None = None  # set when it first starts
         self._samplers = samplers
@@ -69,6 +70,7 @@ class Request(Job):
             self.sampler.begin(
                 self.tokens,
                 matcher=spec.matcher,
+                thought=spec.thought,
                 choice=spec.choice,
                 logprobs=spec.options.logprobs,
             )
@@ -78,6 +80,10 @@ class Request(Job):
         self._cached_tokens = self.num_computed
         self._totals.prompt_tokens += len(self.tokens)
         self._totals.cached_tokens += self.num_computed
+        self.report_progress()
+
+    def report_progress(self) -> None:
+        self._writer.report_progress(self._cached_tokens or 0, self.num_computed)
 
     def on_token(self, drawn: Drawn) -> None:
         self._totals.completion_tokens += 1

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from mlxrt.api.options import Options
 from mlxrt.sampling.grammar import Constraint, Matcher
 from mlxrt.sampling.settings import Sampling
+from mlxrt.sampling.thought import ThoughtBudget
 from mlxrt.speculation.speculator import Drafting
 from mlxrt.text.prompt import Prompt
 from mlxrt.text.reader import ReplyReader
@@ -24,6 +25,8 @@ class RequestSpec:
     matcher: Matcher | None
     reader: ReplyReader
     drafting: Drafting | None
+    thought: ThoughtBudget | None = None
+    unenforced: tuple[str, ...] = ()
     choice: int = 0
     paced: bool = True
     created: float = field(default_factory=time.perf_counter)

@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from mlxrt.api.backend import Message, ModelInfo, PromptLike, SavedChat, Turn
+from mlxrt.api.backend import AnyPrompt, Message, ModelInfo, SavedChat, Turn
 from mlxrt.api.options import Options, checked_tokens
 from mlxrt.api.stats import Stats
 from mlxrt.api.stream import Mailbox, Stream
@@ -36,7 +36,7 @@ class LocalBackend(EngineHandle):
         self.defaults = preparer.defaults
 
     def submit(
-        self, prompts: Sequence[PromptLike], options: Options, n: int = 1, streaming: bool = True
+        self, prompts: Sequence[AnyPrompt], options: Options, n: int = 1, streaming: bool = True
     ) -> list[Stream]:
         specs = [
             replace(spec, paced=streaming)
@@ -45,7 +45,9 @@ class LocalBackend(EngineHandle):
         ]
         return self._start(specs)
 
-    def submit_turn(self, messages: list[Message], options: Options, dropped_turns: int) -> Turn:
+    def submit_turn(
+        self, messages: list[Message], options: Options, dropped_turns: int | None
+    ) -> Turn:
         spec, dropped_turns = chats.fit(
             messages,
             lambda kept: self._preparer.prepare(self.engine, kept, options)[0],
@@ -56,8 +58,8 @@ class LocalBackend(EngineHandle):
         keys = prefix_keys(spec.prompt.tokens, spec.inserts)
         return Turn(self._start([spec])[0], dropped_turns, keys.tolist())
 
-    def count_tokens(self, prompt: PromptLike, options: Options) -> int:
-        return len(self._preparer.tokenize(prompt, options, sys.maxsize)[0].tokens)
+    def tokenize(self, prompt: AnyPrompt, options: Options) -> list[int]:
+        return self._preparer.tokenize(prompt, options, sys.maxsize)[0].tokens
 
     def encode(self, text: str) -> list[int]:
         return self.codec.encode(text)

@@ -3,13 +3,14 @@
 from bisect import bisect_left
 from collections.abc import Callable
 from contextlib import suppress
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from mlxrt.api.backend import Message, SavedChat
-from mlxrt.api.messages import has_system, map_images, turn_starts
+from mlxrt.api.messages import is_system, map_images, reply_room, turn_starts
 from mlxrt.engine.spec import RequestSpec
 from mlxrt.errors import ContextOverflow, OutOfMemory
 from mlxrt.kv.files import Contents, StoredFile
@@ -17,29 +18,30 @@ from mlxrt.local import saving
 from mlxrt.local.handle import EngineHandle
 from mlxrt.memory.sequence import prefix_keys
 
-REPLY_ROOM = 2048  # of the context, kept for a reply of unknown length; at most a quarter
-
 
 def fit(
     messages: list[Message],
     prepare: Callable[[list[Message]], RequestSpec],
     *,
-    dropped: int,
+    dropped: int | None,
     context: int,
     max_tokens: int | None,
 ) -> tuple[RequestSpec, int]:
     """Prepare a turn, dropping more of the oldest ones if the reply would have too little room."""
-    starts, system = turn_starts(messages), messages[: has_system(messages)]
-    room = min(max_tokens or REPLY_ROOM, context // 4)
+    starts, room = turn_starts(messages), reply_room(context, max_tokens)
 
     def without(dropped: int, limit: int) -> RequestSpec | None:
         last_resort = dropped >= len(starts) - 1
         with suppress(*(() if last_resort else (ContextOverflow, OutOfMemory))):
-            spec = prepare(system + messages[starts[dropped] :] if dropped else messages)
+            cut = starts[dropped] if dropped else 0
+            spec = prepare([*filter(is_system, messages[:cut]), *messages[cut:]])
             if last_resort or len(spec.prompt.tokens) <= limit:
                 return spec
         return None
 
+    if dropped is None:
+        cuts = _lasting_cuts(messages, starts, context // 2)
+        dropped = cuts[bisect_left(cuts, True, key=lambda n: bool(without(n, context - room)))]
     if not (spec := without(dropped, context - room)):
         # Each drop changes the prompt's start and costs a whole prefill, so drop a few at once.
         limit = (context - room) * 3 // 4
@@ -48,6 +50,15 @@ def fit(
         spec = without(dropped, limit)
     assert spec
     return spec, dropped
+
+
+def _lasting_cuts(messages: list[Message], starts: list[int], step: int) -> list[int]:
+    """Numbers of turns to drop, about `step` characters apart, that stay as the history grows."""
+    texts = (str(message) for message in map_images(messages, lambda image: ""))
+    before = [0, *accumulate(map(len, texts))]
+    steps = [before[start] // max(step, 1) for start in starts]
+    cuts = [turn for turn in range(1, len(starts) - 1) if steps[turn] > steps[turn - 1]]
+    return [0, *cuts, max(len(starts) - 1, 0)]
 
 
 def save(handle: EngineHandle, path: Path, chat: SavedChat) -> None:

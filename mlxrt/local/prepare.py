@@ -1,18 +1,23 @@
 """From a prompt and its options to the engine's request. It is slow, so callers' threads do it."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from functools import cache
+from typing import TYPE_CHECKING, Any, cast
 
-from mlxrt.api.backend import PromptLike
-from mlxrt.api.messages import turn_starts, with_images
+from mlxrt.api.backend import AnyPrompt, PromptLike, Resumed
+from mlxrt.api.messages import reply_room, turn_starts, with_images, with_instruction
 from mlxrt.api.options import Options, checked_tokens
 from mlxrt.engine.core import Engine
 from mlxrt.engine.spec import RequestSpec
-from mlxrt.errors import ContextOverflow, ImageError
-from mlxrt.sampling.grammar import Constraint, Grammars
+from mlxrt.errors import ContextOverflow, ImageError, InvalidArgument
+from mlxrt.local.constraints import compile_grammar, describe
+from mlxrt.sampling.grammar import Grammars
 from mlxrt.sampling.settings import Sampling
+from mlxrt.sampling.thought import ThoughtBudget, ThoughtMarkers
 from mlxrt.text.codec import Codec
 from mlxrt.text.prompt import Prompt
+from mlxrt.text.types import Gap
 from mlxrt.vision.insert import Insert
 
 if TYPE_CHECKING:
@@ -36,6 +41,11 @@ class Preparer:
         self.vocab_size = vocab_size
         self.grammars = Grammars(codec.hf_tokenizer, vocab_size, codec.end_tokens)
         self._vision = vision
+        self._markers = cache(
+            lambda thinking: ThoughtMarkers(
+                thinking, codec.encode_markup, codec.token_bytes, vocab_size
+            )
+        )
 
     def settings(self, sampling: Sampling) -> Sampling:
         settings = sampling.over(self.defaults)
@@ -43,14 +53,16 @@ class Preparer:
         return settings
 
     def tokenize(
-        self, prompt: PromptLike, options: Options, limit: int
+        self, prompt: AnyPrompt, options: Options, limit: int
     ) -> tuple[Prompt, list[Insert]]:
+        earlier: Sequence[int] = ()
+        if isinstance(prompt, Resumed):
+            earlier, prompt = prompt.tokens, prompt.prompt
         if options.images:
             self._require_vision()
-            prompt = _with_images(prompt, options)
         try:
             rendered = self.codec.prompt(
-                prompt.tolist() if hasattr(prompt, "tolist") else prompt,
+                _with_options(prompt, options, templated=self.codec.has_template),
                 limit=limit,
                 raw=options.raw,
                 tools=options.tools,
@@ -63,26 +75,22 @@ class Preparer:
         except ImageError:
             self._require_vision()  # a model that cannot see has the better explanation
             raise
+        if earlier:
+            rendered = self._after(checked_tokens(earlier, self.vocab_size), rendered)
         if not rendered.images:
             return rendered, []
         return self._require_vision().place(rendered, splitting=options.image_splitting)
 
     def prepare(
-        self, engine: Engine, prompt: PromptLike, options: Options, count: int = 1
+        self, engine: Engine, prompt: AnyPrompt, options: Options, count: int = 1
     ) -> list[RequestSpec]:
         """Check everything that can be checked, and make `count` requests for one prompt."""
         sampling = self.settings(options.sampling)
-        constraint = Constraint.of(
-            schema=options.schema,
-            regex=options.regex,
-            grammar=options.grammar,
-            choices=options.choices,
-        )
         rendered, inserts = self.tokenize(prompt, options, self.context_length)
         if (room := self.context_length - len(rendered.tokens)) < 0:
             raise ContextOverflow(len(rendered.tokens), self.context_length)
         rendered = replace(rendered, tokens=checked_tokens(rendered.tokens, self.vocab_size))
-        matcher = self.grammars.matcher(constraint, rendered.frame(constraint is not None))
+        constraint, matcher, unenforced = compile_grammar(self.grammars, options, rendered)
         specs = [
             RequestSpec(
                 prompt=rendered,
@@ -100,6 +108,8 @@ class Preparer:
                     min_exactness=options.min_exactness,
                     certificate=options.certificate,
                 ),
+                thought=self._thought(rendered, options, constrained=matcher is not None),
+                unenforced=unenforced,
                 choice=choice,
             )
             for choice in range(count)
@@ -112,17 +122,57 @@ class Preparer:
         """Let go of the vision tower's weights."""
         self._vision = ImageError("the model is closed")
 
+    def _thought(
+        self, prompt: Prompt, options: Options, *, constrained: bool
+    ) -> ThoughtBudget | None:
+        layout, budget = prompt.layout, options.reasoning_budget
+        if budget is None or not layout.thinking or (constrained and layout.thought == "closed"):
+            return None
+        # A model may open a thought although the prompt has closed one for it.
+        markers = self._markers(layout.thinking)
+        return ThoughtBudget(markers, budget, "open" if layout.thought == "open" else "possible")
+
+    def _after(self, earlier: list[int], prompt: Prompt) -> Prompt:
+        """If the reply would lack room, the oldest tokens go: many, as a cut costs a prefill."""
+        start = self.codec.encode("")
+        earlier, own = (t[len(start) * (t[:1] == start) :] for t in (earlier, prompt.tokens))
+        if len(earlier) + len(own) > self.context_length - reply_room(self.context_length, None):
+            earlier = earlier[len(earlier) + len(own) - self.context_length // 2 :]
+        tokens = start + earlier + own
+        boundaries = tuple(end + len(tokens) - len(prompt.tokens) for end in prompt.boundaries)
+        return replace(prompt, tokens=tokens, boundaries=boundaries)
+
     def _require_vision(self) -> "Vision":
         if isinstance(self._vision, ImageError):
             raise ImageError(*self._vision.args)
         return self._vision
 
 
-def _with_images(prompt: PromptLike, options: Options) -> list[Any]:
-    """Put `images=` in front of the text of the last user message."""
-    messages: list[Any] = [{"role": "user", "content": prompt}]
+def _with_options(prompt: Any, options: Options, *, templated: bool) -> PromptLike | Gap:
+    """The prompt with what `images`, `show_schema` and `suffix` add to it."""
+    prompt = prompt.tolist() if hasattr(prompt, "tolist") else prompt
+    if options.images:
+        prompt = _with_images(_as_messages(prompt), options)
+    if options.show_schema and options.schema is not None:
+        messages = _as_messages(prompt)
+        if options.raw or not templated or not any(isinstance(m, Mapping) for m in messages):
+            raise InvalidArgument("show_schema needs a chat template, and this prompt gets none")
+        prompt = with_instruction(messages, describe(options.schema))
+    if options.suffix is None:
+        return cast(PromptLike | Gap, prompt)
+    if not isinstance(prompt, str):
+        raise InvalidArgument("with a suffix, the prompt is just the text before the gap")
+    return Gap(prompt, options.suffix)
+
+
+def _as_messages(prompt: object) -> list[Any]:
     if isinstance(prompt, list | tuple):
-        messages = list(prompt)
+        return list(prompt)
+    return [{"role": "user", "content": prompt}]
+
+
+def _with_images(messages: list[Any], options: Options) -> list[Any]:
+    """Put `images=` in front of the text of the last user message."""
     if options.raw or not (turns := turn_starts(messages)):
         raise ImageError("images= needs a user message to go with, not raw text or token ids")
     message = messages[turns[-1]]

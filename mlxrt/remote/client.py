@@ -11,7 +11,7 @@ from itertools import count
 from pathlib import Path
 from typing import Any, cast
 
-from mlxrt.api.backend import BackendLost, Message, ModelInfo, PromptLike, SavedChat, Turn
+from mlxrt.api.backend import AnyPrompt, BackendLost, Message, ModelInfo, SavedChat, Turn
 from mlxrt.api.options import Options
 from mlxrt.api.stats import Stats
 from mlxrt.api.stream import Mailbox, Stream
@@ -84,15 +84,17 @@ class WorkerBackend:
     defaults: Sampling
 
     def submit(
-        self, prompts: Sequence[PromptLike], options: Options, n: int = 1, streaming: bool = True
+        self, prompts: Sequence[AnyPrompt], options: Options, n: int = 1, streaming: bool = True
     ) -> list[Stream]:
         return cast(list[Stream], self._call("submit", prompts, options, n, streaming))
 
-    def submit_turn(self, messages: list[Message], options: Options, dropped_turns: int) -> Turn:
+    def submit_turn(
+        self, messages: list[Message], options: Options, dropped_turns: int | None
+    ) -> Turn:
         return cast(Turn, self._call("submit_turn", messages, options, dropped_turns))
 
-    def count_tokens(self, prompt: PromptLike, options: Options) -> int:
-        return cast(int, self._call("count_tokens", prompt, options))
+    def tokenize(self, prompt: AnyPrompt, options: Options) -> list[int]:
+        return cast(list[int], self._call("tokenize", prompt, options))
 
     def encode(self, text: str) -> list[int]:
         return cast(list[int], self._call("encode", text))

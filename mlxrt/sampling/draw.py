@@ -105,11 +105,10 @@ def _masks(rows: Sequence[SampleRow]) -> tuple[list[bytes | None], dict[int, Gen
     masks: list[bytes | None] = [None] * len(rows)
     errors = {}
     for index, row in enumerate(rows):
-        if row.sampler.matcher is not None:
-            try:
-                masks[index] = row.sampler.matcher.mask(row.ahead)
-            except GenerationError as error:
-                errors[index] = error
+        try:
+            masks[index] = row.sampler.mask(row.ahead)
+        except GenerationError as error:
+            errors[index] = error
     return masks, errors
 
 

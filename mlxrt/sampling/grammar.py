@@ -57,7 +57,7 @@ class Constraint:
             lark.encode()  # refuses lone surrogates
         except GrammarError:
             raise
-        except Exception as error:  # pydantic and the GBNF converter raise all sorts
+        except Exception as error:  # the GBNF converter raises all sorts
             raise GrammarError(f"invalid {given[0]}: {error}") from error
         return cls(lark, schema)
 
@@ -211,12 +211,19 @@ def _brief(problem: str) -> str:
     return message.replace("NoExtensionBias", "no text can satisfy it")[:500]
 
 
-def _from_schema(schema: Any) -> str:
+def json_schema(schema: Any) -> dict[str, Any]:
     if isinstance(schema, type) and hasattr(schema, "model_json_schema"):
-        schema = schema.model_json_schema()
+        try:
+            schema = schema.model_json_schema()
+        except Exception as error:  # pydantic raises all sorts
+            raise GrammarError(f"invalid schema: {error}") from error
     if not isinstance(schema, dict):
         raise GrammarError("schema must be a dict or a pydantic model class")
-    return f"start: %json {json.dumps(enforceable(schema), ensure_ascii=False)}"
+    return schema
+
+
+def _from_schema(schema: Any) -> str:
+    return f"start: %json {json.dumps(enforceable(json_schema(schema)), ensure_ascii=False)}"
 
 
 def _from_regex(regex: str) -> str:

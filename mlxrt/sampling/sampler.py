@@ -5,6 +5,7 @@ import hashlib
 import secrets
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import reduce
 from numbers import Integral
 
 from mlxrt.errors import GenerationError
@@ -12,6 +13,7 @@ from mlxrt.sampling.grammar import Matcher
 from mlxrt.sampling.host import Stateful
 from mlxrt.sampling.penalties import Penalties, Vector
 from mlxrt.sampling.settings import HostSampler, Sampling
+from mlxrt.sampling.thought import ThoughtBudget
 
 
 class Sampler:
@@ -33,12 +35,14 @@ class Sampler:
         *,
         generated: int = 0,
         matcher: Matcher | None = None,
+        thought: ThoughtBudget | None = None,
         choice: int = 0,
         logprobs: int | None = None,
     ) -> None:
         """Forget all state and start after `tokens`, whose last `generated` are the reply's."""
         prompt = tokens[: len(tokens) - generated]
         self.matcher = matcher
+        self._thought = thought
         self.logprobs = logprobs
         self._choice = choice
         self._position = len(prompt)
@@ -52,6 +56,7 @@ class Sampler:
     def commit(self, token: int) -> None:
         if self.matcher is not None:
             self.matcher.commit(token)
+        self._thought = self._thought and self._thought.after(token)
         self._position += 1
         self.penalties.commit(token)
         if not self.on_host:
@@ -60,6 +65,13 @@ class Sampler:
         with _blaming_host():
             if isinstance(host := self._own_host(), Stateful):
                 host.commit(token)
+
+    def mask(self, ahead: Sequence[int] = ()) -> bytes | None:
+        """One bit for each token that may follow the uncommitted ones `ahead`; None for all."""
+        mask = self.matcher.mask(ahead) if self.matcher else None
+        if self._thought is None:
+            return mask
+        return reduce(ThoughtBudget.after, ahead, self._thought).narrow(mask)
 
     def fork(self) -> "Sampler":
         twin = copy.copy(self)
@@ -86,10 +98,9 @@ class Sampler:
             or not 0 <= token < len(logits)
         ):
             raise GenerationError(f"the host sampler returned {token!r:.40}, not a token id")
-        if self.matcher is not None and not allowed[token]:
-            raise GenerationError(
-                f"the host sampler chose token {token}, which the grammar forbids"
-            )
+        if not allowed[token] and self.mask() is not None:
+            rule = "grammar" if self.matcher else "reasoning budget"
+            raise GenerationError(f"the host sampler chose token {token}, which the {rule} forbids")
         return int(token)
 
     def _own_host(self) -> HostSampler:

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from mlxrt.errors import GrammarError
@@ -56,11 +56,9 @@ _LOOKALIKES = {_folded(keyword): keyword for keyword in _ENFORCED | _UNENFORCED}
 
 def enforceable(schema: Node) -> Node:
     """A checked copy of `schema`, narrowed so that no part of a reply runs on needlessly."""
-    if not isinstance(schema, dict):
-        raise GrammarError("a schema must be a JSON object")
-    has_controls = any(map(_has_control_characters, list(_objects(schema))))
-    root = json.loads(json.dumps(schema, allow_nan=False))
-    nodes = list(_walk(root, "#"))
+    root = checked_copy(schema)
+    has_controls = any(map(_has_control_characters, _objects(root)))
+    nodes = list(walk(root, "#", check_keyword))
     used = {keyword for node in nodes for keyword in node}
     # Narrowing one of several schemas for the same value could contradict or blur the others.
     overlapping = any(map(_overlaps, nodes))
@@ -78,6 +76,17 @@ def enforceable(schema: Node) -> Node:
         )
     escapes = _ESCAPES + "u" * has_controls
     return {**root, "x-guidance": {**_LAYOUT, "json_allowed_escapes": escapes}}
+
+
+def checked_copy(schema: Node) -> Node:
+    if not isinstance(schema, dict):
+        raise GrammarError("a schema must be a JSON object")
+    list(_objects(schema))  # which refuses one that is too deep to copy
+    try:
+        root: Node = json.loads(json.dumps(schema, allow_nan=False))
+    except (TypeError, ValueError) as error:
+        raise GrammarError(f"invalid schema: {error}") from error
+    return root
 
 
 def _objects(value: object, depth: int = 1) -> Iterator[Node]:
@@ -117,7 +126,7 @@ def _has_named_and_free_keys(node: Node) -> bool:
     return bool(node.get("properties")) and node.get("additionalProperties") is not False
 
 
-def _walk(node: object, path: str) -> Iterator[Node]:
+def walk(node: object, path: str, check: Callable[[str, Node, str], None]) -> Iterator[Node]:
     """Check and yield each subschema. Property names and constants are data, not keywords."""
     if isinstance(node, bool):
         return
@@ -127,19 +136,21 @@ def _walk(node: object, path: str) -> Iterator[Node]:
         if (keyword, value) in _VACUOUS:
             del node[keyword]
             continue
-        _check(keyword, node, path)
+        check(keyword, node, path)
+        if keyword not in node:  # `check` removed it
+            continue
         if keyword in _SCHEMA_MAP and isinstance(value, dict):
             for name, child in value.items():
-                yield from _walk(child, f"{path}/{keyword}/{name}")
+                yield from walk(child, f"{path}/{keyword}/{name}", check)
         elif keyword in _SCHEMA_LIST and isinstance(value, list):
             for index, child in enumerate(value):
-                yield from _walk(child, f"{path}/{keyword}/{index}")
+                yield from walk(child, f"{path}/{keyword}/{index}", check)
         elif keyword in _ONE_SCHEMA:
-            yield from _walk(value, f"{path}/{keyword}")
+            yield from walk(value, f"{path}/{keyword}", check)
     yield node
 
 
-def _check(keyword: str, node: Node, path: str) -> None:
+def check_keyword(keyword: str, node: Node, path: str) -> None:
     value = node[keyword]
     if keyword == "$ref" and not (isinstance(value, str) and value.startswith("#")):
         raise GrammarError(f"$ref {value!r:.80} at {path} is never fetched; put it under $defs")

@@ -45,6 +45,7 @@ class Sampling:
     logit_bias: Mapping[int, float] | None = field(default=None, hash=False)
     seed: int | None = None
     sampler: HostSampler | None = field(default=None, hash=False)
+    repetition_context_size: int | None = None
 
     def __post_init__(self) -> None:
         for name, value in self._given().items():
@@ -117,6 +118,8 @@ def _checked(name: str, value: Any) -> object:
     number = _integer(name, value)
     if name == "top_k" and number < -1:
         raise InvalidArgument(f"top_k must be positive, or 0 for no cut-off, not {number}")
+    if name == "repetition_context_size" and number < 0:
+        raise InvalidArgument(f"{name} must be positive, or 0 for the whole context, not {number}")
     return number
 
 

@@ -11,17 +11,26 @@ from starlette.types import ASGIApp
 
 from mlxrt.errors import MlxrtError
 from mlxrt.server import page, status
-from mlxrt.server.dialects import anthropic, catalogue, chat, completions, ollama, responses
-from mlxrt.server.exchange import Service
+from mlxrt.server.dialects import (
+    anthropic,
+    catalogue,
+    chat,
+    completions,
+    infill,
+    ollama,
+    responses_state,
+)
+from mlxrt.server.exchange import REFUSAL, Service, service_of
 from mlxrt.server.guard import Access, Guard
-from mlxrt.server.refusal import Refusal, refusal_for
+from mlxrt.server.refusal import Refusal
 
 
 def create_app(service: Service, access: Access) -> ASGIApp:
     # FastAPI's documentation pages load scripts from other hosts; /openapi.json stays.
     api = FastAPI(title="mlxrt", version=version("mlxrt"), docs_url=None, redoc_url=None)
     api.state.service = service
-    for routes in (chat, completions, responses, anthropic, ollama, catalogue, status, page):
+    dialects = (chat, completions, responses_state, anthropic, ollama, infill)
+    for routes in (*dialects, catalogue, status, page):
         api.include_router(routes.router)
     for kind in (MlxrtError, HTTPException, ClientDisconnect, Exception):
         api.add_exception_handler(kind, _refuse)
@@ -34,12 +43,15 @@ def create_app(service: Service, access: Access) -> ASGIApp:
 
 
 async def _refuse(request: Request, error: Exception) -> Response:
-    path = request.scope["path"]
+    path, headers = request.scope["path"], None
     if isinstance(error, ClientDisconnect):
-        return Refusal("the body was cut short").response(path)
-    if isinstance(error, HTTPException):
+        refusal = Refusal("the body was cut short")
+    elif isinstance(error, HTTPException):
         message = f"{error.detail}: {request.method} {path[:200]}"
-        response = Refusal(message, status=error.status_code).response(path)
-        response.headers.update(error.headers or {})
-        return response
-    return refusal_for(error).response(path)
+        refusal, headers = Refusal(message, status=error.status_code), error.headers
+    else:
+        refusal = service_of(request).refusal_for(error)
+    request.scope[REFUSAL] = refusal
+    response = refusal.response(path)
+    response.headers.update(headers or {})
+    return response

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Callable
 from contextlib import AsyncExitStack
 from typing import cast
+from urllib.parse import quote
 
 from starlette.requests import Request
 from starlette.responses import Response
@@ -13,12 +14,14 @@ from mlxrt.api.backend import Backend, BackendLost
 from mlxrt.api.stream import Stream
 from mlxrt.server import limits
 from mlxrt.server.crashes import Crashes
-from mlxrt.server.job import EventWriter
+from mlxrt.server.job import EventWriter, Started
 from mlxrt.server.metrics import Metrics
 from mlxrt.server.pool import ModelPool
 from mlxrt.server.refusal import Json, Refusal, json_response, refusal_for
+from mlxrt.server.stored import ResponseStore
 
-NOTE = "mlxrt.note"  # the key in an ASGI scope for what its log line should add
+# The keys in an ASGI scope for what its log line should add.
+NOTE, REFUSAL = "mlxrt.note", "mlxrt.refusal"
 
 
 class Service:
@@ -30,11 +33,20 @@ class Service:
         self.exchanges: set[Exchange] = set()
         self.metrics = Metrics(lambda: pool.status, self.waiting)
         self.crashes = Crashes()
+        self.responses = ResponseStore()
         self.choices = 0  # in flight
 
     def waiting(self) -> int:
         """Choices that wait for anything: their model, a worker thread or the scheduler."""
         return max(0, self.choices - sum(each.running for each in self.pool.status.models.values()))
+
+    def refusal_for(self, error: BaseException) -> Refusal:
+        """Models are loaded by their paths, which are no business of clients."""
+        refusal = refusal_for(error)
+        for served in self.pool.models:
+            if (path := str(served.listing.path)) not in served.name:
+                refusal.args = (str(refusal).replace(path, served.name),)
+        return refusal
 
     def abort(self, refusal: Refusal) -> None:
         for exchange in list(self.exchanges):
@@ -61,7 +73,7 @@ class Exchange(Response):
         self._job = writer.job
         self._served = service.pool.find(self._job.model)
         writer.model = self._served.name
-        self._streams: list[Stream] = []
+        self._started = Started([], self._job.ignored)
         self._outbox: list[str] = []
         self._news = asyncio.Event()
         self._streaming = False  # once true, the status is 200 and errors travel as events
@@ -83,8 +95,7 @@ class Exchange(Response):
             if delivery.done():
                 delivery.result()
         finally:
-            ignored = ",".join(self._job.ignored)
-            scope[NOTE] = self._note() + (ignored and f" ignored={ignored}")
+            scope[NOTE], scope[REFUSAL] = self._note(), self._refusal
             for unfinished in (self._timer, self._generation, delivery, departure):
                 unfinished.cancel()
 
@@ -121,7 +132,7 @@ class Exchange(Response):
                 if isinstance(cause, BackendLost):
                     crashes.note(self._digest, cause)
                 if self._replying or not isinstance(cause, BackendLost):
-                    return self.fail(refusal_for(cause))
+                    return self.fail(self._service.refusal_for(cause))
             if self._writer.prompt_tokens:  # one that was still being prepared is the likelier
                 await asyncio.sleep(0.1)  # cause, and goes first
 
@@ -134,7 +145,7 @@ class Exchange(Response):
             async with service.pool.lease(self._served, self._submit, self._job.keep_alive):
                 self._start_streaming()
                 async with asyncio.TaskGroup() as group:
-                    for index, stream in enumerate(self._streams):
+                    for index, stream in enumerate(self._started.streams):
                         group.create_task(self._relay(index, stream))
         finally:
             self._close_streams()
@@ -142,17 +153,20 @@ class Exchange(Response):
 
     def _submit(self, backend: Backend) -> None:
         """On a worker thread: templates, tokenises and hands the prompts to the engine."""
-        options = self._job.options_for(backend, self._service.defaults)
-        self._streams = backend.submit(self._job.prompts, options, self._job.n)
+        self._started = self._job.submit(backend, self._service.defaults)
         self._writer.prepare(backend)
-        self._writer.prompt_tokens = self._streams[0].prompt_tokens
+        self._writer.prompt_tokens = self._started.streams[0].prompt_tokens
 
     def _close_streams(self) -> None:
-        while self._streams:
-            self._streams.pop().close()
+        while self._started.streams:
+            self._started.streams.pop().close()
 
     async def _relay(self, index: int, stream: Stream) -> None:
         async for chunk in stream:
+            if chunk.progress:
+                if index % self._job.n == 0:  # the choices of a prompt share its prefill
+                    self._post(self._writer.progress(index, chunk.progress))
+                continue
             if not self._replying:
                 self._replying = True
                 await self._probation.aclose()
@@ -216,10 +230,19 @@ class Exchange(Response):
             await send({"type": "http.response.body", "body": body, "more_body": more})
 
     def _ignored_header(self) -> list[tuple[bytes, bytes]]:
-        names = ", ".join(self._job.ignored)
+        names = ", ".join(self._started.ignored)
         return [(b"mlxrt-ignored", names.encode())] if names else []
 
     def _note(self) -> str:
+        unenforced = {name for reply in self._writer.replies.values() for name in reply.unenforced}
+        remarks = {
+            "dropped_turns": self._started.dropped_turns,
+            "unenforced": quote(",".join(sorted(unenforced)), safe=",$"),
+            "ignored": ",".join(self._started.ignored),
+        }
+        return self._outcome() + "".join(f" {key}={said}" for key, said in remarks.items() if said)
+
+    def _outcome(self) -> str:
         if self._refusal is not None or not self._over:
             outcome = (self._refusal.code or self._refusal.type) if self._refusal else "client_left"
             return f"model={self._served.name} finish={outcome}"

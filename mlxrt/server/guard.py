@@ -3,6 +3,7 @@
 import hmac
 import ipaddress
 import logging
+import re
 import time
 from dataclasses import dataclass
 from urllib.parse import quote
@@ -10,12 +11,14 @@ from urllib.parse import quote
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from mlxrt.server.exchange import NOTE
+from mlxrt.server.exchange import NOTE, REFUSAL
 from mlxrt.server.metrics import Metrics
 from mlxrt.server.refusal import Refusal, log
 
 _POLLED = ("/health", "/metrics", "/stats")
 _CLIENT_LEFT = 499  # nginx's status for a request that was never answered
+# A base URL may lack /v1, or have it although the client adds its own.
+_VERSIONED = re.compile(r"\A(?:/v1)*(?=/(?:chat/|completions|responses|messages|models))")
 
 
 @dataclass(frozen=True)
@@ -81,16 +84,20 @@ class Guard:
             status = message.get("status", status)
             await send(message)
 
-        refusal = self._access.check(scope["path"], Headers(scope=scope))
+        asked = scope  # uvicorn reads the method here, and sends no body for HEAD
+        method = "GET" if scope["method"] == "HEAD" else scope["method"]
+        scope = {**scope, "method": method, "path": _VERSIONED.sub("/v1", scope["path"])}
+        refusal = scope[REFUSAL] = self._access.check(scope["path"], Headers(scope=scope))
         answer = self._app if refusal is None else refusal.response(scope["path"])
         try:
             await answer(scope, receive, send_and_note)
         finally:
-            self._record(scope, status, time.monotonic() - began)
+            self._record({**scope, "method": asked["method"]}, status, time.monotonic() - began)
 
     def _record(self, scope: Scope, status: int, seconds: float) -> None:
         self._metrics.observe_request(getattr(scope.get("route"), "path", "other"), status)
         level = logging.DEBUG if status == 200 and scope["path"] in _POLLED else logging.INFO
         path = quote(scope["path"][:200], errors="replace")  # a path must not forge log lines
         line = f"{scope['method']} {path} {status} {seconds:.2f}s {scope.get(NOTE, '')}"
-        log.log(level, "%s", line.rstrip())
+        refusal = scope[REFUSAL]
+        log.log(level, "%s%s", line.rstrip(), f" reason={str(refusal)[:300]!a}" if refusal else "")

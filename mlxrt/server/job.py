@@ -5,12 +5,23 @@ import secrets
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from mlxrt.api.backend import Backend, PromptLike
+from mlxrt.api.backend import AnyPrompt, Backend
 from mlxrt.api.options import Options
-from mlxrt.api.reply import Chunk, Reply, Usage
-from mlxrt.server import limits
+from mlxrt.api.reply import Chunk, Progress, Reply, Usage
+from mlxrt.api.stream import Stream
+from mlxrt.errors import ContextOverflow
+from mlxrt.server import history, limits
 from mlxrt.server.refusal import Json, Refusal, to_json
+
+IF_ABLE = "if able"  # as `reasoning`: on, but no error for a model that cannot
+
+
+class Started(NamedTuple):
+    streams: list[Stream]
+    ignored: tuple[str, ...]
+    dropped_turns: int = 0
 
 
 @dataclass(frozen=True)
@@ -18,22 +29,44 @@ class Generation:
     """Generates `n` choices for each prompt. `options` are those of `Model.stream`."""
 
     model: str
-    prompts: Sequence[PromptLike]
+    prompts: Sequence[AnyPrompt]
     options: Json
     stream: bool = False
     n: int = 1
     keep_alive: float | None = None
     ignored: tuple[str, ...] = ()  # settings without effect that clients send unasked; our words
+    truncates: bool = False  # messages over the context lose their oldest turns
 
     @property
     def choices(self) -> int:
         return len(self.prompts) * self.n
 
     def options_for(self, backend: Backend, defaults: Json) -> Options:
-        if self.options.get("raw") or not backend.info.reasoning:
-            defaults = defaults | {"reasoning": None}
+        templated = backend.info.has_template and not self.options.get("raw")
+        reasons = templated and backend.info.reasoning
+        defaults = defaults | ({} if reasons else {"reasoning": None})
+        defaults |= {} if templated else {"show_schema": None}
         given = {name: value for name, value in self.options.items() if value is not None}
+        if given.get("reasoning") == IF_ABLE:
+            given["reasoning"] = reasons or None
+        if not self.stream:
+            given["return_progress"] = False
         return Options.of(defaults | given)
+
+    def submit(self, backend: Backend, defaults: Json) -> Started:
+        options = self.options_for(backend, defaults)
+
+        def attempt(first: AnyPrompt) -> Started:
+            ignored = self.ignored + ("attachments",) * history.has_placeholder(first)
+            try:
+                return Started(backend.submit([first, *self.prompts[1:]], options, self.n), ignored)
+            except ContextOverflow:
+                if not (self.truncates and isinstance(first, list)):
+                    raise
+                turn = backend.submit_turn(first, options, None)
+                return Started([turn.stream], ignored, turn.dropped_turns)
+
+        return history.with_readable_images(self.prompts[0], backend, attempt)
 
 
 class EventWriter(ABC):
@@ -59,6 +92,19 @@ class EventWriter(ABC):
 
     @abstractmethod
     def feed(self, index: int, chunk: Chunk) -> list[Json]: ...
+
+    def progress(self, index: int, progress: Progress) -> list[Json]:
+        """An event that is otherwise empty, with llama-server's field."""
+        report = {
+            "total": progress.total,
+            "cache": progress.cached,
+            "processed": progress.processed,
+            "time_ms": round(progress.seconds * 1000),
+        }
+        return [self.empty_event(index) | {"prompt_progress": report}]
+
+    def empty_event(self, index: int) -> Json:
+        return self.heartbeat()[0]
 
     @abstractmethod
     def heartbeat(self) -> list[Json]:

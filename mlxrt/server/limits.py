@@ -12,6 +12,7 @@ STOP_STRINGS = 64
 TOP_LOGPROBS = 20
 COUNTED_CHARACTERS = 16  # for each token of context, on the routes that only count
 WAITING = 1024
+STORED_BYTES = 128 * 2**20  # of responses, with their input
 
 HEARTBEAT_SECONDS = 5.0
 SHUTDOWN_SECONDS = 5.0

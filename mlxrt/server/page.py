@@ -40,12 +40,12 @@ _HEADERS = {
 router = APIRouter(include_in_schema=False)
 
 
-@router.api_route("/", methods=["GET", "HEAD"])
+@router.get("/")
 async def index() -> FileResponse:
     return await static("index.html")
 
 
-@router.api_route("/static/{name}", methods=["GET", "HEAD"])
+@router.get("/static/{name}")
 async def static(name: str) -> FileResponse:
     if (path := _FILES.get(name)) is None:
         raise HTTPException(404, "the page has no such file")

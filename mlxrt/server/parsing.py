@@ -4,7 +4,6 @@ import asyncio
 import hashlib
 import json
 from collections.abc import Awaitable, Callable, Mapping
-from contextlib import suppress
 from itertools import accumulate
 from typing import Annotated, Any, ClassVar, TypeVar
 
@@ -15,13 +14,16 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from mlxrt.errors import format_bytes
-from mlxrt.server import limits
+from mlxrt.server import history, limits
 from mlxrt.server.refusal import Json, Refusal, to_json
 
 _SMALL_BODY = 8 * 2**10  # parsed sooner than a thread could be woken
 _PIECE = 2**18
 _STEPS = dict(zip(b"[{]},", (1, 1, -1, -1, 0), strict=True))
 _FILLER = bytes(set(range(256)) - set(b'"[{]},'))
+_TURNS = {"messages", "input"}
+# What also comes back with each request, and is not typed by the user who sends it.
+_STANDING = {"system", "instructions", "tools", "input_prefix", "input_suffix", "input_extra"}
 
 # Settings that would change the output, each with the values at which it does nothing.
 # A subclass supports one by having it as a field.
@@ -57,6 +59,10 @@ def _within_schema_limit(schema: Any) -> Any:
     return schema
 
 
+def _minus_one_as_endless(count: int) -> int:
+    return 2**31 - 1 if count == -1 else count
+
+
 T = TypeVar("T")
 B = TypeVar("B", bound=Body)
 Many = Annotated[list[T], Field(fail_fast=True)]
@@ -66,6 +72,7 @@ Stops = Annotated[list[str], Field(fail_fast=True, max_length=limits.STOP_STRING
 Schema = Annotated[dict[str, Any], AfterValidator(_within_schema_limit)]
 Grammar = Annotated[str, Field(max_length=limits.SCHEMA_BYTES)]
 Count = Annotated[int, Field(ge=0)]
+Limit = Annotated[int, Field(ge=-1), AfterValidator(_minus_one_as_endless)]
 TopCount = Annotated[int, Field(ge=0, le=limits.TOP_LOGPROBS)]
 Handler = Callable[[Request, B], Awaitable[Response]]
 
@@ -108,7 +115,7 @@ def parse(raw: bytearray, body_type: type[B]) -> B:
     try:
         data = from_json(raw, allow_inf_nan=False)
     except ValueError as error:
-        raise _unreadable(raw, error) from None
+        data = _read_leniently(raw, error)
     try:
         return body_type.model_validate(data)
     except ValidationError as error:
@@ -135,12 +142,24 @@ def _check_shape(raw: bytearray) -> None:
             raise Refusal(f"holds more than {limits.JSON_VALUES:,} values", field="body")
 
 
-def _unreadable(raw: bytearray, error: ValueError) -> Refusal:
-    """A lenient second reading finds the field to blame, if one is."""
-    with suppress(ValueError):
-        if found := _find_flaw(json.loads(raw.decode(errors="surrogateescape")), ()):
-            return Refusal(found[1], field=_dotted(found[0]))
-    return Refusal(f"is not valid JSON: {error}", field="body")
+def _read_leniently(raw: bytearray, error: ValueError) -> object:
+    """A second reading mends the history's broken characters, or finds the field to blame."""
+    invalid = Refusal(f"is not valid JSON: {error}", field="body")
+    try:
+        data = json.loads(raw.decode(errors="surrogateescape"))
+    except ValueError:
+        raise invalid from None
+    mended = data
+    if isinstance(data, dict):
+        mended = data | {
+            **{key: history.mended(data[key]) for key in data.keys() & _STANDING},
+            **{key: history.map_earlier(data[key], history.mended) for key in data.keys() & _TURNS},
+        }
+    if found := _find_flaw(mended, ()):
+        raise Refusal(found[1], field=_dotted(found[0]))
+    if mended == data:
+        raise invalid
+    return mended
 
 
 def _find_flaw(value: object, path: tuple[object, ...]) -> tuple[tuple[object, ...], str] | None:
@@ -150,7 +169,7 @@ def _find_flaw(value: object, path: tuple[object, ...]) -> tuple[tuple[object, .
         return path, "should be a finite number"
     if isinstance(value, dict | list):
         for key, child in value.items() if isinstance(value, dict) else enumerate(value):
-            if found := _find_flaw(child, (*path, key)):
+            if found := _find_flaw(key, path) or _find_flaw(child, (*path, key)):
                 return found
     return None
 

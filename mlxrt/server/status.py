@@ -34,7 +34,6 @@ class DetokenizeRequest(Body):
     tokens: Many[Count]
 
 
-@router.head("/health", include_in_schema=False)
 @router.get("/health")
 async def health(request: Request) -> Response:
     service = service_of(request)

@@ -1,16 +1,19 @@
 """One model's way from prompts to tokens, and from tokens to replies. Safe in any thread."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
 from numbers import Integral
 from typing import Any
 
 from mlxrt.errors import InvalidArgument
 from mlxrt.text.chat import ChatEncoder
 from mlxrt.text.formats import MARKUP
+from mlxrt.text.infill import InfillEncoder
 from mlxrt.text.messages import read_tool_choice, read_tools
 from mlxrt.text.prompt import Prompt
 from mlxrt.text.reader import ReplyReader
 from mlxrt.text.reasoning import EFFORTS
+from mlxrt.text.types import Gap
 from mlxrt.text.vocabulary import Vocabulary, check_unicode
 
 
@@ -40,6 +43,10 @@ class Codec:
         tokens, bos = self._vocabulary.encode(text), self._vocabulary.bos
         return tokens if bos is None or tokens[:1] == [bos] else [bos, *tokens]
 
+    def encode_markup(self, text: str) -> list[int]:
+        """Part of a prompt or reply: control tokens count, and nothing is added."""
+        return self._vocabulary.encode(text)
+
     def decode(self, tokens: Sequence[int]) -> str:
         return self._vocabulary.decode(_token_ids(tokens))
 
@@ -48,7 +55,7 @@ class Codec:
 
     def prompt(
         self,
-        prompt: str | Sequence[Mapping[str, Any]] | Sequence[int],
+        prompt: str | Sequence[Mapping[str, Any]] | Sequence[int] | Gap,
         *,
         limit: int,
         raw: bool = False,
@@ -60,21 +67,23 @@ class Codec:
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> Prompt:
         """Check and tokenise a prompt. `limit` only spares work on text that is far too long."""
-        if not isinstance(prompt, Iterable) or isinstance(prompt, Mapping | bytes | set):
+        if not isinstance(prompt, Iterable | Gap) or isinstance(prompt, Mapping | bytes | set):
             raise InvalidArgument("a prompt is a string, a list of messages or a list of token ids")
-        items: Any = prompt if isinstance(prompt, str) else list(prompt)
+        items: Any = prompt if isinstance(prompt, str | Gap) else list(prompt)
         if not items:
             raise InvalidArgument("the prompt is empty")
         functions = read_tools(tools)
-        is_text, is_tokens = isinstance(items, str), isinstance(items[0], Integral)
-        if is_tokens or (is_text and (raw or self._chat is None)):
+        is_text, is_gap = isinstance(items, str), isinstance(items, Gap)
+        if is_gap or isinstance(items[0], Integral) or (is_text and (raw or self._chat is None)):
             _refuse_without_template(
                 reasoning,
                 tools=read_tool_choice(tool_choice, functions)[0],
                 continue_final_message=continue_final_message,
                 chat_template_kwargs=chat_template_kwargs,
             )
-            if is_tokens:
+            if is_gap:
+                return self._infill.encode(items, limit)
+            if not is_text:
                 return Prompt(_token_ids(items))
             self._vocabulary.refuse_far_beyond(items, limit)
             return Prompt(self.encode(items))
@@ -106,6 +115,10 @@ class Codec:
             raise InvalidArgument("stop must be a string or a list of strings")
         check_unicode("".join(stops), "stop")
         return ReplyReader(self.token_bytes, prompt.layout, [*filter(None, stops)], constrained)
+
+    @cached_property
+    def _infill(self) -> InfillEncoder:
+        return InfillEncoder(self.hf_tokenizer)
 
 
 def _token_ids(tokens: Iterable[Any]) -> list[int]:

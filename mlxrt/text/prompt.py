@@ -16,6 +16,7 @@ class Prompt:
     images: tuple[object, ...] = ()
     layout: Layout = field(default_factory=Layout, repr=False)
     vocabulary: Vocabulary | None = field(default=None, repr=False, compare=False)
+    end_tokens: frozenset[int] = frozenset()  # beside the model's own
 
     def frame(self, constrained: bool) -> str | None:
         """Lark for the whole reply, if it needs any. `@answer` is the user's grammar."""

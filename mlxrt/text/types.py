@@ -1,8 +1,18 @@
-"""What a reply is made of, as it streams and once it is whole."""
+"""Plain data: a gap to fill, and a reply's parts as it streams and once it is whole."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
+
+
+@dataclass(frozen=True, slots=True)
+class Gap:
+    """The text on each side of what is to be written, and other files as (name, text)."""
+
+    prefix: str
+    suffix: str
+    files: Sequence[tuple[str, str]] = ()
 
 
 @dataclass(frozen=True, slots=True)

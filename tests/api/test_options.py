@@ -17,7 +17,7 @@ from mlxrt.cli.options import LoadFlags
 from mlxrt.server.dialects.anthropic_request import MessagesRequest
 from mlxrt.server.dialects.chat import ChatRequest
 from mlxrt.server.dialects.completions import CompletionRequest
-from mlxrt.server.dialects.ollama import GenerateRequest, OllamaChatRequest
+from mlxrt.server.dialects.ollama_request import GenerateRequest, OllamaChatRequest
 from mlxrt.server.dialects.responses_request import ResponsesRequest
 from mlxrt.server.parsing import parse
 from mlxrt.server.refusal import Refusal
@@ -34,6 +34,10 @@ VALUES = {
     **dict.fromkeys(("parallel_tool_calls", "image_splitting"), False),
     **dict.fromkeys(("stop", "choices"), ("a", "b")),
     **dict.fromkeys(("regex", "grammar", "certificate", "sampler"), "a"),
+    **dict.fromkeys(("reasoning_budget", "repetition_context_size"), 3),
+    **dict.fromkeys(("show_schema", "return_progress"), True),
+    "strict_schema": False,
+    "suffix": "a",
     "priority": "batch",
     "sampling": {"temperature": 0.25},
     "logit_bias": {"3": 1},

@@ -42,7 +42,7 @@ def kept_short(request, schema):
     if request.get("options") is None or isinstance(request["options"], dict):
         request["options"] = (request.get("options") or {}) | {"num_predict": 2}
     for name in ("max_tokens", "max_completion_tokens", "max_output_tokens"):
-        if request.get(name) in (None, 600, 2**70):
+        if request.get(name) in (None, -1, 600, 2**70):
             request[name] = 2
     return {name: value for name, value in request.items() if name in schema["properties"]}
 

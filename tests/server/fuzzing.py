@@ -81,7 +81,7 @@ def _two_tokens(body):
     for holder in (body, body.get("options")):
         for name in ("max_tokens", "max_completion_tokens", "max_output_tokens", "num_predict"):
             with suppress(TypeError, KeyError):
-                holder[name] = min(holder[name], 2)
+                holder[name] = 2 if holder[name] == -1 else min(holder[name], 2)
     return body
 
 

@@ -46,7 +46,7 @@ def words(count, seed):
 
 
 def write_thinker(checkpoint, folder):
-    """A copy whose template opens a thinking block, unless told not to."""
+    """A copy whose template opens a thinking block, unless told not to. It can also infill."""
     shutil.copytree(checkpoint, folder)
     opening = "{{ '<think></think>' if enable_thinking is false else '<think>' }}"
     template = tiny.CHAT_TEMPLATE.replace(
@@ -57,4 +57,7 @@ def write_thinker(checkpoint, folder):
         " if message.reasoning_content else '') + (message.content or '')",
     )
     (folder / "chat_template.jinja").write_text(template)
+    coder = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    coder.add_tokens(["<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>", "<|file_sep|>"])
+    coder.save(str(folder / "tokenizer.json"))
     return folder

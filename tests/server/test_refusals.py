@@ -32,7 +32,7 @@ BAD = [
     (CHAT, {"stop": 5}, "stop: "),
     (CHAT, {"stop": [None]}, "stop.0: "),
     (CHAT, {"max_tokens": True}, "max_tokens: "),
-    (CHAT, {"max_tokens": -1}, "max_tokens: "),
+    (CHAT, {"max_tokens": -2}, "max_tokens: "),
     (CHAT, {"messages": "x"}, "messages: "),
     (CHAT, {"messages": None}, "messages: field required"),
     (CHAT, {"messages": []}, "empty"),
@@ -73,14 +73,24 @@ BAD = [
     (CHAT, {"choices": ["a", "b"]}, "`choices`"),
     (RESPONSES, {"max_completion_tokens": 1}, "`max_completion_tokens`"),
     (COMPLETIONS, {"max_completion_tokens": 1}, "`max_completion_tokens`"),
-    (COMPLETIONS, {"suffix": "end"}, "suffix"),
+    (COMPLETIONS, {"suffix": "end"}, "no fill-in-the-middle tokens"),
     (COMPLETIONS, {"best_of": 3}, "best_of"),
     (RESPONSES, {"previous_response_id": "resp_1"}, "previous_response_id"),
-    (RESPONSES, {"input": [{"type": "item_reference", "id": "m"}]}, "stores nothing"),
+    (RESPONSES, {"input": [{"type": "item_reference"}]}, "input.0: .*`id`"),
     (MESSAGES, {"messages": said({"type": "document", "source": {"type": "url"}})}, "plain-text"),
     (OLLAMA_GENERATE, {"template": "{{ .Prompt }}"}, "template"),
     (OLLAMA_GENERATE, {"options": {"mirostat": 1}}, "options.mirostat"),
-    (OLLAMA_GENERATE, {"options": {"repeat_penalty": 2, "repeat_last_n": 8}}, "repeat_last_n"),
+    (OLLAMA_GENERATE, {"options": {"repeat_last_n": -2}}, "repeat_last_n"),
+    (OLLAMA_GENERATE, {"context": [10**6]}, "token id"),
+    (OLLAMA_GENERATE, {"context": [5], "raw": True}, "raw: .*context"),
+    (CHAT, {"repeat_penalty": 2, "repetition_penalty": 3}, "repeat_penalty: disagrees"),
+    (
+        CHAT,
+        {"enable_thinking": True, "reasoning": {"enabled": False}},
+        "disagrees",
+    ),
+    (RESPONSES, {"n_predict": 3}, "`n_predict`"),
+    (COMPLETIONS, {"suffix": "end", "echo": True}, "suffix: .*echo"),
     # Limits.
     (CHAT, {"messages": [USER] * 10_001}, "messages: .*10000"),
     (CHAT, {"tools": [{"function": {"name": "f"}}] * 513}, "tools: .*512"),
@@ -143,7 +153,7 @@ def test_bodies_that_are_not_requests(server, path):
         response = server.http.post(path, content=content)
         assert response.status_code == 400
         assert re.search(expected, wire.error_of(path, response.json()))
-    for response, status in ((server.http.get(path), 405), (server.http.get(path + "/x"), 404)):
+    for response, status in ((server.http.get(path), 405), (server.http.get(path + "/x/y"), 404)):
         assert response.status_code == status and path in wire.error_of(path, response.json())
 
 
@@ -226,18 +236,20 @@ def test_max_tokens_is_clamped_to_the_context(server, path):
     assert wire.ask(server, path, steering.words(4060, "clamp"), 32000)
 
 
-def test_requests_generated_from_the_openapi_schema_give_no_5xx(server):
+def test_requests_generated_from_the_openapi_schema_give_no_5xx(server, several):
     rng = random.Random(7)
     with two_healthy_streams(server):
         for path, schema in schemas(server).items():
             good = wire.body(path, tokens=2) | {"prompt": "hello", "tokens": [5]}
+            good |= {"input_prefix": "a", "input_suffix": "b"}
+            http = several.http if path == "/infill" else server.http
             statuses = set()
             for count in range(500):
                 if count >= 50 and statuses == {200, 400}:
                     break
                 names = rng.sample(sorted(schema["properties"]), rng.choice([1, 2]))
                 change = {name: invent(schema["properties"][name], schema, rng) for name in names}
-                response = server.http.post(path, json=kept_short(good | change, schema))
+                response = http.post(path, json=kept_short(good | change, schema))
                 statuses.add(response.status_code)
                 assert response.status_code in (200, 400), (path, change, response.text)
                 if response.status_code == 400:

@@ -8,6 +8,7 @@ from mlxrt.api.backend import Backend
 from mlxrt.server.dialects.anthropic_request import MessagesRequest
 from mlxrt.server.dialects.blocks import Block, BlockWriter
 from mlxrt.server.exchange import respond, service_of
+from mlxrt.server.history import with_readable_images
 from mlxrt.server.job import Generation, check_countable, new_id
 from mlxrt.server.parsing import post
 from mlxrt.server.refusal import Json, Refusal, json_response
@@ -113,7 +114,10 @@ async def count_tokens(request: Request, body: MessagesRequest) -> Response:
     def count(backend: Backend) -> int:
         job = body.job()
         check_countable([job.prompts, job.options.get("tools")], backend)
-        return backend.count_tokens(job.prompts[0], job.options_for(backend, service.defaults))
+        options = job.options_for(backend, service.defaults)
+        return with_readable_images(
+            job.prompts[0], backend, lambda prompt: len(backend.tokenize(prompt, options))
+        )
 
     tokens = await service.pool.use(service.pool.find(body.model), count)
     return json_response({"input_tokens": tokens})

@@ -5,9 +5,11 @@ from typing import ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
+from mlxrt.server import history
 from mlxrt.server.dialects import common
+from mlxrt.server.dialects.reasoning import Thinking
 from mlxrt.server.job import Generation
-from mlxrt.server.parsing import Body, Count, Many, Messages, Schema, Stops, Tools, Unsupported
+from mlxrt.server.parsing import Body, Limit, Many, Messages, Schema, Stops, Tools, Unsupported
 from mlxrt.server.refusal import Json, Refusal
 
 # Claude Code opens its system prompt with this line. It changes with each request, so with it
@@ -121,19 +123,6 @@ class ToolChoice(Body):
     disable_parallel_tool_use: bool = False
 
 
-class Thinking(Body):
-    type: str
-    budget_tokens: Count | None = None
-
-    def reasoning(self, effort: str | None) -> bool | str | None:
-        if self.type == "disabled":
-            return False
-        if self.type != "enabled" or effort:
-            return effort
-        budget = self.budget_tokens or 0
-        return "low" if budget < 4096 else "medium" if budget < 16384 else "high"
-
-
 class OutputFormat(Body):
     type: Literal["json_schema"]
     json_schema: Schema = Field(alias="schema")
@@ -148,7 +137,7 @@ class MessagesRequest(common.Settings):
     model: str = ""
     messages: Messages[Message]
     system: Content = ""
-    max_tokens: Count | None = None
+    max_tokens: Limit | None = None
     stop_sequences: Stops | None = None
     stream: bool = False
     tools: Tools[Tool] | None = None
@@ -164,6 +153,10 @@ class MessagesRequest(common.Settings):
         "mcp_servers": ([],),
     }
 
+    @classmethod
+    def relevant(cls, given: Json) -> Json:
+        return history.with_readable_history(super().relevant(given), "messages", Part)
+
     def job(self) -> Generation:
         messages = [message for each in self.messages for message in each.messages()]
         if not messages:
@@ -176,7 +169,10 @@ class MessagesRequest(common.Settings):
             "max_tokens": self.max_tokens,
             "stop": self.stop_sequences or None,
             "schema": output and output.json_schema,
-            "reasoning": self.thinking.reasoning(self.output_config.effort),
+            "reasoning": self._reasoning(),
+            "reasoning_budget": common.agreed(
+                thinking=self.thinking.budget_tokens, reasoning_budget=self.reasoning_budget
+            ),
             "continue_final_message": prefilled or None,
         }
         options |= self._tool_options()
@@ -185,6 +181,14 @@ class MessagesRequest(common.Settings):
             hosted_tools=any(tool.type != "custom" for tool in self.tools or ()),
         )
         return Generation(self.model, [messages], options, self.stream, ignored=ignored)
+
+    def _reasoning(self) -> bool | str | None:
+        if self.thinking.type == "disabled":
+            return False
+        if self.thinking.type != "enabled" or self.output_config.effort:
+            return self.output_config.effort
+        budget = self.thinking.budget_tokens or 0
+        return "low" if budget < 4096 else "medium" if budget < 16384 else "high"
 
     def _system(self) -> str:
         parts = _parts(self.system)

@@ -9,11 +9,12 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from mlxrt.api.reply import Chunk, TokenLogprob
+from mlxrt.server import history
 from mlxrt.server.dialects import common
 from mlxrt.server.dialects.choices import ChoicesRequest, ChoicesWriter
 from mlxrt.server.exchange import respond
 from mlxrt.server.job import Generation
-from mlxrt.server.parsing import Body, Count, Many, Messages, Tools, TopCount, Unsupported, post
+from mlxrt.server.parsing import Body, Limit, Many, Messages, Tools, TopCount, Unsupported, post
 from mlxrt.server.refusal import Json, Refusal
 from mlxrt.text.types import ToolCallDelta
 
@@ -26,13 +27,19 @@ class ImageUrl(Body):
 
 
 class Part(Body):
-    type: Literal["text", "refusal", "image_url"]
+    type: Literal["text", "refusal", "image_url", "thinking"]
+    thinking: str | None = None
     text: str | None = None
     refusal: str | None = None
     image_url: ImageUrl | None = None
 
     @classmethod
     def relevant(cls, given: Json) -> Json:
+        if given.get("type") in ("thinking", "reasoning"):
+            thought = given.get(given["type"], given.get("text", ""))
+            if isinstance(thought, list):  # Mistral's has parts of its own
+                thought = "".join(str(p.get("text", "")) for p in thought if isinstance(p, dict))
+            return {"type": "thinking", "thinking": thought}
         url = given.get("image_url")
         return given | {"image_url": {"url": url}} if isinstance(url, str) else given
 
@@ -64,10 +71,14 @@ class Message(Body):
         return [] if isinstance(self.content, str) else self.content
 
     def message(self) -> Json:
-        content = self.content if isinstance(self.content, str) else [p.part() for p in self.parts]
+        thoughts = [p.thinking or "" for p in self.parts if p.type == "thinking"]
+        if thoughts and self.role != "assistant":
+            raise Refusal("only the assistant's may have a thinking part", field="messages")
+        parts = [part.part() for part in self.parts if part.type != "thinking"]
+        content = self.content if isinstance(self.content, str) else parts
         optional = {
             "name": self.name,
-            "reasoning_content": self.reasoning_content or self.reasoning,
+            "reasoning_content": self.reasoning_content or self.reasoning or "".join(thoughts),
             "tool_call_id": self.tool_call_id,
             "tool_calls": [call.call() for call in self.tool_calls or ()],
         }
@@ -87,13 +98,12 @@ class ToolChoice(Body):
 
 class ChatRequest(ChoicesRequest):
     messages: Messages[Message]
-    max_completion_tokens: Count | None = None
+    max_completion_tokens: Limit | None = None
     logprobs: bool = False
     top_logprobs: TopCount | None = None
     tools: Tools[common.FunctionTool] | None = None
     tool_choice: Literal["none", "auto", "required"] | ToolChoice | None = None
     parallel_tool_calls: bool | None = None
-    reasoning_effort: str | None = None
     continue_final_message: bool | None = None
     add_generation_prompt: bool = True  # vLLM's clients turn it off to continue a message
 
@@ -107,6 +117,10 @@ class ChatRequest(ChoicesRequest):
         "web_search_options": (),
     }
 
+    @classmethod
+    def relevant(cls, given: Json) -> Json:
+        return history.with_readable_history(super().relevant(given), "messages", Part)
+
     def job(self) -> Generation:
         if not self.add_generation_prompt and not self.continue_final_message:
             message = "can be false only with continue_final_message"
@@ -118,10 +132,12 @@ class ChatRequest(ChoicesRequest):
         if images and all(image.detail == "low" for image in images):
             options["image_splitting"] = False
         options["logprobs"] = common.logprob_option(self.logprobs, self.top_logprobs)
-        options["reasoning"] = self.reasoning_effort
         options["continue_final_message"] = self.continue_final_message
         messages = [each.message() for each in self.messages]
-        return Generation(self.model, [messages], options, self.stream, self.n)
+        ignored = common.sent(
+            summary=self.reasoning.summary != "none", exclude=self.reasoning.exclude
+        )
+        return Generation(self.model, [messages], options, self.stream, self.n, ignored=ignored)
 
     def _tool_options(self) -> Json:
         tools = [tool.function.tool() for tool in self.tools or ()]

@@ -7,9 +7,10 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from mlxrt.server import limits
-from mlxrt.server.dialects.common import ANY_OBJECT, Settings
+from mlxrt.server.dialects.common import ANY_OBJECT
+from mlxrt.server.dialects.reasoning import OpenAISettings
 from mlxrt.server.job import EventWriter, Generation, new_id
-from mlxrt.server.parsing import Body, Count, Schema, Stops
+from mlxrt.server.parsing import Body, Limit, Schema, Stops
 from mlxrt.server.refusal import Json, Refusal
 
 
@@ -19,23 +20,26 @@ class StreamOptions(Body):
 
 class NamedSchema(Body):
     json_schema: Schema = Field(default=ANY_OBJECT, alias="schema")
+    strict: bool = False
 
 
 class ResponseFormat(Body):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: NamedSchema | None = None
     bare_schema: Schema | None = Field(default=None, alias="schema")  # where Responses puts it
+    strict: bool = False
 
-    def constraint(self, field: str) -> Json | None:
+    def options(self, field: str) -> Json:
         given = self.json_schema.json_schema if self.json_schema else self.bare_schema
         if self.type == "json_schema" and given is None:
             raise Refusal("a format of type json_schema needs a schema", field=field)
-        return None if self.type == "text" else ANY_OBJECT if given is None else given
+        schema = None if self.type == "text" else ANY_OBJECT if given is None else given
+        return {"schema": schema, "strict_schema": self.strict or (self.json_schema or self).strict}
 
 
-class ChoicesRequest(Settings):
+class ChoicesRequest(OpenAISettings):
     model: str = ""
-    max_tokens: Count | None = None
+    max_tokens: Limit | None = None
     n: Annotated[int, Field(ge=1, le=limits.CHOICES)] = 1
     stop: str | Stops = Field(default_factory=list)
     response_format: ResponseFormat = ResponseFormat(type="text")
@@ -47,7 +51,7 @@ class ChoicesRequest(Settings):
         return super().settings() | {
             "max_tokens": self.max_tokens,
             "stop": [stop for stop in stops if stop] or None,
-            "schema": self.response_format.constraint("response_format"),
+            **self.response_format.options("response_format"),
         }
 
 
@@ -78,9 +82,12 @@ class ChoicesWriter(EventWriter):
             "choices": choices,
         }
 
+    def empty_event(self, index: int) -> Json:
+        return self.event(self.empty_choice(index))
+
     def heartbeat(self) -> list[Json]:
         unfinished = [index for index in range(self.job.choices) if index not in self.replies]
-        return [self.event(self.empty_choice(index)) for index in unfinished[:1]]
+        return [self.empty_event(index) for index in unfinished[:1]]
 
     def finish(self) -> list[Json]:
         return [self.event() | {"usage": self._usage()}] if self._include_usage else []

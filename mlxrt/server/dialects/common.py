@@ -1,20 +1,41 @@
 """What the dialects share: generation settings, message parts, tools and logprobs."""
 
 import binascii
+import json
+import secrets
 from collections.abc import Sequence
-from typing import Annotated, ClassVar, Literal
+from contextlib import suppress
+from typing import Annotated, ClassVar, Literal, TypeVar
 
 from pydantic import AfterValidator, Field, WithJsonSchema
 
 from mlxrt.api.options import Keywords
 from mlxrt.api.reply import TokenLogprob
-from mlxrt.server.parsing import Body, Grammar, Schema, Unsupported
+from mlxrt.server import history
+from mlxrt.server.parsing import Body, Grammar, Limit, Schema, Unsupported
 from mlxrt.server.refusal import Json, Refusal
+
+T = TypeVar("T")
 
 ANY_OBJECT = {"type": "object"}
 _LEAST_LOGPROB = -9999.0  # JSON has no infinity; this is OpenAI's stand-in
 _BASE64_PIECE = 2**20
 _WHITESPACE = b" \t\r\n"
+# Other servers' names for fields that a request may have.
+SPELLINGS = {
+    "repeat_penalty": "repetition_penalty",
+    **dict.fromkeys(("n_predict", "max_new_tokens"), "max_tokens"),
+    **dict.fromkeys(("thinking_budget", "thinking_budget_tokens"), "reasoning_budget"),
+    "thinking_token_budget": "reasoning_budget",
+}
+
+
+def agreed(**spellings: T | None) -> T | None:
+    """The value that a request gave under any of a setting's names."""
+    given = [(name, value) for name, value in spellings.items() if value is not None]
+    if clashing := [name for name, value in given if value != given[0][1]]:
+        raise Refusal(f"disagrees with {given[0][0]}; send only one", field=clashing[0])
+    return given[0][1] if given else None
 
 
 def _decode_image(data: str) -> bytes:
@@ -50,6 +71,8 @@ class Settings(Body):
     xtc_probability: float | None = None
     xtc_threshold: float | None = None
     repetition_penalty: float | None = None
+    repetition_context_size: int | None = None
+    repeat_last_n: Limit | None = None
     frequency_penalty: float | None = None
     presence_penalty: float | None = None
     logit_bias: Annotated[dict[TokenKey, float], Field(fail_fast=True)] | None = None
@@ -60,12 +83,15 @@ class Settings(Body):
     priority: str | None = None
     min_exactness: str | None = None
     chat_template_kwargs: Json | None = None
+    speculation: str | None = None
+    reasoning_budget: Limit | None = None
+    show_schema: bool | None = None
+    return_progress: bool | None = None
 
     unsupported: ClassVar[Unsupported] = {
         # The library's keywords, which users will try here.
         **dict.fromkeys(Keywords.__annotations__, ()),
         "image_splitting": (True,),
-        "speculation": ("auto",),
         # Each dialect's own spellings, which mean nothing in the others.
         **dict.fromkeys(("max_tokens", "max_completion_tokens", "max_output_tokens"), ()),
         **dict.fromkeys(("num_predict", "options", "format", "system", "instructions"), ()),
@@ -78,18 +104,34 @@ class Settings(Body):
         "suffix": ("",),
         "tool_choice": ("auto", "none"),
         # Other servers' extensions.
-        **dict.fromkeys(("max_new_tokens", "enable_thinking", "draft_model"), ()),
+        **dict.fromkeys(("enable_thinking", "draft_model"), ()),
         **dict.fromkeys(("guided_json", "guided_regex", "guided_choice", "guided_grammar"), ()),
         **dict.fromkeys(("structured_outputs", "json_schema", "chat_template", "adapters"), ()),
         **dict.fromkeys(("min_tokens", "mirostat", "dry_multiplier", "top_a"), (0,)),
-        **dict.fromkeys(("length_penalty", "repeat_penalty", "tfs_z"), (1,)),
+        **dict.fromkeys(("length_penalty", "tfs_z"), (1,)),
         **dict.fromkeys(("stop_token_ids", "bad_words", "allowed_token_ids"), ([],)),
         **dict.fromkeys(("use_beam_search", "include_stop_str_in_output"), (False,)),
-        **dict.fromkeys(("repetition_context_size", "truncate_prompt_tokens", "moderation"), ()),
+        **dict.fromkeys(("truncate_prompt_tokens", "moderation"), ()),
     }
+
+    @classmethod
+    def relevant(cls, given: Json) -> Json:
+        for other in sorted(given.keys() & SPELLINGS):
+            if (own := SPELLINGS[other]) in cls.model_fields:
+                given = given | {own: agreed(**{own: given.get(own), other: given[other]})}
+            elif cls.model_config.get("extra") != "allow":  # Ollama's are named as ignored
+                raise ValueError(f"`{other}` is not supported on this route; leave it out")
+        return given
 
     def settings(self) -> Json:
         options = {name: getattr(self, name) for name in Settings.model_fields}
+        if (window := options.pop("repeat_last_n")) == 0:
+            options["repetition_penalty"] = 1.0
+        options["repetition_context_size"] = agreed(
+            repetition_context_size=self.repetition_context_size, repeat_last_n=window or None
+        )
+        if self.seed == -1:  # not None, for which the server's own seed would stand in
+            options["seed"] = secrets.randbits(63)
         if self.logit_bias is not None:
             options["logit_bias"] = {int(token): bias for token, bias in self.logit_bias.items()}
         return options
@@ -148,6 +190,9 @@ def tool_options(
 
 
 def tool_call(call_id: str | None, name: str, arguments: str | Json) -> Json:
+    if isinstance(arguments, str) and "\\ud" in arguments.lower():  # perhaps half a character
+        with suppress(ValueError, RecursionError):
+            arguments = json.dumps(history.mended(json.loads(arguments)))
     call = {"type": "function", "function": {"name": name, "arguments": arguments}}
     return call | {"id": call_id} if call_id else call
 

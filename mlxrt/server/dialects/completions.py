@@ -15,7 +15,7 @@ from mlxrt.server.dialects import common
 from mlxrt.server.dialects.choices import ChoicesRequest, ChoicesWriter
 from mlxrt.server.exchange import respond
 from mlxrt.server.job import Generation
-from mlxrt.server.parsing import Count, Many, TopCount, post
+from mlxrt.server.parsing import Limit, Many, TopCount, post
 from mlxrt.server.refusal import Json, Refusal
 
 router = APIRouter()
@@ -24,7 +24,8 @@ _LOGPROB_COLUMNS = ("tokens", "token_logprobs", "top_logprobs", "text_offset")
 
 class CompletionRequest(ChoicesRequest):
     prompt: str | Many[str] | Many[int] | Many[Many[int]]
-    max_tokens: Count | None = 16
+    max_tokens: Limit | None = 16
+    suffix: str = ""
     echo: bool = False
     logprobs: TopCount | None = None
     best_of: int | None = None
@@ -39,9 +40,12 @@ class CompletionRequest(ChoicesRequest):
             raise Refusal("is not supported by this server, unless it equals n", field="best_of")
         if len(self.prompts) * self.n > limits.WAITING:
             raise Refusal(f"asks for more than {limits.WAITING:,} choices", field="prompt")
+        if self.suffix and self.echo:
+            raise Refusal("cannot go with echo", field="suffix")
         logprobs = common.logprob_option(self.logprobs is not None, self.logprobs)
         options = self.settings() | {
             "raw": True,
+            "suffix": self.suffix or None,
             "logprobs": logprobs,
             "prompt_logprobs": logprobs if self.echo else None,
         }

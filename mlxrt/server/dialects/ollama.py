@@ -1,176 +1,24 @@
-"""Ollama's chat and generate."""
+"""Ollama's chat and generate: routes and replies."""
 
 import time
 from datetime import UTC, datetime
-from typing import Annotated, ClassVar, Literal
 
 from fastapi import APIRouter
-from pydantic import AfterValidator, ConfigDict, Field
 from starlette.requests import Request
 from starlette.responses import Response
 
-from mlxrt.api.backend import PromptLike
+from mlxrt.api.backend import Backend
 from mlxrt.api.reply import Chunk
-from mlxrt.sampling.host import Mirostat
-from mlxrt.server import durations
 from mlxrt.server.dialects import common
+from mlxrt.server.dialects.ollama_request import GenerateRequest, OllamaChatRequest, OllamaRequest
 from mlxrt.server.exchange import respond, service_of
 from mlxrt.server.job import EventWriter, Generation
 from mlxrt.server.parsing import (
-    Body,
-    Many,
-    Messages,
-    Schema,
-    Stops,
-    Tools,
-    TopCount,
-    Unsupported,
     post,
 )
 from mlxrt.server.refusal import Json, Refusal, json_response, to_json
 
 router = APIRouter()
-
-
-class OllamaOptions(common.Settings):
-    model_config = ConfigDict(extra="allow")
-
-    num_predict: int = -1
-    stop: Stops | None = None
-    repeat_penalty: float | None = None
-    repeat_last_n: int = -1
-    mirostat: Literal[0, 2] = 0
-    mirostat_tau: float = 5.0
-    mirostat_eta: float = 0.1
-
-    unsupported: ClassVar[Unsupported] = {"tfs_z": (1,)}
-
-    @classmethod
-    def relevant(cls, given: Json) -> Json:
-        """Ollama reads every number as a float, so its clients may write 40.0 for 40."""
-        floats = {name: value for name, value in given.items() if isinstance(value, float)}
-        return given | {name: int(value) for name, value in floats.items() if value.is_integer()}
-
-    def settings(self) -> Json:
-        options = super().settings() | {
-            "max_tokens": self.num_predict if self.num_predict > 0 else None,
-            "stop": [stop for stop in self.stop or () if stop] or None,
-        }
-        if self.seed == -1:
-            options["seed"] = None
-        if self.repeat_last_n == 0:
-            options["repetition_penalty"] = 1.0
-        elif self.repeat_penalty is not None:
-            if self.repeat_last_n > 0 and self.repeat_penalty != 1:
-                message = "is not supported: the penalty has no window here; use -1"
-                raise Refusal(message, field="options.repeat_last_n")
-            options["repetition_penalty"] = self.repeat_penalty
-        if self.mirostat:
-            options["sampler"] = Mirostat(self.mirostat_tau, self.mirostat_eta)
-        return options
-
-
-# Ollama itself passes over a setting in the wrong place, and its clients rely on that.
-_SETTINGS = frozenset(
-    (
-        *OllamaOptions.model_fields,
-        *common.Settings.unsupported,
-        "num_ctx",
-        "num_keep",
-        "penalize_newline",
-    )
-) | {"shift", "truncate"}
-
-
-class OllamaRequest(Body):
-    model_config = ConfigDict(extra="allow")
-
-    model: str = ""
-    stream: bool = True
-    options: OllamaOptions = OllamaOptions()
-    format: Literal["", "json"] | Schema = ""
-    think: bool | str | None = None
-    logprobs: bool = False
-    top_logprobs: TopCount | None = None
-    keep_alive: Annotated[float | str, AfterValidator(durations.seconds)] | None = None
-
-    @property
-    def keep_seconds(self) -> float | None:
-        return None if self.keep_alive is None else float(self.keep_alive)
-
-    def job_for(self, prompt: PromptLike, extra: Json) -> Generation:
-        options = self.options.settings() | {
-            "schema": common.ANY_OBJECT if self.format == "json" else self.format or None,
-            "reasoning": self.think,
-            "logprobs": common.logprob_option(self.logprobs, self.top_logprobs),
-        }
-        unread = {*(self.model_extra or ()), *(self.options.model_extra or ())}
-        return Generation(
-            self.model,
-            [prompt],
-            options | extra,
-            self.stream,
-            keep_alive=self.keep_seconds,
-            ignored=tuple(sorted(unread & _SETTINGS)),
-        )
-
-
-class Message(Body):
-    role: str
-    content: str = ""
-    thinking: str | None = None
-    images: Many[common.Image] | None = None
-    tool_calls: Many[common.Call] | None = None
-    tool_name: str | None = None
-    tool_call_id: str | None = None
-
-    def message(self) -> Json:
-        optional = {
-            "name": self.tool_name,
-            "reasoning_content": self.thinking,
-            "tool_call_id": self.tool_call_id,
-            "tool_calls": [call.call() for call in self.tool_calls or ()],
-        }
-        message = {"role": self.role.lower(), "content": _content(self.content, self.images)}
-        return message | {key: value for key, value in optional.items() if value}
-
-
-def _content(text: str, images: list[str] | None) -> str | list[Json]:
-    return [*map(common.image_part, images), common.text_part(text)] if images else text
-
-
-class OllamaChatRequest(OllamaRequest):
-    messages: Messages[Message] = Field(default_factory=list)
-    tools: Tools[common.FunctionTool] | None = None
-
-    def job(self) -> Generation:
-        messages = [each.message() for each in self.messages]
-        extra = common.tool_options([tool.function.tool() for tool in self.tools or ()], None, None)
-        if messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1]:
-            extra["continue_final_message"] = True
-        return self.job_for(messages, extra)
-
-
-class GenerateRequest(OllamaRequest):
-    prompt: str = ""
-    system: str = ""
-    images: Many[common.Image] | None = None
-    raw: bool = False
-
-    unsupported: ClassVar[Unsupported] = {
-        "context": ([],),
-        "suffix": ("",),
-        "template": ("",),
-    }
-
-    def job(self) -> Generation:
-        if self.raw and (self.system or self.images):
-            raise Refusal("skips the template, so it cannot take system or images", field="raw")
-        if not self.system and not self.images:  # a model without a template can take this too
-            return self.job_for(self.prompt, {"raw": self.raw})
-        system: list[Json] = [{"role": "system", "content": self.system}] if self.system else []
-        user = {"role": "user", "content": _content(self.prompt, self.images)}
-        return self.job_for([*system, user], {})
 
 
 class OllamaWriter(EventWriter):
@@ -245,6 +93,26 @@ def _line(model: str, chat: bool, text: str = "", thinking: str = "") -> Json:
     return line | {"response": text, **thought}
 
 
+class GenerateWriter(OllamaWriter):
+    """Its last line has the `context` with which a client may go on."""
+
+    def __init__(self, request: GenerateRequest, defaults: Json) -> None:
+        super().__init__(request.job(), chat=False)
+        self._request = request
+        self._defaults = defaults
+        self._context: list[int] | None = None
+
+    def prepare(self, backend: Backend) -> None:
+        if not (self._request.raw or self._request.suffix):
+            options = self.job.options_for(backend, self._defaults)
+            self._context = backend.tokenize(self._request.turn(images=None), options)
+
+    def _ending(self) -> Json:
+        if self._context is None:
+            return super()._ending()
+        return super()._ending() | {"context": self._context + self.replies[0].tokens}
+
+
 async def _load_or_unload(request: Request, body: OllamaRequest, *, chat: bool) -> Response:
     pool = service_of(request).pool
     served = pool.find(body.model)
@@ -265,6 +133,6 @@ async def ollama_chat(request: Request, body: OllamaChatRequest) -> Response:
 
 @post(router, "/api/generate", GenerateRequest)
 async def ollama_generate(request: Request, body: GenerateRequest) -> Response:
-    if not body.prompt and not body.images:
+    if not (body.prompt or body.images or body.suffix):
         return await _load_or_unload(request, body, chat=False)
-    return await respond(request, lambda: OllamaWriter(body.job(), chat=False))
+    return await respond(request, lambda: GenerateWriter(body, service_of(request).defaults))

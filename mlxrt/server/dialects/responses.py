@@ -1,23 +1,16 @@
-"""OpenAI's Responses: the route and its replies."""
+"""OpenAI's Responses: replies, whole and as events."""
 
 import time
 from collections import defaultdict
 from itertools import count
 
-from fastapi import APIRouter
-from starlette.requests import Request
-from starlette.responses import Response
-
 from mlxrt.api.reply import Chunk
 from mlxrt.server.dialects import common
 from mlxrt.server.dialects.blocks import Block, BlockWriter
 from mlxrt.server.dialects.responses_request import ResponsesRequest
-from mlxrt.server.exchange import respond
 from mlxrt.server.job import new_id
-from mlxrt.server.parsing import post
 from mlxrt.server.refusal import Json, Refusal, to_json
 
-router = APIRouter()
 _ID_PREFIXES = {"reasoning": "rs_", "text": "msg_", "call": "fc_"}
 _TEXT_EVENTS = {"reasoning": "reasoning_text", "text": "output_text"}
 
@@ -171,12 +164,8 @@ def _fixed_fields(request: ResponsesRequest) -> Json:
         "created_at": int(time.time()),
         "error": None,
         "incomplete_details": None,
-        "store": False,
+        "store": request.store,
+        "previous_response_id": request.previous_response_id,
         "tool_choice": choice if isinstance(choice, str) else choice.model_dump(exclude_unset=True),
         "tools": [],  # every heartbeat would repeat an agent's many kilobytes of them
     }
-
-
-@post(router, "/v1/responses", ResponsesRequest)
-async def responses(request: Request, body: ResponsesRequest) -> Response:
-    return await respond(request, lambda: ResponseWriter(body))

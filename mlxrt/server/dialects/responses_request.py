@@ -1,4 +1,4 @@
-"""OpenAI's Responses requests, as jobs. Nothing is stored, so each carries its whole history."""
+"""OpenAI's Responses requests, as jobs."""
 
 import re
 from collections.abc import Iterator
@@ -6,14 +6,15 @@ from typing import ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
-from mlxrt.server import limits
+from mlxrt.server import history, limits
 from mlxrt.server.dialects import common
 from mlxrt.server.dialects.choices import ResponseFormat
+from mlxrt.server.dialects.reasoning import OpenAISettings
 from mlxrt.server.job import Generation
 from mlxrt.server.parsing import (
     Body,
-    Count,
     Grammar,
+    Limit,
     Many,
     Messages,
     Schema,
@@ -33,6 +34,7 @@ _NEEDS = {
     "function_call_output": "output",
     "custom_tool_call_output": "output",
     "additional_tools": "tools",
+    "item_reference": "id",
 }
 
 
@@ -119,6 +121,7 @@ def _parts(content: str | list[Part] | None) -> list[Json]:
 
 class Item(Body):
     type: str = "message"
+    id: str = ""
     role: Literal["system", "developer", "user", "assistant"] | None = None
     content: str | Many[Part] | None = None
     summary: Many[Part] | None = None
@@ -132,14 +135,14 @@ class Item(Body):
 
     @classmethod
     def relevant(cls, given: Json) -> Json:
-        kind = given.get("type", "message")
-        if kind in ("item_reference", "compaction"):
-            raise ValueError("this server stores nothing; send the items themselves")
+        kind = given.get("type", "item_reference" if given.keys() == {"id"} else "message")
+        if kind == "compaction":  # earlier turns, in a form that only OpenAI can read
+            return {"role": "user", "content": history.PLACEHOLDER}
         if not isinstance(kind, str) or kind not in _NEEDS:  # a hosted tool's call, or newer
             return {"type": kind}
         if _NEEDS[kind] not in given:
             raise ValueError(f"an item of this type needs `{_NEEDS[kind]}`")
-        return given
+        return given | {"type": kind}
 
     def add_to(self, messages: list[Json]) -> None:
         if self.type == "message" and self.role == "assistant":
@@ -183,19 +186,15 @@ class TextConfig(Body):
     verbosity: str = "medium"
 
 
-class Reasoning(Body):
-    effort: str | None = None
-    summary: str = "none"
-
-
-class ResponsesRequest(common.Settings):
+class ResponsesRequest(OpenAISettings):
     model: str = ""
     input: str | Messages[Item]
     instructions: str | None = None
-    max_output_tokens: Count | None = None
+    max_output_tokens: Limit | None = None
     stream: bool = False
     text: TextConfig = TextConfig()
-    reasoning: Reasoning = Reasoning()
+    store: bool = True
+    previous_response_id: str | None = None
     tools: Tools[Tool] | None = None
     tool_choice: Literal["none", "auto", "required"] | ToolChoice = "auto"
     parallel_tool_calls: bool = True
@@ -209,9 +208,12 @@ class ResponsesRequest(common.Settings):
         "background": (False,),
         "context_management": ([],),
         "conversation": (),
-        "previous_response_id": ("",),
         "prompt": (),
     }
+
+    @classmethod
+    def relevant(cls, given: Json) -> Json:
+        return history.with_readable_history(super().relevant(given), "input", Part)
 
     @property
     def items(self) -> list[Item]:
@@ -239,8 +241,7 @@ class ResponsesRequest(common.Settings):
         wants_logprobs = "message.output_text.logprobs" in self.include
         options = self.settings() | {
             "max_tokens": self.max_output_tokens,
-            "schema": self.text.format.constraint("text.format"),
-            "reasoning": self.reasoning.effort,
+            **self.text.format.options("text.format"),
             "logprobs": common.logprob_option(wants_logprobs, self.top_logprobs),
         }
         lists = [item.content for item in self.items if isinstance(item.content, list)]
@@ -253,6 +254,7 @@ class ResponsesRequest(common.Settings):
     def _ignored(self) -> tuple[str, ...]:
         formats = [tool.format for tool in self.callables().values()]
         return common.sent(
+            exclude=self.reasoning.exclude,
             hosted_tools=any(tool.type not in _LOCAL_TOOLS for tool in self.tools or ()),
             summary=self.reasoning.summary != "none",
             tool_grammar=any(each.definition and each.syntax != "regex" for each in formats),
