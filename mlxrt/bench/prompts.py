@@ -10,6 +10,7 @@ _TOPICS = (
     *("lighthouses", "tea", "the bicycle", "glass", "maps", "beekeeping", "bridges", "paper"),
     *("clocks", "the violin", "canals", "salt", "libraries"),
 )
+_PASSAGES = 96
 _NAMES = ("Ada Moss", "Ravi Nair", "Mei Tanaka", "Omar Haddad", "Lena Vogel", "Tom Price")
 _CITIES = ("Leeds", "Mumbai", "Osaka", "Cairo", "Bremen", "Denver")
 _TRADES = ("baker", "nurse", "pilot", "teacher", "farmer", "dentist")
@@ -139,6 +140,11 @@ class Prompts:
             )
             for row in range(rows)
         ]
+
+    def passages(self) -> list[BenchRequest]:
+        """Texts to embed, of 4 to 120 words."""
+        lengths = [self._random.randint(4, 120) for _ in range(_PASSAGES)]
+        return [BenchRequest([" ".join(self._random.choices(_TOPICS, k=k))], 1) for k in lengths]
 
     def _topic(self) -> str:
         return _TOPICS[next(self._serial) % len(_TOPICS)]

@@ -9,7 +9,7 @@ from typing import Any, Self
 
 import mlx.core as mx
 
-from mlxrt.bench import remote
+from mlxrt.bench import embedding, remote
 from mlxrt.bench.jobs import Side, Skipped
 from mlxrt.bench.ours import Ours
 from mlxrt.bench.peer import PEER_CHUNK, Limits, Peer
@@ -120,6 +120,9 @@ class Rig:
             return {self.peer_server.url: self.peer_server.streams}
         server = remote.serving(self._their_command("server"), "default_model")
         return {"mlx_lm.server": self._open.enter_context(server).streams}
+
+    def embedders(self) -> dict[str, Side]:
+        return self._open.enter_context(embedding.sides())
 
     def commands(self) -> dict[str, Side]:
         self._make_way(1)

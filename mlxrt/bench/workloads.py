@@ -182,6 +182,8 @@ WORKLOADS = {each.name: each for each in [
     Workload("server", "8 greedy requests to each server", Prompts.chats, _servers, (TOTAL,)),
     Workload("server-seeded", "8 seeded requests to each server",
              lambda p: p.chats(seeded=True), _servers, (TOTAL,)),
+    Workload("embed", "96 uneven texts, with all-MiniLM-L6-v2 whatever the model", Prompts.passages,
+             Rig.embedders, (TOTAL,)),
     Workload("start", "from process start to first token", lambda p: p.chats(1, 1), Rig.commands,
              (FIRST_TOKEN,)),
     Workload("growth", "a token's cost after 400 and 4,000 (long: only if named)", _even(1, 4008),

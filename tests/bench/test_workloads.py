@@ -120,3 +120,12 @@ def test_mlx_lms_commands_get_our_dtype(folder, monkeypatch):
     stock.cast_on_load(mx.float32)
     model, _ = utils.load(folder)
     assert {array.dtype for _, array in tree_flatten(model.parameters())} == {mx.float32}
+
+
+def test_the_embedding_sides_give_the_same_vectors(rig, monkeypatch):
+    monkeypatch.setattr("mlxrt.bench.prompts._PASSAGES", 3)
+    runs = one_round(rig, "embed")
+    ours, *others = ([trace.tokens for trace in traces(run)] for run in runs.values())
+    assert others == [ours, ours] and len(ours) == 3
+    rows = measure.rows(WORKLOADS["embed"], {label: [run] for label, run in runs.items()})
+    assert all(0 < row["ratio"] < math.inf for row in rows)
