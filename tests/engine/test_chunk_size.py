@@ -64,7 +64,7 @@ def test_slow_prefill_passes_stay_few_and_let_a_short_request_in(load, checkpoin
     report, arrived = runner._report, Barrier(2, timeout=60)
 
     def slowed(rows, prefill, drafts, seconds):
-        report(rows, prefill, drafts, seconds + 1.2 * bool(prefill))
+        report(rows, prefill, drafts, 0.01 + prefill / 2000 + 1.2 * bool(prefill))
         if prefill:
             prefills.append(rows)
         if prefill and len(prefills) == 2:
