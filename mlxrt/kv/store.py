@@ -3,7 +3,6 @@
 import itertools
 import sys
 import weakref
-from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -15,6 +14,7 @@ from mlxrt.kv.cache import Cache, DraftUndo, Snapshot
 from mlxrt.kv.layout import SLACK, KVLayout
 from mlxrt.kv.placement import Placement
 from mlxrt.kv.shared import SharedKV, SharedPrefix
+from mlxrt.kv.snapshots import SnapshotCounts, thinned
 from mlxrt.kv.state import Stacks, arrays_in, detached, state_of
 
 __all__ = ["Cache", "Store"]
@@ -43,8 +43,7 @@ class Store:
         # Running totals, so that idle caches cost a step nothing.
         self._stacks = Stacks()
         self._tokens = 0
-        self._snapshot_users: Counter[Snapshot] = Counter()
-        self._snapshot_total = 0
+        self._snapshots = SnapshotCounts()
         store = weakref.proxy(self)
         self._placement = Placement(layout, lambda: store.limit - store._bytes_outside_slabs())
 
@@ -77,7 +76,7 @@ class Store:
         if source is None:
             return child
         self._set_length(child, length)
-        self._set_snapshots(child, cache.snapshots)
+        self._snapshots.assign(child, cache.snapshots)
         child.shifts, child.reach = cache.shifts, cache.reach
         child.prefix = cache.prefix.cut(length)
         try:
@@ -116,23 +115,15 @@ class Store:
         self._set_prefix(cache, other.prefix.cut(min(length, cache.length)))
 
     def snapshot(self, cache: Cache) -> None:
-        kept = list(cache.snapshots)
+        kept = cache.snapshots
         if not self.needs_snapshots or cache.length in (0, *(s.length for s in kept)):
             return
         if len(kept) == MAX_SNAPSHOTS:
-            # The first, usually a system prompt, stays. Gaps may widen with distance from the end.
-            ends = [*(s.length for s in kept), cache.length]
-            del kept[
-                min(
-                    range(1, len(kept)),
-                    key=lambda i: (ends[i + 1] - ends[i - 1]) / (cache.length - ends[i - 1]),
-                )
-            ]
-            self._set_snapshots(cache, kept)
+            self._snapshots.assign(cache, thinned(kept, cache.length))
         self._placement.fit(self.snapshot_bytes)
         snapshot = self._capture(cache, self.layout.rings)
         mx.eval(arrays_in(snapshot.state))
-        self._set_snapshots(cache, [*kept, snapshot])
+        self._snapshots.assign(cache, [*cache.snapshots, snapshot])
         self.fit()
 
     def accept(self, cache: Cache, path: Sequence[int]) -> None:
@@ -209,7 +200,7 @@ class Store:
         if not whole.length:
             return cache
         self._set_length(cache, whole.length)
-        self._set_snapshots(cache, snapshots)
+        self._snapshots.assign(cache, snapshots)
         cache.shifts = shifts
         try:
             self._placement.isolate(cache)
@@ -267,7 +258,7 @@ class Store:
 
     def _bytes_outside_slabs(self) -> int:
         state = self._stacks.rows * self.layout.state_bytes
-        return state + self._tokens * self.layout.state_bytes_per_token + self._snapshot_total
+        return state + self._tokens * self.layout.state_bytes_per_token + self._snapshots.nbytes
 
     def _set_length(self, cache: Cache, length: int) -> None:
         cache.length = length
@@ -287,17 +278,6 @@ class Store:
             except BaseException:
                 self._empty(cache)
                 raise
-
-    def _set_snapshots(self, cache: Cache, snapshots: list[Snapshot]) -> None:
-        users = self._snapshot_users
-        self._snapshot_total += sum(s.nbytes for s in snapshots if s not in users)
-        users.update(snapshots)
-        users.subtract(cache.snapshots)
-        for snapshot in cache.snapshots:
-            if not users[snapshot]:
-                del users[snapshot]
-                self._snapshot_total -= snapshot.nbytes
-        cache.snapshots = snapshots
 
     def _capture(self, cache: Cache, leaves: Iterable[int]) -> Snapshot:
         parts = cache.slab.read(leaves, cache.slot, cache.length) if cache.slab and leaves else {}
@@ -320,12 +300,12 @@ class Store:
                 self._stacks.assign(detached(source.state), [cache])
         cache.alone_until = 0
         cache.shifts = [shift for shift in cache.shifts if shift[0] <= length]
-        self._set_snapshots(cache, [s for s in cache.snapshots if s.length <= length])
+        self._snapshots.assign(cache, [s for s in cache.snapshots if s.length <= length])
 
     def _empty(self, cache: Cache) -> None:
         self._placement.vacate(cache)
         self._stacks.leave(cache)
         self._set_length(cache, 0)
-        self._set_snapshots(cache, [])
+        self._snapshots.assign(cache, [])
         cache.reach = cache.alone_until = 0
         cache.shifts, cache.draft, cache.prefix = [], None, SharedPrefix()

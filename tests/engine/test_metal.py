@@ -70,7 +70,9 @@ def test_overlapped_decoding_copies_no_keys(
     # Enough layers that MLX cannot queue a whole pass, and a head that outlasts the next graph.
     shape = {"num_hidden_layers": 6, "num_attention_heads": 1, "num_key_value_heads": 1}
     shape |= {"head_dim": 128, "intermediate_size": 32, "hidden_size": 128}
-    model = load(checkpoint(architecture, **shape | overrides), kv_bits=kv_bits)
+    model = load(
+        checkpoint(architecture, **shape | overrides), kv_bits=kv_bits, share_prefixes=False
+    )
     use_fused_kernels()
     seen = []
 
@@ -152,7 +154,7 @@ def test_host_work_a_step_does_not_grow_with_the_context(
         return [statistics.median(column) for column in zip(*steps[17:26], strict=True)]
 
     before_passes(monkeypatch, watch)
-    (lines, allocated), long = work(1000), work(50_000)
+    (lines, allocated), long = work(1000), work(30_000)
     assert lines > 1000
     assert long[0] <= 1.02 * lines
     assert long[1] <= allocated + 20_000

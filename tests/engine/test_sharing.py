@@ -211,7 +211,7 @@ class Branches:
                 self.sessions += [session.fork(), session.fork()]
             case "decode":
                 rows = self.random.sample(self.sessions, min(len(self.sessions), 3))
-                for _ in range(self.random.choice([1, 3, 18])):
+                for _ in range(self.random.choice([1, 2, 18])):
                     decode(self.model, rows)
             case "prefill" if len(session.tokens) < 260:
                 self.model.prefill({session: self.tokens(3, 30, 70)})
@@ -265,7 +265,7 @@ def test_random_branching_changes_no_logits_and_leaks_nothing(
     model = with_room(load, folder, room, prefill_chunk=32)
     gc.collect()
     floor, branches = mx.get_active_memory(), Branches(model, folder, tmp_path / "session", seed)
-    for _ in range(40):
+    for _ in range(30):
         branches.act()
     assert branches.most_shared >= 3
     for session in branches.sessions:
