@@ -9,16 +9,15 @@ from pathlib import Path
 from typing import Any, Unpack
 
 from mlxrt.api.backend import Backend, Message, SavedChat
+from mlxrt.api.defaults import options_over
 from mlxrt.api.messages import has_system, map_images, turn_starts, with_images
 from mlxrt.api.options import Keywords, Options, checked_path
 from mlxrt.api.reply import Reply
-from mlxrt.api.stream import Mailbox, Stream
+from mlxrt.api.stream import Mailbox, Stream, replies_to
 from mlxrt.errors import InvalidArgument
 from mlxrt.vision.images import to_bytes
 
 Content = str | Mapping[str, Any] | Sequence[Mapping[str, Any]]
-
-GRAMMARS = {"schema", "regex", "grammar", "choices"}
 
 
 @dataclass(frozen=True)
@@ -75,9 +74,12 @@ class Chat:
         """Take a turn: text, a list of content parts, or whole messages such as tool results."""
         return self.stream(content, **options).result()
 
+    async def asend(self, content: Content, **options: Unpack[Keywords]) -> Reply:
+        return (await replies_to(lambda: [self.stream(content, **options)]))[0]
+
     def stream(self, content: Content, **options: Unpack[Keywords]) -> Stream:
         """A cancelled reply is kept as far as it got. A turn that fails leaves no trace."""
-        checked = _over(options, self._options)
+        checked = options_over(options, self._options)
         sent = _own(_as_messages(content, checked.images))
         with self._between_turns():
             turn = self._backend.submit_turn(
@@ -151,15 +153,6 @@ class Chat:
                 message = _continued(self._messages.pop(), message)
             self._messages.append(message)
             self._keys = turn.cache_keys + outcome.tokens
-
-
-def _over(turn: Mapping[str, Any], chat: Mapping[str, Any]) -> Options:
-    """A turn's options, with the chat's in the gaps, however each spells sampling or a grammar."""
-    given = {name: value for name, value in turn.items() if value is not None}
-    if given.keys() & GRAMMARS:
-        chat = {name: value for name, value in chat.items() if name not in GRAMMARS}
-    sampling = Options.of(turn).sampling.over(Options.of(chat).sampling)
-    return replace(Options.of({**chat, **given}), sampling=sampling)
 
 
 def _continued(start: Message, rest: Message) -> Message:

@@ -1,8 +1,14 @@
 """Every error that mlxrt raises. Those for bad arguments are also `ValueError`s."""
 
+from typing import Any
+
 
 class MlxrtError(Exception):
     """The base of all mlxrt errors."""
+
+    # From `generate_many`: the prompt's index and, if the others ran, every row's reply or error.
+    row: int | None = None
+    replies: list[Any] | None = None
 
     def __reduce__(self) -> tuple[object, ...]:
         # The default calls the class with the message, which not every `__init__` takes.

@@ -1,19 +1,22 @@
 """`load`, and the `Model` that it gives."""
 
+import asyncio
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
-from typing import Any, Self, Unpack
+from typing import Any, Literal, Self, Unpack, overload
 
 from mlxrt import session
 from mlxrt.api.backend import ModelInfo, PromptLike
+from mlxrt.api.defaults import with_system
 from mlxrt.api.options import Keywords, Options, checked_count, checked_path
 from mlxrt.api.reply import Reply
 from mlxrt.api.stats import Stats
-from mlxrt.api.stream import Stream
+from mlxrt.api.stream import Stream, replies_to
 from mlxrt.chat import Chat
-from mlxrt.errors import InvalidArgument
-from mlxrt.local import saving
+from mlxrt.errors import InvalidArgument, MlxrtError
+from mlxrt.local import many, saving, scoring
 from mlxrt.local.backend import LocalBackend
 from mlxrt.local.build import build
 from mlxrt.local.load_options import LoadOptions
@@ -67,29 +70,92 @@ class Model:
         """The checkpoint's sampling settings."""
         return self._backend.defaults
 
-    def generate(self, prompt: PromptLike, **options: Unpack[Keywords]) -> Reply:
+    def generate(
+        self, prompt: PromptLike, *, system: str | None = None, **options: Unpack[Keywords]
+    ) -> Reply:
         """Answer a user turn, a list of messages or a list of token ids."""
-        return self.stream(prompt, **options).result()
+        return self.stream(prompt, system=system, **options).result()
 
-    def stream(self, prompt: PromptLike, **options: Unpack[Keywords]) -> Stream:
+    async def agenerate(
+        self, prompt: PromptLike, *, system: str | None = None, **options: Unpack[Keywords]
+    ) -> Reply:
+        return (await replies_to(lambda: [self.stream(prompt, system=system, **options)]))[0]
+
+    def stream(
+        self, prompt: PromptLike, *, system: str | None = None, **options: Unpack[Keywords]
+    ) -> Stream:
         """Start a reply, and give it in chunks as it comes."""
-        return self._backend.submit([prompt], Options.of(options))[0]
+        return self.stream_choices(prompt, 1, system=system, **options)[0]
 
     def stream_choices(
-        self, prompt: PromptLike, n: int, **options: Unpack[Keywords]
+        self, prompt: PromptLike, n: int, *, system: str | None = None, **options: Unpack[Keywords]
     ) -> list[Stream]:
         """Start `n` replies to one prompt, which is prefilled once."""
+        prompt = _under(system, prompt, options)
         return self._backend.submit([prompt], Options.of(options), checked_count("n", n, 1))
 
+    @overload
     def generate_many(
-        self, prompts: Iterable[PromptLike], **options: Unpack[Keywords]
-    ) -> list[Reply]:
-        """Answer all the prompts in shared passes. If any is refused, none is run."""
-        if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable):
-            raise InvalidArgument("generate_many takes a list of prompts")
-        started = self._backend.submit(list(prompts), Options.of(options), streaming=False)
+        self,
+        prompts: Iterable[PromptLike],
+        *,
+        system: str | None = None,
+        row_options: Iterable[Mapping[str, Any]] | None = None,
+        return_errors: Literal[False] = False,
+        progress: bool = False,
+        **options: Unpack[Keywords],
+    ) -> list[Reply]: ...
+
+    @overload
+    def generate_many(
+        self,
+        prompts: Iterable[PromptLike],
+        *,
+        system: str | None = None,
+        row_options: Iterable[Mapping[str, Any]] | None = None,
+        return_errors: bool,
+        progress: bool = False,
+        **options: Unpack[Keywords],
+    ) -> list[Reply | MlxrtError]: ...
+
+    def generate_many(
+        self,
+        prompts: Iterable[PromptLike],
+        *,
+        row_options: Iterable[Mapping[str, Any]] | None = None,
+        return_errors: bool = False,
+        progress: bool = False,
+        **options: Any,
+    ) -> Sequence[Reply | MlxrtError]:
+        """Answer all the prompts in shared passes. docs/data.md says what a failed row does."""
+        rows = many.rows_of(prompts, row_options)
+        return many.generate(self._backend, rows, options, return_errors, progress)
+
+    def score(
+        self,
+        prompt: PromptLike,
+        continuations: Iterable[scoring.Continuation],
+        *,
+        system: str | None = None,
+        **options: Unpack[Keywords],
+    ) -> list[float]:
+        """Each continuation's log-probability after the prompt, which is prefilled once."""
+        prompt = _under(system, prompt, options)
+        started = scoring.start(self._backend, prompt, continuations, options)
         with ExitStack() as streams:
-            return [stream.result() for stream in list(map(streams.enter_context, started))]
+            return scoring.totals(s.result() for s in list(map(streams.enter_context, started)))
+
+    async def ascore(
+        self,
+        prompt: PromptLike,
+        continuations: Iterable[scoring.Continuation],
+        *,
+        system: str | None = None,
+        **options: Unpack[Keywords],
+    ) -> list[float]:
+        prompt = _under(system, prompt, options)
+        start = partial(scoring.start, self._backend, prompt, continuations, options)
+        return scoring.totals(await replies_to(start))
 
     def chat(
         self,
@@ -111,9 +177,17 @@ class Model:
     def detokenize(self, tokens: Sequence[int]) -> str:
         return self._backend.detokenize(tokens)
 
-    def count_tokens(self, prompt: PromptLike, **options: Unpack[Keywords]) -> int:
+    def tokenize(
+        self, prompt: PromptLike, *, system: str | None = None, **options: Unpack[Keywords]
+    ) -> list[int]:
+        """The tokens that `generate` would run, for `prefill`."""
+        return self._backend.text_tokens(_under(system, prompt, options), Options.of(options))
+
+    def count_tokens(
+        self, prompt: PromptLike, *, system: str | None = None, **options: Unpack[Keywords]
+    ) -> int:
         """The length of the prompt that `generate` would run."""
-        return len(self._backend.tokenize(prompt, Options.of(options)))
+        return len(self._backend.tokenize(_under(system, prompt, options), Options.of(options)))
 
     def session(self) -> Session:
         return Session(self._backend, self._backend.call(lambda engine: engine.sessions.open()))
@@ -150,5 +224,18 @@ class Model:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await asyncio.to_thread(self.close)
+
     def __repr__(self) -> str:
         return f"<mlxrt.Model {self.name}>"
+
+
+def _under(system: str | None, prompt: Any, options: Mapping[str, object]) -> Any:
+    messages = with_system(prompt, system, raw=options.get("raw"))
+    if system is not None and messages is prompt:
+        raise InvalidArgument("the messages have a system prompt already: leave out system=")
+    return messages

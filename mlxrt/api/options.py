@@ -2,7 +2,7 @@
 
 import difflib
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from numbers import Integral
 from pathlib import Path
@@ -57,7 +57,7 @@ class Keywords(TypedDict, total=False):
     # The prompt
     raw: bool | None
     suffix: str | None
-    tools: Sequence[Mapping[str, Any]] | None
+    tools: Sequence[Mapping[str, Any] | Callable[..., object]] | None
     tool_choice: str | Mapping[str, Any] | None
     parallel_tool_calls: bool | None
     reasoning: bool | str | None
@@ -66,7 +66,7 @@ class Keywords(TypedDict, total=False):
     images: object  # one or a list: paths, bytes or PIL images
     image_splitting: bool | None
     # The grammar
-    schema: Mapping[str, Any] | type | None
+    schema: object  # a dict, or a type that pydantic knows
     strict_schema: bool | None
     show_schema: bool | None
     regex: str | None
@@ -175,6 +175,10 @@ def _checked(name: str, value: Any) -> Any:
         if isinstance(value, bool):
             return 0 if value else None
         return checked_count(name, value, 0, MAX_TOP_LOGPROBS)
+    if name == "tools" and isinstance(value, list | tuple) and any(map(callable, value)):
+        from mlxrt.text.functions import definition
+
+        return [definition(tool) if callable(tool) else tool for tool in value]
     if name == "images":
         return tuple(value) if isinstance(value, list | tuple) else (value,)
     if name == "stop":

@@ -4,11 +4,15 @@ import asyncio
 import contextlib
 import threading
 from collections import deque
-from collections.abc import AsyncIterator, Callable, Iterator
-from typing import Self
+from collections.abc import AsyncIterator, Callable, Generator, Iterator, Sequence
+from functools import partial
+from queue import SimpleQueue
+from typing import Any, Generic, Self, TypeVar
 
 from mlxrt.api.reply import Chunk, Reply
 from mlxrt.errors import MlxrtError
+
+K = TypeVar("K")
 
 
 class Mailbox:
@@ -22,6 +26,7 @@ class Mailbox:
         self._changed = threading.Condition()
         self._wake_task: Callable[[], object] | None = None
         self._sink: Callable[[Chunk | MlxrtError], None] | None = None
+        self._on_end: list[Callable[[], object]] = []
 
     def put(self, item: Chunk | MlxrtError) -> None:
         """Add a chunk or an error. The first outcome stands: nothing is taken after it."""
@@ -35,11 +40,12 @@ class Mailbox:
                 self._chunks.append(item)
             if self.outcome is not None:
                 self.ended.set()
+                while self._on_end:
+                    self._on_end.pop()()
             self._changed.notify_all()
             wake, self._wake_task = self._wake_task, None
         if wake:
-            with contextlib.suppress(RuntimeError):  # its event loop has closed
-                wake()
+            wake()
 
     def forward(self, sink: Callable[[Chunk | MlxrtError], None]) -> None:
         """Give all that has come and will come to `sink`, which must not block, not to `get`."""
@@ -49,6 +55,14 @@ class Mailbox:
                 sink(self._chunks.popleft())
             if isinstance(self.outcome, MlxrtError):
                 sink(self.outcome)
+
+    def on_end(self, callback: Callable[[], object]) -> None:
+        """Call `callback`, which must not block or raise, once there is an outcome."""
+        with self._changed:
+            if self.outcome is None:
+                self._on_end.append(callback)
+            else:
+                callback()
 
     def get(self) -> Chunk | None:
         """The next chunk, or None after the last."""
@@ -65,8 +79,7 @@ class Mailbox:
         with self._changed:
             if self._ready():
                 return
-            arrived, loop = asyncio.Event(), asyncio.get_running_loop()
-            self._wake_task = lambda: loop.call_soon_threadsafe(arrived.set)
+            self._wake_task = _setter(arrived := asyncio.Event())
         await arrived.wait()
 
     def _ready(self) -> bool:
@@ -118,6 +131,19 @@ class Stream:
             while chunk := await anext(self, None):
                 yield chunk
 
+    def __await__(self) -> Generator[Any, None, Reply]:
+        """`result`, for a task. Cancelling the task cancels the request."""
+        self._mailbox.on_end(_setter(ended := asyncio.Event()))
+        with self:
+            yield from ended.wait().__await__()
+        return self.result()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self.close()
+
     def __enter__(self) -> Self:
         return self
 
@@ -126,3 +152,60 @@ class Stream:
 
     def __del__(self) -> None:
         self.close()
+
+
+class InFlight(Generic[K]):
+    """Streams, each under a key, to be taken in the order they end. Leaving cancels the rest."""
+
+    def __init__(self) -> None:
+        self._streams: dict[Mailbox, tuple[K, Stream]] = {}
+        self._ended: SimpleQueue[Mailbox] = SimpleQueue()
+
+    def __len__(self) -> int:
+        return len(self._streams)
+
+    @property
+    def has_ended(self) -> bool:
+        """Whether `take` would not wait."""
+        return not self._ended.empty()
+
+    def add(self, key: K, stream: Stream) -> None:
+        self._streams[stream._mailbox] = key, stream
+        stream._mailbox.on_end(partial(self._ended.put, stream._mailbox))
+
+    def take(self) -> tuple[K, Reply | MlxrtError]:
+        mailbox = self._ended.get()
+        assert mailbox.outcome is not None
+        return self._streams.pop(mailbox)[0], mailbox.outcome
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for _key, stream in self._streams.values():
+            stream.close()
+
+
+async def replies_to(start: Callable[[], Sequence[Stream]]) -> list[Reply]:
+    """Run `start`, which tokenises and may wait, off the event loop, and await its streams."""
+
+    def close_all(started: "asyncio.Future[Sequence[Stream]]") -> None:
+        for stream in () if started.cancelled() or started.exception() else started.result():
+            stream.close()
+
+    starting = asyncio.get_running_loop().run_in_executor(None, start)
+    try:
+        return [await stream for stream in await asyncio.shield(starting)]
+    finally:
+        starting.add_done_callback(close_all)  # a cancelled task may leave before they start
+
+
+def _setter(event: asyncio.Event) -> Callable[[], None]:
+    """A function with which any thread can set an event of the running loop."""
+    loop = asyncio.get_running_loop()
+
+    def set_event() -> None:
+        with contextlib.suppress(RuntimeError):  # the loop has closed
+            loop.call_soon_threadsafe(event.set)
+
+    return set_event

@@ -61,7 +61,7 @@ class Committer:
     def _commit_chunk(self, job: Job, result: StepResult) -> None:
         if isinstance(job, Request):
             job.report_progress()
-        if isinstance(job, Request) and job.scoring:
+        if isinstance(job, Request) and job.scoring and result.rows[job]:
             assert result.logits is not None
             job.score_prompt(result.logits, result.rows[job])
         job.spans = {at: span for at, span in job.spans.items() if span.end > job.num_computed}

@@ -17,7 +17,7 @@ class ReplyWriter:
         self.tokens: list[int] = []
         self.prompt_logprobs: list[TokenLogprob | None] | None = None
         if options.prompt_logprobs is not None:
-            self.prompt_logprobs = [None]  # nothing predicts the first token
+            self.prompt_logprobs = [None] * (spec.scored_from or 1)  # nothing predicts the first
         self._spec = spec
         self._codec = codec
         self._mailbox = mailbox

@@ -52,19 +52,27 @@ class Request(Job):
 
     @property
     def scoring(self) -> bool:
-        scores = self._writer.prompt_logprobs
-        return scores is not None and len(scores) < len(self.spec.prompt.tokens)
+        return self._lacks_scores and self.num_computed + 1 >= (self.spec.scored_from or 1)
 
     @property
     def cacheable(self) -> int:
         scores = self._writer.prompt_logprobs
-        return len(scores) - 1 if scores and self.scoring else len(self.tokens) - 1
+        return len(scores) - 1 if scores and self._lacks_scores else len(self.tokens) - 1
+
+    @property
+    def _lacks_scores(self) -> bool:
+        scores = self._writer.prompt_logprobs
+        return scores is not None and len(scores) < len(self.spec.prompt.tokens)
 
     def on_start(self) -> None:
         """Take a sampler only now: with penalties it is as large as the vocabulary."""
         if self._cached_tokens is not None:
             return
         spec = self.spec
+        if spec.scored_from:  # where continuations part, a snapshot would only cost a pass
+            self.sequence.snapshot_at = {
+                n for n in self.sequence.snapshot_at if n < spec.scored_from
+            }
         try:
             self.sampler = self._samplers.take(spec.sampling)
             self.sampler.begin(
@@ -119,8 +127,10 @@ class Request(Job):
 
 def _sequence(spec: RequestSpec, store: Store) -> SequenceState:
     sequence = SequenceState(list(spec.prompt.tokens), store.new(), list(spec.inserts))
-    boundaries, last = spec.prompt.boundaries, len(sequence.tokens) - 1
+    boundaries, last = spec.prompt.boundaries, (spec.scored_from or len(sequence.tokens)) - 1
     sequence.history_length = max(boundaries[-1], last - MAX_CUE) if boundaries else last
     if store.needs_snapshots:
         sequence.snapshot_at = {*boundaries[:1], *boundaries[-2:], last}
+    elif spec.scored_from:
+        sequence.snapshot_at = {last}  # a chunk ends here, where the other continuations join
     return sequence

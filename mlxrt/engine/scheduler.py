@@ -7,6 +7,7 @@ request is preempted. It keeps its tokens and its sampler, so it resumes with th
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+from mlxrt.api.options import PRIORITIES
 from mlxrt.api.stats import Totals
 from mlxrt.engine.chunk_size import ChunkSizer
 from mlxrt.engine.footprint import MIN_CHUNK, least_bytes, step_bytes
@@ -117,7 +118,7 @@ class Scheduler:
             if job.failed:
                 self._ledger.release(job.sequence)
             else:
-                self._reuse.keep(job.sequence)
+                self._reuse.keep(job.sequence, batch=PRIORITIES[job.priority] == "batch")
         self.shrink_scratch()
 
     def shrink_scratch(self) -> None:

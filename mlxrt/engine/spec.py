@@ -27,6 +27,7 @@ class RequestSpec:
     drafting: Drafting | None
     thought: ThoughtBudget | None = None
     unenforced: tuple[str, ...] = ()
+    scored_from: int | None = None  # prompt logprobs start at this token, not at the second
     choice: int = 0
     paced: bool = True
     created: float = field(default_factory=time.perf_counter)

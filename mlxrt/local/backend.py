@@ -13,7 +13,7 @@ from mlxrt.api.stream import Mailbox, Stream
 from mlxrt.engine.core import Engine
 from mlxrt.engine.spec import RequestSpec
 from mlxrt.engine.thread import engine_thread
-from mlxrt.errors import GenerationError, ModelClosed
+from mlxrt.errors import GenerationError, ImageError, ModelClosed
 from mlxrt.local import chats
 from mlxrt.local.handle import EngineHandle, refuse_on_engine_thread
 from mlxrt.local.prepare import Preparer
@@ -41,25 +41,31 @@ class LocalBackend(EngineHandle):
         specs = [
             replace(spec, paced=streaming)
             for prompt in prompts
-            for spec in self._preparer.prepare(self.engine, prompt, options, n)
+            for spec in self.prepare(prompt, options, n)
         ]
-        return self._start(specs)
+        return self.start(specs)
 
     def submit_turn(
         self, messages: list[Message], options: Options, dropped_turns: int | None
     ) -> Turn:
         spec, dropped_turns = chats.fit(
             messages,
-            lambda kept: self._preparer.prepare(self.engine, kept, options)[0],
+            lambda kept: self.prepare(kept, options)[0],
             dropped=dropped_turns,
             context=self.engine.longest_sequence(self.context_length),
             max_tokens=options.max_tokens,
         )
         keys = prefix_keys(spec.prompt.tokens, spec.inserts)
-        return Turn(self._start([spec])[0], dropped_turns, keys.tolist())
+        return Turn(self.start([spec])[0], dropped_turns, keys.tolist())
 
     def tokenize(self, prompt: AnyPrompt, options: Options) -> list[int]:
         return self._preparer.tokenize(prompt, options, sys.maxsize)[0].tokens
+
+    def text_tokens(self, prompt: AnyPrompt, options: Options) -> list[int]:
+        rendered, inserts = self._preparer.tokenize(prompt, options, sys.maxsize)
+        if inserts:
+            raise ImageError("tokens cannot carry an image: give the messages to generate")
+        return rendered.tokens
 
     def encode(self, text: str) -> list[int]:
         return self.codec.encode(text)
@@ -76,7 +82,10 @@ class LocalBackend(EngineHandle):
     def stats(self) -> Stats:
         return self.engine.stats()
 
-    def _start(self, specs: Sequence[RequestSpec]) -> list[Stream]:
+    def prepare(self, prompt: AnyPrompt, options: Options, n: int = 1) -> list[RequestSpec]:
+        return self._preparer.prepare(self.engine, prompt, options, n)
+
+    def start(self, specs: Sequence[RequestSpec]) -> list[Stream]:
         """Hand requests over together, so that they share their first step."""
         refuse_on_engine_thread()
         engine_thread().check_serving()

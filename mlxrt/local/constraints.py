@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 from mlxrt.api.options import Options
 from mlxrt.errors import GrammarError
-from mlxrt.sampling.grammar import Constraint, Grammars, Matcher, json_schema
+from mlxrt.sampling.given_schemas import json_schema
+from mlxrt.sampling.grammar import Constraint, Grammars, Matcher
 from mlxrt.sampling.relax import relaxed
 from mlxrt.text.prompt import Prompt
 

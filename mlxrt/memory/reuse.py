@@ -1,5 +1,7 @@
 """Moves KV between requests and the prefix cache, in memory and on disk."""
 
+from collections import deque
+
 from mlxrt.kv.disk import DiskPrefixes
 from mlxrt.kv.prefix import Keys
 from mlxrt.kv.store import MAX_SNAPSHOTS, Store
@@ -10,6 +12,7 @@ from mlxrt.memory.sharing import PrefixSharing
 from mlxrt.tasks import Task
 
 STALE_TAIL = 8  # tokens that any finished sequence may lose by being moved rather than copied
+MAX_BATCH_PREFIXES = 64  # or a table's rows, which nobody continues, would fill the budget
 MAX_CACHED_ARRAYS = 200_000  # Metal allows a process 499,000 buffers, however small
 
 
@@ -30,6 +33,7 @@ class PrefixReuse:
         self._limit = ledger.budget.limit if limit is None else limit
         self._max_count = MAX_CACHED_ARRAYS // _arrays_per_sequence(ledger.store)
         self._disk = disk
+        self._from_batches: deque[SequenceState] = deque()
 
     @property
     def has_written(self) -> bool:
@@ -96,7 +100,7 @@ class PrefixReuse:
 
         return Task(read, lane=disk)
 
-    def keep(self, sequence: SequenceState) -> None:
+    def keep(self, sequence: SequenceState, *, batch: bool = False) -> None:
         """Take over the KV of a request that has left."""
         self._cache.remove(sequence)
         del sequence.tokens[sequence.cache.length :]
@@ -111,6 +115,8 @@ class PrefixReuse:
         self.sharing.merge(sequence, keys)
         # A file holds a whole prefix, so a long conversation is not rewritten for each turn.
         self._save(sequence, keys, least_gain=max(len(keys) // 8, 1))
+        if batch:
+            self._from_batches.append(sequence)
         self.trim()
 
     def trim(self) -> None:
@@ -118,6 +124,9 @@ class PrefixReuse:
         writes, cache = self._ledger.writes, self._cache
         while self.has_written:
             writes.pop(next(iter(writes))).finish()
+        while len(self._from_batches) > MAX_BATCH_PREFIXES and self._from_batches[0] not in writes:
+            if (oldest := self._from_batches.popleft()) in cache.idle:
+                self._ledger.release(oldest)
         self._ledger.evict_saved(
             lambda: cache.nbytes > self._limit or len(cache.idle) > self._max_count
         )

@@ -15,6 +15,7 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer, regex_to_lark
 from llguidance.gbnf_to_lark import gbnf_to_lark
 
 from mlxrt.errors import GenerationError, GrammarError
+from mlxrt.sampling.given_schemas import json_schema, parsed, refuse_mistaken
 from mlxrt.sampling.schema import enforceable
 from mlxrt.sampling.vocabulary import grammar_tokenizer
 
@@ -62,13 +63,11 @@ class Constraint:
         return cls(lark, schema)
 
     def parse(self, text: str) -> object:
-        """The value of a finished reply: a pydantic instance, a JSON value, or None."""
+        """The value of a finished reply: an instance of its type, a JSON value, or None."""
         if self.schema is None:
             return None
         try:
-            if isinstance(self.schema, type):
-                return self.schema.model_validate_json(text)  # type: ignore[attr-defined]
-            return json.loads(text)
+            return parsed(self.schema, text)
         except BaseException as error:  # a pydantic validator is users' code
             raise GenerationError(f"the reply does not validate: {error}") from error
 
@@ -211,19 +210,11 @@ def _brief(problem: str) -> str:
     return message.replace("NoExtensionBias", "no text can satisfy it")[:500]
 
 
-def json_schema(schema: Any) -> dict[str, Any]:
-    if isinstance(schema, type) and hasattr(schema, "model_json_schema"):
-        try:
-            schema = schema.model_json_schema()
-        except Exception as error:  # pydantic raises all sorts
-            raise GrammarError(f"invalid schema: {error}") from error
-    if not isinstance(schema, dict):
-        raise GrammarError("schema must be a dict or a pydantic model class")
-    return schema
-
-
 def _from_schema(schema: Any) -> str:
-    return f"start: %json {json.dumps(enforceable(json_schema(schema)), ensure_ascii=False)}"
+    checked = enforceable(given := json_schema(schema))
+    if isinstance(schema, dict):
+        refuse_mistaken(given)
+    return f"start: %json {json.dumps(checked, ensure_ascii=False)}"
 
 
 def _from_regex(regex: str) -> str:

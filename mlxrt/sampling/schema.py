@@ -31,10 +31,11 @@ _LONGEST = {"date-time": 35, "time": 24}  # with nanoseconds and an offset
 _ONE_SCHEMA = {"items", "additionalItems", "additionalProperties"}
 _SCHEMA_LIST = {"items", "prefixItems", "allOf", "anyOf", "oneOf"}
 _SCHEMA_MAP = {"properties", "patternProperties", "$defs", "definitions"}
+_COUNTS = {"minLength", "maxLength", "minItems", "maxItems", "minProperties", "maxProperties"}
 _PLAIN = {
     "type", "enum", "const", "required", "$ref", "pattern", "format", "multipleOf",
     "minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum",
-    "minLength", "maxLength", "minItems", "maxItems", "minProperties", "maxProperties",
+    *_COUNTS,
 }  # fmt: skip
 _ENFORCED = _ONE_SCHEMA | _SCHEMA_LIST | _SCHEMA_MAP | _PLAIN
 _UNENFORCED = {
@@ -43,6 +44,7 @@ _UNENFORCED = {
     "unevaluatedItems", "unevaluatedProperties", "$dynamicRef", "$recursiveRef",
     "divisibleBy", "disallow", "extends", "min", "max", "regex", "x-guidance",
 }  # fmt: skip
+KEYWORDS = _ENFORCED | _UNENFORCED
 # Generators write these although they rule nothing out.
 _VACUOUS = (("uniqueItems", False), ("propertyNames", {"type": "string"}))
 
@@ -51,7 +53,7 @@ def _folded(keyword: str) -> str:
     return keyword.lower().replace("_", "").replace("-", "")
 
 
-_LOOKALIKES = {_folded(keyword): keyword for keyword in _ENFORCED | _UNENFORCED}
+_LOOKALIKES = {_folded(keyword): keyword for keyword in KEYWORDS}
 
 
 def enforceable(schema: Node) -> Node:
@@ -63,6 +65,7 @@ def enforceable(schema: Node) -> Node:
     # Narrowing one of several schemas for the same value could contradict or blur the others.
     overlapping = any(map(_overlaps, nodes))
     for node in nodes:
+        _make_counts_whole(node)
         _bound_time(node)
         if not (overlapping and "multipleOf" in used):
             _bound_digits(node)
@@ -183,6 +186,13 @@ def _overlaps(node: Node) -> bool:
     if rules & {"$ref", "anyOf", "oneOf"} and len(rules) > 1:
         return True
     return bool(rules & {"allOf", "patternProperties"})
+
+
+def _make_counts_whole(node: Node) -> None:
+    """To JSON Schema 12.0 is an integer, but not to llguidance."""
+    for keyword in node.keys() & _COUNTS:
+        if isinstance(count := node[keyword], float) and count.is_integer():
+            node[keyword] = int(count)
 
 
 def _bound_time(node: Node) -> None:

@@ -47,6 +47,15 @@ class Codec:
         """Part of a prompt or reply: control tokens count, and nothing is added."""
         return self._vocabulary.encode(text)
 
+    def encode_after(self, tokens: Sequence[int], text: str) -> list[int]:
+        """A user's text that follows `tokens`. On its own, some tokenizers would add a space."""
+        encode, escaped = self._vocabulary.encode, self._vocabulary.escape(text)
+        for before in (self._vocabulary.decode(tokens[-1:]), "\n"):
+            start, whole = encode(before), encode(before + escaped, escaped=True)
+            if whole[: len(start)] == start:  # no token straddles the seam
+                return whole[len(start) :]
+        return encode(escaped, escaped=True)
+
     def decode(self, tokens: Sequence[int]) -> str:
         return self._vocabulary.decode(_token_ids(tokens))
 

@@ -133,7 +133,7 @@ def test_what_cannot_be_enforced_is_refused_by_name_wherever_it_appears(build, s
         {"grammar": "root ::= missing"},
         {"grammar": "start: %json {"},
         {"schema": "{}"},
-        {"schema": int},
+        {"schema": type("UnknownToPydantic", (), {})},
         {"schema": {"maximum": float("nan")}},
         {"schema": {"const": {1}}},
     ],
