@@ -8,17 +8,23 @@ from typing import Annotated
 
 import typer
 
+from mlxrt.cli import settings
 from mlxrt.cli.bench import bench
 from mlxrt.cli.chat import chat
+from mlxrt.cli.downloads import models, pull, rm
 from mlxrt.cli.generate import generate
-from mlxrt.cli.machine import doctor, models
+from mlxrt.cli.launch import launch
+from mlxrt.cli.machine import doctor
+from mlxrt.cli.run import run
 from mlxrt.cli.serve import serve
+from mlxrt.cli.servers import ps, stop
 from mlxrt.cli.terminal import complain
 from mlxrt.errors import MlxrtError
 
 # Plain help: the boxed kind cuts long flag names short on 80 columns.
 app = typer.Typer(
     add_completion=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
     no_args_is_help=True,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
@@ -35,18 +41,28 @@ def _print_version(wanted: bool) -> None:
 
 @app.callback()
 def _root(
+    context: typer.Context,
     version: Annotated[
         bool, typer.Option("--version", callback=_print_version, help="Show the version and exit.")
     ] = False,
 ) -> None:
     """Run language models on MLX, many conversations in one forward pass."""
+    if context.invoked_subcommand == "serve":
+        context.default_map = {"serve": settings.read().serve}
 
 
 app.command()(chat)
 app.command()(generate)
+app.command()(run)
 app.command()(serve)
-app.command()(bench)
+app.command(context_settings={"ignore_unknown_options": True})(launch)
+app.command()(ps)
+app.command()(stop)
+app.command()(pull)
 app.command()(models)
+app.command("list", help="The same as models.")(models)
+app.command()(rm)
+app.command()(bench)
 app.command()(doctor)
 
 

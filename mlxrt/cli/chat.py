@@ -6,7 +6,8 @@ from typing import Annotated
 from typer import Option
 
 from mlxrt.cli.files import STDIN, read_text
-from mlxrt.cli.options import LoadFlags, ModelName, SamplingFlags, SystemPrompt, with_flag_groups
+from mlxrt.cli.opening import ModelSlot, ServerFlags
+from mlxrt.cli.options import LoadFlags, ModelName, SamplingFlags, SystemFlags, with_flag_groups
 from mlxrt.cli.terminal import notice
 from mlxrt.errors import InvalidArgument
 
@@ -15,12 +16,13 @@ from mlxrt.errors import InvalidArgument
 def chat(
     *,
     model: ModelName = None,
-    system: SystemPrompt = None,
+    system: SystemFlags,
     latest: Annotated[bool, Option("--continue", "-c", help="Continue the latest chat.")] = False,
     resume: Annotated[str | None, Option(metavar="<name>", help="Continue a saved chat.")] = None,
     save: Annotated[bool, Option(help="Keep the chat and what you type on disk.")] = True,
     image_splitting: Annotated[bool | None, Option(help="Off gives one tile an image.")] = None,
     sampling: SamplingFlags,
+    where: ServerFlags,
     loading: LoadFlags,
 ) -> None:
     """Talk to a model. With piped input, answer once."""
@@ -34,14 +36,20 @@ def chat(
     if piped is not None and not piped.strip():
         raise InvalidArgument("stdin is empty; pipe in a message, or run this in a terminal")
     options = sampling.keywords() | {"image_splitting": image_splitting}
+    system_prompt = system.read()
     if model is None and name is not None and (model := saved.model_of(name)):
         notice(f"Continuing with {model}; --model picks another.")
-    with loading.open(model) as backend:
-        conversation = Conversation(backend, options, autosave=save, markdown=piped is None)
+    with ModelSlot(where, loading) as slot:
+        opened = slot.open(model)
+        conversation = Conversation(
+            opened.backend, options, autosave=save, markdown=piped is None, slot=slot
+        )
+        conversation.defaults = opened.defaults_under(options)
+        conversation.chat.system = opened.system
         if name is not None:
             conversation.open(name)
-        if system is not None:
-            conversation.chat.system = system
+        if system_prompt is not None:
+            conversation.chat.system = system_prompt
         if piped is not None:
             conversation.send(piped)
         else:

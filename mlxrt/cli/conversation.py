@@ -7,18 +7,27 @@ from typing import Any
 from mlxrt.api.backend import Backend
 from mlxrt.chat import Chat
 from mlxrt.cli import saved
-from mlxrt.cli.reply import PlainWriter, TextWriter, show, summarise
+from mlxrt.cli.opening import ModelSlot, Opened
+from mlxrt.cli.reply import PlainWriter, TextWriter, describe_sampling, show, summarise
 from mlxrt.cli.terminal import complain, notice
 from mlxrt.errors import InvalidArgument, StorageError
 
 
 class Conversation:
     def __init__(
-        self, backend: Backend, options: dict[str, Any], *, autosave: bool, markdown: bool
+        self,
+        backend: Backend,
+        options: dict[str, Any],
+        *,
+        autosave: bool,
+        markdown: bool,
+        slot: ModelSlot | None = None,
     ) -> None:
         self.backend = backend
         self.options = options
+        self.defaults: dict[str, Any] = {}  # For the options that are None or absent.
         self.autosave = autosave
+        self._slot = slot
         self.chat = Chat(backend, None, (), {})
         self.name = saved.fresh_name()
         self.images: list[Path] = []  # For the next message.
@@ -26,19 +35,48 @@ class Conversation:
         self._unsaved = False
         self._saved_at: int | None = None
 
+    def setting(self, name: str) -> Any:
+        return self._keywords().get(name, getattr(self.backend.defaults, name, None))
+
+    def describe(self) -> str:
+        return f"{self.backend.name} · {describe_sampling(self.backend, self._keywords())}"
+
+    def switch(self, model: str) -> None:
+        """Go on with another model. If it cannot be loaded, the present one stays."""
+        assert self._slot is not None
+        try:
+            self._use(self._slot.open(model))
+        finally:
+            if self._slot.is_empty:
+                self._use(self._slot.open(self.backend.name))
+        self.changed()
+
+    def _use(self, opened: Opened) -> None:
+        self.backend, self.defaults = opened.backend, opened.defaults_under(self.options)
+        self.chat = Chat(self.backend, None, self.chat.messages, {})
+        if self.options.get("reasoning") and not self.backend.info.reasoning:
+            del self.options["reasoning"]
+            notice(f"{self.backend.name} does not reason.")
+
+    def _keywords(self) -> dict[str, Any]:
+        return self.defaults | {k: value for k, value in self.options.items() if value is not None}
+
     def send(self, content: Any) -> None:
         """One turn. Ctrl-C passes through, and the reply is kept as far as it got."""
         dropped = self.chat.dropped_turns
         try:
             images, self.images = self.images, []
             stream = self.chat.stream(
-                content, images=images or None, return_progress=sys.stderr.isatty(), **self.options
+                content,
+                images=images or None,
+                return_progress=sys.stderr.isatty(),
+                **self._keywords(),
             )
             if self.chat.dropped_turns > dropped:
                 count = self.chat.dropped_turns
                 notice(f"The context is full: dropped the oldest {count} turn(s) from the prompt.")
             reply = show(stream, self._writer())
-            summarise(reply, self.backend.context_length, self.options.get("max_tokens"))
+            summarise(reply, self.backend.context_length, self.setting("max_tokens"))
         finally:
             self.changed()
 

@@ -1,6 +1,9 @@
 """`mlxrt generate`: one reply, or one for each line of a file."""
 
+import os
+import stat
 import sys
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
@@ -9,8 +12,10 @@ from typer import Argument, Exit, Option
 
 from mlxrt.cli import batch as batches
 from mlxrt.cli.files import STDIN, check_image, parse_object, read_text
-from mlxrt.cli.options import LoadFlags, ModelName, SamplingFlags, SystemPrompt, with_flag_groups
-from mlxrt.cli.reply import PlainWriter, show, summarise
+from mlxrt.cli.opening import ModelSlot, Opened, ServerFlags
+from mlxrt.cli.options import LoadFlags, ModelName, SamplingFlags, SystemFlags, with_flag_groups
+from mlxrt.cli.reply import PlainWriter, describe_sampling, show, summarise
+from mlxrt.cli.terminal import notice
 from mlxrt.errors import InvalidArgument
 
 
@@ -51,6 +56,15 @@ def _read_prompt(words: list[str]) -> str:
     return prompt
 
 
+def _has_unread_input() -> bool:
+    """Judged without reading, which would hang a script that leaves its pipe open."""
+    with suppress(OSError, ValueError):
+        status = os.fstat(sys.stdin.fileno())
+        is_file = stat.S_ISREG(status.st_mode)
+        return stat.S_ISFIFO(status.st_mode) or (is_file and status.st_size > 0)
+    return False
+
+
 @with_flag_groups
 def generate(
     *,
@@ -59,29 +73,44 @@ def generate(
     ] = None,
     model: ModelName = None,
     prompt: Annotated[str | None, Option("--prompt", "-p", help="The same as PROMPT.")] = None,
-    system: SystemPrompt = None,
+    system: SystemFlags,
     batch: Annotated[
         Path | None, Option(help="Answer each line of this file: JSON Lines, or plain prompts.")
     ] = None,
     request: RequestFlags,
     sampling: SamplingFlags,
+    where: ServerFlags,
     loading: LoadFlags,
 ) -> None:
     """Answer one prompt, or a file of them."""
-    from mlxrt.api.options import Options
-
     if bool(words) + (prompt is not None) + (batch is not None) > 1:
         raise InvalidArgument("give only one of PROMPT, --prompt and --batch")
     options = request.keywords() | sampling.keywords()
+    system_prompt, slot = system.read(), ModelSlot(where, loading)
     if batch is not None:
         lines = batches.read_lines(batch)
-        with loading.open(model) as backend:
-            failures = batches.run(backend, lines, system, options)
+        with slot:
+            opened = slot.open(model)
+            system_prompt = opened.system_under(system_prompt, raw=request.raw)
+            failures = batches.run(opened.backend, lines, system_prompt, opened.sampling | options)
         raise Exit(1 if failures else 0)
-    text = _read_prompt((words or []) if prompt is None else [prompt])
-    messages = batches.with_system(text, system, raw=request.raw)
-    with loading.open(model) as backend:
-        options["return_progress"] = sys.stderr.isatty()
-        [stream] = backend.submit([messages], Options.of(options))
-        reply = show(stream, PlainWriter(sys.stdout))
-        summarise(reply, backend.context_length, sampling.max_tokens)
+    words = (words or []) if prompt is None else [prompt]
+    reads_stdin = "-" in words or STDIN in (request.schema, request.grammar, system.system_file)
+    if words and not reads_stdin and _has_unread_input():
+        notice("Piped input is not read: add a - to the prompt for it, or use `mlxrt run`.")
+    text = _read_prompt(words)
+    with slot:
+        answer(slot.open(model), text, system_prompt, options)
+
+
+def answer(opened: Opened, prompt: str, system: str | None, given: dict[str, Any]) -> None:
+    from mlxrt.api.options import Options
+
+    backend, raw, watched = opened.backend, given.get("raw", False), sys.stderr.isatty()
+    messages = batches.with_system(prompt, opened.system_under(system, raw=raw), raw=raw)
+    options = opened.defaults_under(given) | given | {"return_progress": watched}
+    [stream] = backend.submit([messages], Options.of(options))
+    reply = show(stream, PlainWriter(sys.stdout))
+    summarise(reply, backend.context_length, options.get("max_tokens"))
+    if watched:
+        notice(describe_sampling(backend, options))

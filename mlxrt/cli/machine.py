@@ -1,4 +1,4 @@
-"""`mlxrt doctor` and `mlxrt models`: what this machine has, and what it can run."""
+"""`mlxrt doctor`: what this machine has, and how a model would run on it."""
 
 import platform
 import sys
@@ -6,8 +6,10 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
-from mlxrt.cli.options import LoadFlags, parse_size, with_flag_groups
-from mlxrt.cli.terminal import notice, print_table, write
+from mlxrt.cli import settings
+from mlxrt.cli.opening import ModelSlot, ServerFlags
+from mlxrt.cli.options import LoadFlags, with_flag_groups
+from mlxrt.cli.terminal import print_table, write
 from mlxrt.errors import InvalidArgument, format_bytes
 
 if TYPE_CHECKING:
@@ -31,6 +33,8 @@ def _describe_machine() -> list[tuple[str, str]]:
     from mlxrt.loading import blas, device, paths
 
     memory = psutil.virtual_memory()
+    settings_file = paths.settings_path()
+    absent = "" if settings_file.exists() else " (not there yet)"
     return [
         ("Device", device.name()),
         ("System", platform.platform()),
@@ -40,6 +44,8 @@ def _describe_machine() -> list[tuple[str, str]]:
         ("Default model", device.default_model()),
         ("Data folder", str(paths.data_dir())),
         ("Cache folder", str(paths.cache_dir())),
+        ("State folder", str(paths.state_dir())),
+        ("Settings file", f"{settings_file}{absent}"),
         ("Python", platform.python_version()),
         *((name, _version(name)) for name in ("mlxrt", "mlx", "mlx-lm", "mlx-vlm", "transformers")),
     ]
@@ -68,31 +74,15 @@ def doctor(
     model: Annotated[str | None, Option("--model", "-m", help="Also check this model.")] = None,
     loading: LoadFlags,
 ) -> None:
-    """Show the device, memory and versions, and how a model would run."""
+    """Show the device, memory, versions and settings, and how a model would run."""
     if model is None and loading != LoadFlags():
         raise InvalidArgument("flags for loading need --model")
     print_table(_describe_machine())
+    if rows := settings.read().rows():
+        write(sys.stdout, "\n")
+        print_table(rows)
     if model is not None:
-        with loading.open(model) as backend:
+        with ModelSlot(ServerFlags(local=True), loading) as slot:
+            backend = slot.open(model).backend
             write(sys.stdout, "\n")
             print_table(_describe_model(backend))
-
-
-def models(
-    memory_limit: Annotated[
-        int | None, Option(parser=parse_size, metavar="<size>", help="The budget to judge by.")
-    ] = None,
-) -> None:
-    """List the models on disk, and whether they fit in memory."""
-    from mlxrt.loading import device, source
-
-    budget = device.memory_limit() if memory_limit is None else memory_limit
-    rows = []
-    for found in source.on_disk():
-        needed = found.weight_bytes(found.choose_dtype(None, budget))
-        sizes = format_bytes(found.disk_bytes), format_bytes(needed)
-        rows.append((found.name, found.architecture, *sizes, "yes" if needed <= budget else "no"))
-    if rows:
-        print_table([("NAME", "FAMILY", "ON DISK", "IN MEMORY", "FITS"), *rows])
-    else:
-        notice("No models are on disk yet. `mlxrt chat` downloads one.")

@@ -3,6 +3,7 @@
 import functools
 import gc
 import inspect
+import os
 import re
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
@@ -12,6 +13,8 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
+from mlxrt.cli.files import read_text
+from mlxrt.cli.terminal import notice
 from mlxrt.errors import InvalidArgument
 
 if TYPE_CHECKING:
@@ -51,17 +54,29 @@ def _size(help: str, *names: str) -> Any:
 ModelName = Annotated[
     str | None,
     typer.Option(
-        "--model", "-m", help="A Hugging Face id or a folder. The default suits this device."
+        "--model", "-m", help="A Hugging Face id, a folder, or a part of a downloaded model's name."
     ),
-]
-SystemPrompt = Annotated[
-    str | None, typer.Option("--system", "--system-prompt", help="The system prompt.")
 ]
 
 
 @dataclass(frozen=True)
+class SystemFlags:
+    system: Annotated[str | None, _flag("The system prompt.", "--system", "--system-prompt")] = None
+    system_file: Annotated[Path | None, _flag("A file that holds the system prompt.")] = None
+
+    def read(self) -> str | None:
+        if self.system_file is not None:
+            if self.system is not None:
+                raise InvalidArgument("give only one of --system and --system-file")
+            return read_text(self.system_file).rstrip("\n")
+        if self.system and os.path.isfile(self.system):  # noqa: PTH113  (pathlib's can raise)
+            notice(f"The system prompt is the text {self.system!r}; --system-file reads that file.")
+        return self.system
+
+
+@dataclass(frozen=True)
 class LoadFlags:
-    """The keywords of `mlxrt.load`."""
+    """The keywords of `mlxrt.load`. One at its default counts as not given."""
 
     adapter: Annotated[
         Path | None, _flag("A LoRA adapter's folder.", "--adapter", "--adapter-path")
@@ -85,17 +100,22 @@ class LoadFlags:
         _flag("The most prompt tokens in one pass.", "--prefill-chunk", "--prefill-step-size"),
     ] = None
     draft_model: Annotated[str | None, _flag("A small model with the same tokenizer.")] = None
-    speculation: Annotated[str, _flag("auto, off or a strategy's name.")] = "auto"
+    speculation: Annotated[str | None, _flag("auto (the default), off or a strategy.")] = None
     trust_remote_code: Annotated[
         bool, _flag("Let the checkpoint run its own code.", "--trust-remote-code")
     ] = False
-    wire_memory: Annotated[bool, _flag("On a Mac, keep the weights from being paged out.")] = True
+    wire_memory: Annotated[bool | None, _flag("Off lets a Mac page the weights out.")] = None
     sharding: Annotated[
         Literal["tensor", "pipeline"] | None, _flag("Under mlx.launch, how to split the model.")
     ] = None
 
     def keywords(self) -> dict[str, Any]:
-        return asdict(self)
+        return {name: value for name, value in asdict(self).items() if value is not None}
+
+    def budget(self) -> int:
+        from mlxrt.loading import device
+
+        return device.memory_limit() if self.memory_limit is None else self.memory_limit
 
     @contextmanager
     def open(self, model: str | None) -> Iterator["Backend"]:

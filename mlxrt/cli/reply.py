@@ -2,11 +2,12 @@
 
 import shutil
 import sys
-from typing import TYPE_CHECKING, Protocol, TextIO
+from typing import TYPE_CHECKING, Any, Protocol, TextIO
 
 from mlxrt.cli.terminal import notice, write
 
 if TYPE_CHECKING:
+    from mlxrt.api.backend import Backend
     from mlxrt.api.reply import Progress, Reply
     from mlxrt.api.stream import Stream
 
@@ -83,6 +84,16 @@ def show(stream: "Stream", answer: TextWriter) -> "Reply":
         reasoning.close()
         answer.close()
     return stream.result()
+
+
+def describe_sampling(backend: "Backend", keywords: dict[str, Any]) -> str:
+    """The temperature and cut-offs that a request with these keywords gets."""
+    from mlxrt.api.options import Options
+
+    used = Options.of(keywords).sampling.over(backend.defaults)
+    shown = ["temperature"] if used.greedy else ["temperature", "top_k", "top_p", "min_p"]
+    values = {name: getattr(used, name) for name in shown}
+    return " · ".join(f"{name} {value:g}" for name, value in values.items() if value is not None)
 
 
 def summarise(reply: "Reply", context_length: int, max_tokens: int | None) -> None:

@@ -7,6 +7,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+from mlxrt.cli.names import in_full
 from mlxrt.errors import InvalidArgument, StorageError
 from mlxrt.loading.paths import data_dir, write_atomically
 
@@ -71,8 +72,7 @@ def check_free(name: str) -> str:
 
 def remember_model(name: str, model: str) -> None:
     """Note which model a chat is with. A folder is noted in full, to be found from anywhere."""
-    folder = Path(os.path.expanduser(model))  # noqa: PTH111  (pathlib's raises on unknown users)
-    content = os.fsencode(folder.resolve() if folder.is_dir() else model)
+    content = os.fsencode(in_full(model))
     write_atomically(_model_path(name), lambda path: path.write_bytes(content))
 
 

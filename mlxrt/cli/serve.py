@@ -1,7 +1,9 @@
 """`mlxrt serve`: models behind the OpenAI, Anthropic and Ollama APIs."""
 
 import math
+import os
 import re
+import socket
 from collections.abc import Sequence
 from contextlib import closing
 from functools import partial
@@ -9,12 +11,16 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from mlxrt.cli import names, settings
+from mlxrt.cli.opening import for_loading
 from mlxrt.cli.options import LoadFlags, SamplingFlags, with_flag_groups, without_collecting
 from mlxrt.errors import InvalidArgument
 from mlxrt.ranks.launch import is_launched
+from mlxrt.remote import running
 
 if TYPE_CHECKING:
     from mlxrt.api.loader import Listing, Loader
+    from mlxrt.server.pool import ModelPool
     from mlxrt.server.served import ServedModel
 
 _ORIGIN = re.compile(r"\*|null|[a-z][a-z0-9+.-]*://[^/*\s]*")
@@ -37,7 +43,7 @@ def serve(
         typer.Option(
             "--model",
             "-m",
-            help="A Hugging Face id or a folder. Repeat it for several.",
+            help="A Hugging Face id, a folder or a part of a name. Repeat it for several.",
             metavar="<model>",
         ),
     ] = None,
@@ -89,8 +95,13 @@ def serve(
     from mlxrt.server.run import bind, run
 
     defaults = sampling.keywords() | {"show_schema": show_schema}
+    kept = settings.read()
+    wanted = _wanted(models or [], cached_models, kept)
+    flags = [for_loading(loading, name, kept) for name in wanted]
     if is_launched():
-        _join_ranks(models or [], cached_models or idle_unload is not None, loading)
+        _join_ranks(wanted, cached_models or idle_unload is not None, flags)
+    shared = settings.filled(loading, kept.defaults)
+    trusted = any(each.trust_remote_code for each in flags)  # to find; each loads by its own flags
     with bind(host, port) as listener:
         loopback = is_loopback(listener.getsockname()[0])
         _check_key(api_key, waived=no_api_key, loopback=loopback)
@@ -98,29 +109,52 @@ def serve(
         if wrong := [each for each in origins if not _ORIGIN.fullmatch(each)]:
             raise InvalidArgument(f"{wrong[0]!r} is no origin; write it like https://app.example")
         access = Access(api_key, loopback, origins, frozenset(map(str.lower, allow_host or ())))
-        with closing(_loader(loading)) as loader:
+        with closing(_loader(shared.memory_limit, trusted)) as loader:
+            with names.suggesting(wanted, kept.aliases):
+                listings = _find(loader, wanted, cached_models)
+            known = {listing.name: listing.name for listing in listings}
             pool = ModelPool(
                 loader,
-                _served(_find(loader, models or [], cached_models), loading),
-                default=default_model,
+                _served(listings, loading, kept),
+                default=default_model and (names.pick(default_model, known) or default_model),
                 idle_unload=math.inf if idle_unload is None else idle_unload,
                 pinned=is_launched(),
             )
-            preload = bool(models) or not cached_models
-            run(Service(pool, defaults), access, listener, preload=preload)
+            adapted = loading.adapter is not None
+            server = running.Server(_url(listener), api_key, _sources(pool), adapted, os.getpid())
+            with running.announced(server):
+                run(Service(pool, defaults), access, listener, preload=bool(wanted))
 
 
-def _join_ranks(names: list[str], swaps: bool, loading: LoadFlags) -> None:
+def _wanted(typed: list[str], cached: bool, kept: settings.Settings) -> list[str]:
+    from mlxrt.loading.device import default_model
+
+    typed = typed or ([] if cached else [kept.model or default_model()])
+    return [names.resolve(name, kept.aliases) for name in typed]
+
+
+def _url(listener: socket.socket) -> str:
+    host, port = listener.getsockname()[:2]
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
+def _sources(pool: "ModelPool") -> dict[str, str]:
+    default_first = sorted(pool.models, key=lambda served: served is not pool.default)
+    return {served.name: names.in_full(served.name) for served in default_first}
+
+
+def _join_ranks(models: list[str], swaps: bool, loading: list[LoadFlags]) -> None:
     """Returns on rank 0 only: the others need no port."""
     from mlxrt.ranks.link import join
 
-    if len(set(names)) > 1 or swaps:
+    if len(set(models)) > 1 or swaps:
         raise InvalidArgument(
             "ranks serve one model and keep it loaded: give one --model, and neither "
             "--cached-models nor --idle-unload"
         )
     if join().rank:
-        with loading.open(names[0] if names else None):
+        with loading[0].open(models[0]):
             pass  # loading follows rank 0, and then exits
 
 
@@ -138,10 +172,10 @@ def _check_key(key: str | None, *, waived: bool, loopback: bool) -> None:
         )
 
 
-def _loader(loading: LoadFlags) -> "Loader":
+def _loader(memory_limit: int | None, trust_remote_code: bool) -> "Loader":
     from mlxrt.remote.supervisor import Supervisor
 
-    make = partial(_local_loader, loading.memory_limit, loading.trust_remote_code)
+    make = partial(_local_loader, memory_limit, trust_remote_code)
     # Ranks meet once, so rank 0 cannot be replaced: it keeps its model in this process.
     return make() if is_launched() else Supervisor(make)
 
@@ -152,11 +186,8 @@ def _local_loader(memory_limit: int | None, trust_remote_code: bool) -> "Loader"
     return LocalLoader(memory_limit, trust_remote_code)
 
 
-def _find(loader: "Loader", names: list[str], cached: bool) -> list["Listing"]:
-    from mlxrt.loading.device import default_model
-
-    named = [loader.locate(name) for name in names or ([] if cached else [default_model()])]
-    listings = {listing.name: listing for listing in named}
+def _find(loader: "Loader", models: list[str], cached: bool) -> list["Listing"]:
+    listings = {listing.name: listing for listing in map(loader.locate, models)}
     for found in loader.on_disk() if cached else ():
         listings.setdefault(found.name, found)
     if not listings:
@@ -164,17 +195,23 @@ def _find(loader: "Loader", names: list[str], cached: bool) -> list["Listing"]:
     return list(listings.values())
 
 
-def _served(listings: Sequence["Listing"], loading: LoadFlags) -> list["ServedModel"]:
+def _served(
+    listings: Sequence["Listing"], loading: LoadFlags, kept: settings.Settings
+) -> list["ServedModel"]:
     """Among several models, --max-context and --draft-model apply to those that they fit."""
     from mlxrt.server.served import ServedModel
 
-    if len(listings) == 1:
-        return [ServedModel(listings[0], loading.keywords())]
-    if loading.adapter is not None:
+    alone = len(listings) == 1
+    if not alone and settings.filled(loading, kept.defaults).adapter is not None:
         raise InvalidArgument("an adapter fits one model: serve only that one with --adapter")
+    sources = [names.in_full(listing.name) for listing in listings]
+    meant = {a: names.in_full(names.resolve(a, kept.aliases, sources)) for a in kept.aliases}
     served = []
-    for listing in listings:
-        context = loading.max_context and min(loading.max_context, listing.context_length)
-        options = loading.keywords() | {"max_context": context}
-        served.append(ServedModel(listing, options, needs_drafter=False))
+    for listing, source in zip(listings, sources, strict=True):
+        options = for_loading(loading, source, kept).keywords()
+        if not alone and "max_context" in options:
+            options["max_context"] = min(options["max_context"], listing.context_length)
+        defaults = settings.filled(SamplingFlags(), kept.of(source)).keywords()
+        aliases = [alias for alias in meant if meant[alias] == source]
+        served.append(ServedModel(listing, options, alone, defaults, aliases))
     return served

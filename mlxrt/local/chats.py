@@ -5,16 +5,13 @@ from collections.abc import Callable
 from contextlib import suppress
 from itertools import accumulate
 from pathlib import Path
-from typing import Any
-
-import numpy as np
 
 from mlxrt.api.backend import Message, SavedChat
 from mlxrt.api.messages import is_system, map_images, reply_room, turn_starts
 from mlxrt.engine.spec import RequestSpec
 from mlxrt.errors import ContextOverflow, OutOfMemory
-from mlxrt.kv.files import Contents, StoredFile
-from mlxrt.local import saving
+from mlxrt.kv.files import StoredFile
+from mlxrt.local import chat_file, saving
 from mlxrt.local.handle import EngineHandle
 from mlxrt.memory.sequence import prefix_keys
 
@@ -62,22 +59,14 @@ def _lasting_cuts(messages: list[Message], starts: list[int], step: int) -> list
 
 
 def save(handle: EngineHandle, path: Path, chat: SavedChat) -> None:
-    contents = Contents()
-
-    def store(image: bytes) -> str:
-        name = f"image.{len(contents.tensors)}"
-        contents.tensors[name] = np.frombuffer(image, np.uint8)
-        return name
-
-    contents.record["messages"] = map_images(chat.messages, store)
+    contents = chat_file.contents_of(chat.messages)
     if chat.cache_keys is not None:
         saving.add_prefix(handle, contents, prefix_keys(chat.cache_keys, ()))
-    contents.write(path, "chat")
+    contents.write(path, chat_file.KIND)
 
 
 def load(handle: EngineHandle, path: Path) -> SavedChat:
-    file = StoredFile(path, "chat")
-    stored = file.entry("messages", list[dict[str, Any]])
-    messages = map_images(stored, lambda name: file.tensor(name).tobytes())
+    file = StoredFile(path, chat_file.KIND)
+    messages = chat_file.messages_in(file)
     keys = saving.load_prefix(handle, file) if file.has_cache(handle.identity) else None
     return SavedChat(messages, None if keys is None else keys.tolist())

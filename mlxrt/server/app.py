@@ -17,6 +17,7 @@ from mlxrt.server.dialects import (
     chat,
     completions,
     infill,
+    native,
     ollama,
     responses_state,
 )
@@ -29,7 +30,7 @@ def create_app(service: Service, access: Access) -> ASGIApp:
     # FastAPI's documentation pages load scripts from other hosts; /openapi.json stays.
     api = FastAPI(title="mlxrt", version=version("mlxrt"), docs_url=None, redoc_url=None)
     api.state.service = service
-    dialects = (chat, completions, responses_state, anthropic, ollama, infill)
+    dialects = (chat, completions, responses_state, anthropic, ollama, infill, native)
     for routes in (*dialects, catalogue, status, page):
         api.include_router(routes.router)
     for kind in (MlxrtError, HTTPException, ClientDisconnect, Exception):

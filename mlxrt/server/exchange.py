@@ -18,6 +18,7 @@ from mlxrt.server.job import EventWriter, Started
 from mlxrt.server.metrics import Metrics
 from mlxrt.server.pool import ModelPool
 from mlxrt.server.refusal import Json, Refusal, json_response, refusal_for
+from mlxrt.server.served import ServedModel
 from mlxrt.server.stored import ResponseStore
 
 # The keys in an ASGI scope for what its log line should add.
@@ -35,6 +36,9 @@ class Service:
         self.crashes = Crashes()
         self.responses = ResponseStore()
         self.choices = 0  # in flight
+
+    def defaults_for(self, served: ServedModel) -> Json:
+        return served.defaults | self.defaults
 
     def waiting(self) -> int:
         """Choices that wait for anything: their model, a worker thread or the scheduler."""
@@ -153,7 +157,7 @@ class Exchange(Response):
 
     def _submit(self, backend: Backend) -> None:
         """On a worker thread: templates, tokenises and hands the prompts to the engine."""
-        self._started = self._job.submit(backend, self._service.defaults)
+        self._started = self._job.submit(backend, self._service.defaults_for(self._served))
         self._writer.prepare(backend)
         self._writer.prompt_tokens = self._started.streams[0].prompt_tokens
 

@@ -49,6 +49,7 @@ class ModelPool:
         wanted = name.removesuffix(":latest").lower()
         for matches in (
             [served for served in self.models if served.name == name],
+            [served for served in self.models if {wanted, name.lower()} & set(served.aliases)],
             [served for served in self.models if served.name.lower() == wanted],
             [served for served in self.models if served.name.lower().endswith("/" + wanted)],
         ):

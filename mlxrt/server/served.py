@@ -3,7 +3,7 @@
 import asyncio
 import math
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -18,6 +18,8 @@ class ServedModel:
     listing: Listing
     load_options: Mapping[str, Any]
     needs_drafter: bool = True  # false when `draft_model` was given for several models at once
+    defaults: dict[str, Any] = field(default_factory=dict)  # under those of the whole server
+    aliases: Sequence[str] = ()  # in lower case
     backend: Backend | None = None
     leases: int = 0
     last_used: float = 0.0

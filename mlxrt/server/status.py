@@ -54,7 +54,9 @@ async def health(request: Request) -> Response:
 async def stats(request: Request) -> Response:
     service = service_of(request)
     loaded = (await service.pool.refresh()).models
-    models = [_describe(m, loaded.get(m.name), service.defaults) for m in service.pool.models]
+    models = [
+        _describe(m, loaded.get(m.name), service.defaults_for(m)) for m in service.pool.models
+    ]
     return json_response({"models": models})
 
 

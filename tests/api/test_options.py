@@ -89,7 +89,7 @@ def submitted(monkeypatch):
     command = typer.main.get_command(app)
 
     def run(*arguments, stdin="hi"):
-        backend = mock.Mock()
+        backend = mock.Mock(defaults=mlxrt.Sampling())
         backend.submit.side_effect = backend.submit_turn.side_effect = mlxrt.MlxrtError("enough")
         monkeypatch.setattr(LoadFlags, "open", lambda *_: nullcontext(backend))
         monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin.encode())))

@@ -31,10 +31,11 @@ def home(tmp_path, monkeypatch):
 
 @pytest.fixture
 def run(capsys, monkeypatch):
-    def run(*arguments, stdin=b"", terminal=False):
+    def run(*arguments, stdin=b"", terminal=False, typed=False):
         capsys.readouterr()
         with monkeypatch.context() as patch, pytest.raises(SystemExit) as exit:
             patch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin)))
+            patch.setattr(sys.stdin, "isatty", lambda: typed)
             patch.setattr(sys.stdout, "isatty", lambda: terminal)
             patch.setattr(sys.stderr, "isatty", lambda: terminal)
             patch.setattr("mlxrt.remote.supervisor.Supervisor", PicklingLoader)

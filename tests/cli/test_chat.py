@@ -8,8 +8,8 @@ import pytest
 
 import mlxrt
 from mlxrt.cli import saved
+from mlxrt.cli.commands import handle
 from mlxrt.cli.conversation import Conversation
-from mlxrt.cli.repl import handle
 
 OPTIONS = {"temperature": 0, "max_tokens": 4}
 

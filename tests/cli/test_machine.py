@@ -46,7 +46,7 @@ def test_models_says_what_fits(checkpoint, tmp_path):
     limit = (folders["large"] / "model.safetensors").stat().st_size // 3
     output = subprocess.check_output(
         [sys.executable, "-m", "mlxrt", "models", "--memory-limit", str(limit)],
-        env=os.environ | {"HF_HUB_CACHE": str(tmp_path / "hub")},
+        env=os.environ | {"HF_HUB_CACHE": str(tmp_path / "hub"), "HOME": str(tmp_path)},
         text=True,
     )
     rows = [line.split() for line in output.splitlines()[1:]]

@@ -24,11 +24,13 @@ def test_editing_history_paste_and_interrupts(terminal, checkpoint, model):
     chat.enter("hllo\x1b[D\x1b[D\x1b[De")
     chat.enter("\x1b[200~one\rtwo\rthree\x1b[201~")
     chat.enter("up\x1b\rdown")
+    chat.enter('"""left\rright"""')
     assert last_chat(model)[::2] == [
         "first line\nsecond line",
         "hello",
         "one\ntwo\nthree",
         "up\ndown",
+        "left\nright",
     ]
     assert "/retry" in chat.enter("/help")
     assert "not a command" in chat.enter("/nonsense")
@@ -55,6 +57,7 @@ def test_editing_history_paste_and_interrupts(terminal, checkpoint, model):
 def test_a_conversation_with_a_real_model(terminal):
     chat = terminal("chat", "-m", tiny.SMOL, "--temp", "0", "--max-tokens", "20")
     assert "Paris" in chat.enter("What is the capital of France?")
+    assert "Instruct · temperature 0\n" in chat.text
     second = chat.enter("And of Italy?")
     assert "capital of Italy is Rome" in second
     assert re.search(r"\d+ tokens · [\d.]+ tok/s · context \d+/8,192", second)

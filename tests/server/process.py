@@ -13,6 +13,8 @@ import httpx
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
+from mlxrt.loading import paths
+
 REAL = (sys.executable, "-m", "mlxrt")
 PICKLING = (sys.executable, "-P", str(Path(__file__).with_name("pickling.py")))
 
@@ -83,6 +85,10 @@ def serve(*flags, api_key=None, env=None, launcher=PICKLING):
     key = ["--api-key", api_key] if api_key else []
     command = [*launcher, "serve", "--port", "0", *key, *map(str, flags)]
     with tempfile.TemporaryDirectory() as folder, (Path(folder) / "log").open("w") as log:
+        # A home of its own, so that no other test's command finds it. The cache is slow to make.
+        paths.cache_dir().mkdir(parents=True, exist_ok=True)
+        Path(folder, "cache").symlink_to(paths.cache_dir())
+        env = {**(env or os.environ), "MLXRT_HOME": folder}
         process = subprocess.Popen(command, stdout=log, stderr=log, env=env)
         try:
             server = Server(process, Path(log.name), api_key)

@@ -110,14 +110,15 @@ async def messages(request: Request, body: MessagesRequest) -> Response:
 @post(router, "/v1/messages/count_tokens", MessagesRequest)
 async def count_tokens(request: Request, body: MessagesRequest) -> Response:
     service = service_of(request)
+    served = service.pool.find(body.model)
 
     def count(backend: Backend) -> int:
         job = body.job()
         check_countable([job.prompts, job.options.get("tools")], backend)
-        options = job.options_for(backend, service.defaults)
+        options = job.options_for(backend, service.defaults_for(served))
         return with_readable_images(
             job.prompts[0], backend, lambda prompt: len(backend.tokenize(prompt, options))
         )
 
-    tokens = await service.pool.use(service.pool.find(body.model), count)
+    tokens = await service.pool.use(served, count)
     return json_response({"input_tokens": tokens})

@@ -28,14 +28,15 @@ class ShowRequest(Body):
 @router.get("/v1/models/", include_in_schema=False)  # or it would name the model ""
 @router.get("/v1/models")
 async def list_models(request: Request) -> Response:
-    cards = [_card(served) for served in service_of(request).pool.models]
+    cards = [_card(served, name) for served, name in _names(request)]
     page = {"has_more": False, "first_id": cards[0]["id"], "last_id": cards[-1]["id"]}
     return json_response({"object": "list", "data": cards} | page)
 
 
 @router.get("/v1/models/{name:path}")
 async def retrieve_model(request: Request, name: str) -> Response:
-    return json_response(_card(service_of(request).pool.find(name)))
+    served = service_of(request).pool.find(name)
+    return json_response(_card(served, served.name))
 
 
 @router.get("/api/version")
@@ -45,13 +46,13 @@ async def ollama_version() -> Response:
 
 @router.get("/api/tags")
 async def ollama_tags(request: Request) -> Response:
-    return json_response({"models": [_tag(served) for served in service_of(request).pool.models]})
+    return json_response({"models": [_tag(served, name) for served, name in _names(request)]})
 
 
 @router.get("/api/ps")
 async def ollama_ps(request: Request) -> Response:
     loaded = [
-        _tag(served)
+        _tag(served, served.name)
         | dict.fromkeys(("size", "size_vram"), served.backend.info.weight_bytes)
         | {"expires_at": _date(time() + min(served.seconds_left, _CENTURY))}
         | {"context_length": served.context_length}
@@ -88,27 +89,32 @@ async def ollama_show(request: Request, body: ShowRequest) -> Response:
     )
 
 
-def _card(served: ServedModel) -> Json:
+def _names(request: Request) -> list[tuple[ServedModel, str]]:
+    models = service_of(request).pool.models
+    return [(served, name) for served in models for name in (served.name, *served.aliases)]
+
+
+def _card(served: ServedModel, name: str) -> Json:
     """OpenAI's and Anthropic's clients use the same route, so a card has the fields of both."""
     return {
-        "id": served.name,
+        "id": name,
         "object": "model",
         "created": int(served.listing.modified),
         "owned_by": "mlxrt",
         "type": "model",
-        "display_name": served.name,
+        "display_name": name,
         "created_at": _date(served.listing.modified),
         "lifecycle": "active",
         "max_input_tokens": served.context_length,
     }
 
 
-def _tag(served: ServedModel) -> Json:
+def _tag(served: ServedModel, name: str) -> Json:
     listing = served.listing
     identity = ascii((served.name, listing.disk_bytes, listing.modified))
     return {
-        "name": served.name,
-        "model": served.name,
+        "name": name,
+        "model": name,
         "modified_at": _date(listing.modified),
         "size": listing.disk_bytes,
         "digest": hashlib.sha256(identity.encode()).hexdigest(),

@@ -1,0 +1,149 @@
+"""`mlxrt launch`: a coding agent, pointed at a server by its environment and flags alone."""
+
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Literal, NamedTuple
+
+from typer import Argument
+
+from mlxrt.cli import names, settings
+from mlxrt.cli.files import parse_object
+from mlxrt.cli.opening import ServerUrl, choose, find_servers, not_offered, wait_for
+from mlxrt.cli.options import LoadFlags, ModelName
+from mlxrt.cli.terminal import notice
+from mlxrt.errors import InvalidArgument, LoadError
+from mlxrt.loading.paths import state_dir
+from mlxrt.remote import running
+
+_IDLE_UNLOAD = "30m"
+_AGENT_CONTEXT = 32_768  # their opening prompts alone take up to about half of this
+Environment = dict[str, str]
+
+
+class _Target(NamedTuple):
+    url: str
+    key: str
+    model: str
+    context: int
+
+
+def _claude(target: _Target, environment: Environment) -> list[str]:
+    for vendor in ("BEDROCK", "VERTEX", "FOUNDRY"):  # each would win over the URL
+        environment.pop(f"CLAUDE_CODE_USE_{vendor}", None)
+    tiers = (f"ANTHROPIC_DEFAULT_{tier}_MODEL" for tier in ("OPUS", "SONNET", "HAIKU"))
+    for name in ("ANTHROPIC_MODEL", "CLAUDE_CODE_SUBAGENT_MODEL", *tiers):
+        environment[name] = target.model
+    environment["ANTHROPIC_BASE_URL"] = target.url
+    environment["ANTHROPIC_AUTH_TOKEN"] = target.key
+    environment["ANTHROPIC_API_KEY"] = ""  # the user's real key is not for this server
+    environment["CLAUDE_CODE_MAX_CONTEXT_TOKENS"] = str(target.context)
+    return []
+
+
+def _codex(target: _Target, environment: Environment) -> list[str]:
+    environment["MLXRT_AGENT_KEY"] = target.key  # as a flag, other users could read it
+    config = {
+        "model": target.model,
+        "model_context_window": target.context,
+        "model_provider": "mlxrt",
+        "model_providers.mlxrt.name": "mlxrt",
+        "model_providers.mlxrt.base_url": f"{target.url}/v1",
+        "model_providers.mlxrt.wire_api": "responses",
+        "model_providers.mlxrt.env_key": "MLXRT_AGENT_KEY",
+    }
+    pairs = (f"{name}={json.dumps(value, ensure_ascii=False)}" for name, value in config.items())
+    return [word for pair in pairs for word in ("-c", pair)]
+
+
+def _opencode(target: _Target, environment: Environment) -> list[str]:
+    variable = "OPENCODE_CONFIG_CONTENT"
+    config = parse_object(environment.get(variable) or "{}", variable)
+    limit = {"context": target.context, "output": target.context // 4}
+    provider = {
+        "npm": "@ai-sdk/openai-compatible",
+        "name": "mlxrt",
+        "options": {"baseURL": f"{target.url}/v1", "apiKey": target.key},
+        "models": {target.model: {"name": target.model, "limit": limit}},
+    }
+    config["provider"] = config.get("provider", {}) | {"mlxrt": provider}
+    config["model"] = config["small_model"] = f"mlxrt/{target.model}"
+    environment[variable] = json.dumps(config)
+    return []
+
+
+# Each changes the child's environment, and returns its flags.
+_AGENTS: dict[str, Callable[[_Target, Environment], list[str]]] = {
+    "claude": _claude,
+    "codex": _codex,
+    "opencode": _opencode,
+}
+
+
+def launch(
+    agent: Annotated[Literal["claude", "codex", "opencode"], Argument()],
+    arguments: Annotated[list[str] | None, Argument(help="For the agent, after --.")] = None,
+    model: ModelName = None,
+    url: ServerUrl = None,
+) -> None:
+    """Run a coding agent on a local model. Starts a server if none offers it."""
+    from mlxrt.remote.http import ask
+
+    if (program := shutil.which(agent)) is None:
+        raise InvalidArgument(f"{agent} is not on PATH: install it first")
+    kept, servers = settings.read(), find_servers(url)
+    source, offers = choose(model, kept, servers)
+    if url is not None and not offers:
+        raise not_offered(source, servers)
+    server, name = next((o for o in offers if wait_for(o[0])), None) or _start(source, kept)
+    [context] = [m["context_length"] for m in ask(server, "/stats")["models"] if m["name"] == name]
+    notice(f"Running {agent} with {name} on the server at {server.url}.")
+    if context < _AGENT_CONTEXT:
+        notice(f"Its context of {context:,} tokens is short for a coding agent.")
+    environment = dict(os.environ)
+    target = _Target(server.url, server.api_key or "unused", name, context)
+    flags = _AGENTS[agent](target, environment)
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Python ignores it, which a child would inherit
+    os.execve(program, [agent, *flags, *(arguments or [])], environment)
+
+
+def _start(model: str, kept: settings.Settings) -> tuple[running.Server, str]:
+    """The server outlives the agent, so that its next run finds the prefix cache warm."""
+    from mlxrt.loading.source import locate
+
+    with names.suggesting([model], kept.aliases):  # here, where a download shows its progress
+        budget = settings.filled(LoadFlags(), kept.defaults).budget()
+        locate(model, trust_remote_code=True, budget=budget)
+    # With -P, no file in the user's project is imported in place of a library.
+    command = [sys.executable, "-P", "-m", "mlxrt", "serve", "--model", names.in_full(model)]
+    command += ["--host=127.0.0.1", "--port=0", f"--default-model={names.in_full(model)}"]
+    command += [] if "idle_unload" in kept.serve else [f"--idle-unload={_IDLE_UNLOAD}"]
+    state_dir().mkdir(0o700, parents=True, exist_ok=True)
+    log = state_dir() / "launch.log"
+    log.unlink(missing_ok=True)  # an earlier server may still be writing to it
+    log.touch(0o600)
+    notice(f"Starting a server, which runs until `mlxrt stop --quit`. Its log is {log}.")
+    with log.open("ab") as file:
+        process = subprocess.Popen(
+            command, stdin=subprocess.DEVNULL, stdout=file, stderr=file, start_new_session=True
+        )
+    try:
+        while process.poll() is None:
+            for server in running.servers():
+                if server.pid == process.pid and wait_for(server):
+                    return server, next(iter(server.models))
+            time.sleep(0.1)
+    except BaseException:
+        process.terminate()
+        raise
+    raise LoadError(f"the server did not start: {_last_line(log)}")
+
+
+def _last_line(log: Path) -> str:
+    return log.read_text(errors="replace").strip().rpartition("\n")[2].removeprefix("mlxrt: ")

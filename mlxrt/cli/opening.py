@@ -1,0 +1,182 @@
+"""The model for a command: a running server's copy if one will do, or else its own."""
+
+import os
+import time
+from contextlib import ExitStack
+from dataclasses import asdict, dataclass, fields, replace
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
+
+from typer import Option
+
+from mlxrt.cli import names, settings
+from mlxrt.cli.options import LoadFlags, SamplingFlags
+from mlxrt.cli.terminal import notice
+from mlxrt.errors import InvalidArgument
+from mlxrt.loading.device import default_model
+from mlxrt.ranks.launch import is_launched
+from mlxrt.remote import running
+
+if TYPE_CHECKING:
+    from mlxrt.api.backend import Backend
+
+ServerUrl = Annotated[
+    str | None, Option("--server", metavar="<url>", help="Use the mlxrt server at this address.")
+]
+
+
+@dataclass(frozen=True)
+class ServerFlags:
+    local: Annotated[bool, Option("--local", help="Load the model even if a server has it.")] = (
+        False
+    )
+    server: ServerUrl = None
+
+
+class Opened(NamedTuple):
+    """A model, with what the settings file says for it."""
+
+    backend: "Backend"
+    system: str | None
+    sampling: dict[str, Any]
+
+    def system_under(self, given: str | None, *, raw: bool) -> str | None:
+        return self.system if given is None and not raw else given
+
+    def defaults_under(self, given: dict[str, Any]) -> dict[str, Any]:
+        """For a person to read: sound sampling, if neither they nor the checkpoint chose any."""
+        from mlxrt.api.options import Options
+        from mlxrt.sampling.settings import Sampling
+
+        chosen = Options.of(self.sampling | given)
+        if chosen.raw or chosen.sampling.shaped or chosen.sampling.greedy:
+            return self.sampling
+        sound = asdict(Sampling.for_chat(asdict(self.backend.defaults)))
+        return {name: value for name, value in sound.items() if value is not None} | self.sampling
+
+
+def find_servers(url: str | None) -> list[running.Server]:
+    """The user's own servers, or the one at `url`."""
+    if url is None:
+        return running.servers()
+    from mlxrt.remote.http import NoSuchRoute, ask, checked_url
+
+    url = checked_url(url)
+    if own := [server for server in running.servers() if server.url == url]:
+        return own
+    key = os.environ.get("MLXRT_API_KEY", "").strip()
+    try:
+        models = ask(running.Server(url, key, {}), "/stats")["models"]
+        served = [model["name"] for model in sorted(models, key=lambda m: not m["loaded"])]
+    except (KeyError, TypeError):
+        raise NoSuchRoute(f"the server at {url} is not mlxrt") from None
+    return [running.Server(url, key, {name: name for name in served})]
+
+
+def wait_for(server: running.Server) -> bool:
+    """Wait while one of the user's servers starts or ends. Returns whether it now answers."""
+    from mlxrt.remote.http import Unreachable, ask
+
+    told = False
+    while running.is_alive(server):
+        try:
+            return bool(ask(server, "/api/version"))
+        except Unreachable:
+            if not told:
+                notice(f"Waiting for the server at {server.url}.")
+            told = True
+            time.sleep(0.1)
+    return server.pid is None
+
+
+def choose(
+    typed: str | None, kept: settings.Settings, servers: list[running.Server]
+) -> tuple[str, list[tuple[running.Server, str]]]:
+    """The model that the user means, and the servers that offer it, with their names for it."""
+    offers = [(server, name) for server in servers for name in server.models]
+    if typed is None and (kept.model is None or (servers and servers[0].pid is None)):
+        return (offers[0][0].models[offers[0][1]] if offers else default_model()), offers[:1]
+    typed = (kept.model or "") if typed is None else typed
+    model = names.resolve(typed, kept.aliases, (server.models[name] for server, name in offers))
+    if model != typed:
+        notice(f"{typed} is {model}.")
+    plain = [(server, name) for server, name in offers if not server.adapted]
+    return model, [(s, name) for s, name in plain if s.models[name] == names.in_full(model)]
+
+
+def not_offered(model: str, servers: list[running.Server]) -> InvalidArgument:
+    served = ", ".join(name for server in servers for name in server.models)
+    adapted = ", with an adapter" if servers[0].adapted else ""
+    return InvalidArgument(f"the server does not offer {model}; it has {served}{adapted}")
+
+
+class ModelSlot(ExitStack):
+    """Holds one model at a time, until its block ends."""
+
+    def __init__(self, where: ServerFlags, loading: LoadFlags) -> None:
+        super().__init__()
+        self.is_empty = True
+        self._where = where
+        self._loading = loading
+        given = [
+            each.name for each in fields(loading) if getattr(loading, each.name) != each.default
+        ]
+        flags = ["local"] * where.local + given
+        self._local_flag = f"--{flags[0].replace('_', '-')}" if flags else None
+        if where.server is not None and flags:
+            raise InvalidArgument(f"{self._local_flag} is for a local model: drop it or --server")
+
+    def open(self, typed: str | None) -> Opened:
+        """If this fails, `is_empty` tells whether the last model was closed for it."""
+        kept, url, flag = settings.read(), self._where.server, self._local_flag
+        servers = [] if self._where.local or is_launched() else find_servers(url)
+        # A flag such as --adapter is meant for the default model, not for what a server has.
+        model, offers = choose(typed, kept, [] if flag and typed is None else servers)
+        if url is not None and not offers:
+            raise not_offered(model, servers)
+        if servers and (flag or not offers):
+            reason = f"{flag} was given" if flag else "the server does not offer it"
+            notice(f"Loading {model} here, since {reason}.")
+        if backend := None if flag else _connect(offers, required=url is not None):
+            self.close()
+        else:
+            with names.suggesting([model], kept.aliases):
+                backend = self._load(model, for_loading(self._loading, model, kept))
+        self.is_empty, values = False, kept.of(model)
+        sampling = settings.filled(SamplingFlags(), values).keywords()
+        if not backend.info.reasoning:
+            sampling.pop("reasoning", None)
+        return Opened(backend, values.get("system"), sampling)
+
+    def _load(self, model: str, loading: LoadFlags) -> "Backend":
+        if not self.is_empty:
+            from mlxrt.loading.source import locate
+
+            # A mistyped name must not cost the model that is loaded.
+            locate(model, trust_remote_code=loading.trust_remote_code, budget=loading.budget())
+            self.is_empty = True
+            self.close()
+        return self.enter_context(loading.open(model))
+
+
+def for_loading(flags: LoadFlags, model: str, kept: settings.Settings) -> LoadFlags:
+    """The flags, over the settings for this model."""
+    flags = settings.filled(flags, kept.of(model))
+    if flags.draft_model is None:
+        return flags
+    return replace(flags, draft_model=names.resolve(flags.draft_model, kept.aliases))
+
+
+def _connect(offers: list[tuple[running.Server, str]], *, required: bool) -> "Backend | None":
+    for server, name in offers:
+        from mlxrt.cli.server_backend import ServerBackend
+        from mlxrt.remote.http import NoSuchRoute
+
+        if wait_for(server):
+            notice(f"Using {name} on the server at {server.url}; --local loads a copy here.")
+            try:
+                return ServerBackend(server, name)
+            except NoSuchRoute as error:
+                if required:
+                    raise
+                notice(f"Loading it here, since {error}.")
+    return None

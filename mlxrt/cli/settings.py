@@ -1,0 +1,170 @@
+"""The settings file: values for the flags that a command line leaves out."""
+
+import difflib
+import inspect
+import json
+import tomllib
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, fields, replace
+from functools import partial
+from pathlib import Path
+from typing import Annotated, Any, TypeVar, get_args
+
+import typer
+
+from mlxrt.cli import names
+from mlxrt.cli.files import read_text
+from mlxrt.cli.options import LoadFlags, ModelName, SamplingFlags, SystemFlags
+from mlxrt.errors import InvalidArgument
+from mlxrt.loading.paths import settings_path
+
+VERSION = 1
+Values = dict[str, Any]
+Flags = TypeVar("Flags", LoadFlags, SamplingFlags)
+_FOR_A_MODEL = SamplingFlags.__annotations__ | LoadFlags.__annotations__
+_FOR_A_MODEL["system"] = SystemFlags.__annotations__["system"]
+_DOTS = 'a name with a dot needs quotes, like "Qwen3-0.6B"'
+
+
+@dataclass(frozen=True)
+class Settings:
+    model: str | None = None
+    defaults: Values = field(default_factory=dict)
+    aliases: dict[str, str] = field(default_factory=dict)  # by lower-case name
+    models: dict[str, Values] = field(default_factory=dict)
+    serve: Values = field(default_factory=dict)
+
+    def of(self, model: str) -> Values:
+        """The defaults, under each table that names this model or a part of it."""
+        values, model = dict(self.defaults), names.in_full(model)
+        for name, table in self.models.items():
+            if names.is_part(self.aliases.get(name.lower(), name), model):
+                values |= table
+        return values
+
+    def rows(self) -> list[tuple[str, str]]:
+        """Each value under its full key, for a person to read."""
+        tables: dict[str, Values] = {
+            "": {"model": self.model} | self.defaults,
+            "aliases.": self.aliases,
+        }
+        tables |= {f"models.{name}.": table for name, table in self.models.items()}
+        show = partial(json.dumps, default=str, ensure_ascii=False)
+        return [
+            (prefix + key, "(hidden)" if key == "api_key" else show(value))
+            for prefix, table in (tables | {"serve.": self.serve}).items()
+            for key, value in table.items()
+            if value is not None
+        ]
+
+
+def filled(flags: Flags, values: Mapping[str, Any]) -> Flags:
+    """The flags, with `values` for those that were not given."""
+    unset = [each.name for each in fields(flags) if getattr(flags, each.name) == each.default]
+    return replace(flags, **{name: values[name] for name in unset if name in values})
+
+
+def read() -> Settings:
+    if not (path := settings_path()).exists():
+        return Settings()
+    text = read_text(path)
+    try:
+        return _parse(tomllib.loads(text))
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        curly = any(quote in text for quote in "\u201c\u201d\u2018\u2019")
+        hint = "; make its curly quotes straight" if curly else ""
+        raise InvalidArgument(f"{path} is not valid TOML: {error}{hint}") from None
+    except InvalidArgument as error:
+        raise InvalidArgument(f"{path}: {error}") from None
+
+
+def _parse(content: Values) -> Settings:
+    top = _by_name(content)
+    if (version := top.pop("version", VERSION)) != VERSION:
+        raise InvalidArgument(f"this mlxrt reads version {VERSION}, not {version!r}: upgrade it")
+    aliases, models, served = (_table(top.pop(n, {}), n) for n in ("aliases", "models", "serve"))
+    for name, target in aliases.items():
+        if not isinstance(target, str):
+            raise InvalidArgument(f"the alias {name} must be a model's name in quotes; {_DOTS}")
+    defaults = _checked(top, _FOR_A_MODEL | {"model": ModelName}, "")
+    return Settings(
+        defaults.pop("model", None),
+        defaults,
+        {name.lower(): target for name, target in aliases.items()},
+        {
+            name: _checked(_table(table, f"models.{name}"), _FOR_A_MODEL, f" in [models.{name}]")
+            for name, table in models.items()
+        },
+        _checked(served, _flags_of_serve(), " in [serve]"),
+    )
+
+
+def _flags_of_serve() -> dict[str, Any]:
+    from mlxrt.cli.serve import serve  # which imports this module
+
+    flags = inspect.signature(serve).parameters.items()
+    return {name: flag.annotation for name, flag in flags if name not in _FOR_A_MODEL}
+
+
+def _table(value: object, name: str) -> Values:
+    if not isinstance(value, dict):
+        raise InvalidArgument(f"{name} must be a table, under a line like [{name}]")
+    return value
+
+
+def _by_name(table: Values) -> Values:
+    values = {key.lower().replace("-", "_"): value for key, value in table.items()}
+    if len(values) < len(table):
+        raise InvalidArgument(f"one of {', '.join(table)} is given in two spellings")
+    return values
+
+
+def _checked(table: Values, flags: Mapping[str, Any], where: str) -> Values:
+    """Each value as its flag would give it. A key is any spelling of the flag."""
+    spellings = {name: name for name in flags}
+    for name, flag in flags.items():
+        option = get_args(flag)[1]
+        for spelling in (option.default, *option.param_decls):  # the first name is in `default`
+            if isinstance(spelling, str) and spelling.startswith("--"):
+                spellings[spelling[2:].replace("-", "_")] = name
+    values: Values = {}
+    for key, value in _by_name(table).items():
+        if key not in spellings:
+            raise InvalidArgument(f"{key} is not a setting{where}{_advice(key, value, spellings)}")
+        if spellings[key] in values:
+            raise InvalidArgument(f"{spellings[key]} is given in two spellings{where}")
+        try:
+            values[spellings[key]] = _converted(value, flags[spellings[key]])
+        except (ValueError, RuntimeError, typer.BadParameter) as error:
+            raise InvalidArgument(f"{key}{where}: {error}") from None
+    filled(SamplingFlags(), values).keywords()
+    return values
+
+
+def _advice(key: str, value: object, known: Mapping[str, str]) -> str:
+    if key in _FOR_A_MODEL:
+        return "; move it above the first table"
+    if key in _flags_of_serve():
+        return "; move it under [serve]"
+    if close := difflib.get_close_matches(key, [*known, "aliases", "models", "serve"], n=1):
+        return f"; did you mean {close[0]}?"
+    return f"; {_DOTS}" if isinstance(value, dict) else ""
+
+
+def _converted(value: object, flag: Any) -> object:
+    from pydantic import Field, TypeAdapter, ValidationError
+
+    kind, option = get_args(flag)
+    parser: Callable[[str], object] | None = option.parser
+    if parser is not None:
+        return parser(str(value))
+    if isinstance(value, bool) and bool not in (kind, *get_args(kind)):
+        raise ValueError(f"cannot be {str(value).lower()}")
+    if isinstance(value, str) and list[str] in get_args(kind):
+        value = [value]
+    try:
+        bounded: Any = Annotated[kind, Field(ge=option.min, le=option.max)]
+        result: object = TypeAdapter(bounded).validate_python(value)
+    except ValidationError as error:
+        raise ValueError(error.errors()[0]["msg"].replace("Input", repr(value), 1)) from None
+    return settings_path().parent / result.expanduser() if isinstance(result, Path) else result

@@ -1,0 +1,33 @@
+"""The messages in a chat's file. They can be written and read without a model."""
+
+from typing import Any
+
+import numpy as np
+
+from mlxrt.api.backend import Message
+from mlxrt.api.messages import map_images
+from mlxrt.kv.files import Contents, StoredFile
+
+KIND = "chat"
+
+
+def contents_of(messages: list[Message]) -> Contents:
+    contents = Contents()
+
+    def store(image: bytes) -> str:
+        name = f"image.{len(contents.tensors)}"
+        contents.tensors[name] = np.frombuffer(image, np.uint8)
+        return name
+
+    contents.record["messages"] = map_images(messages, store)
+    return contents
+
+
+def messages_in(file: StoredFile) -> list[Message]:
+    return map_images(entries_in(file), lambda name: file.tensor(name).tobytes())
+
+
+def entries_in(file: StoredFile) -> list[Message]:
+    """The messages, with the names of tensors in place of images."""
+    entries: list[Message] = file.entry("messages", list[dict[str, Any]])
+    return entries

@@ -1,0 +1,80 @@
+"""Models by short names, and `pull`, `list` and `rm`, against a hub of our own."""
+
+import json
+import shutil
+from types import SimpleNamespace
+
+import pytest
+
+from mlxrt.cli import names
+from mlxrt.loading.hub import cached_repositories
+from tests.loading.test_hub import REPOSITORY, hub  # noqa: F401
+
+KNOWN = ["Qwen/Qwen3-4B-Instruct", "Qwen/Qwen3-8B", "Qwen/Qwen3-8B-Base", "acme/tiny"]
+
+
+@pytest.fixture(autouse=True)
+def _only_our_models(hub, tmp_path, monkeypatch):  # noqa: F811
+    monkeypatch.setenv("HOME", str(tmp_path))
+
+
+@pytest.mark.parametrize(
+    ("typed", "meant"),
+    [
+        ("4b", "Qwen/Qwen3-4B-Instruct"),
+        ("qwen3:4b", "Qwen/Qwen3-4B-Instruct"),
+        ("QWEN3-8B", "Qwen/Qwen3-8B"),
+        ("qwen/qwen3-8b", "Qwen/Qwen3-8B"),
+        ("tiny:latest", "acme/tiny"),
+        ("Qwen/Qwen3-4B", None),
+        ("gpt2", None),
+    ],
+)
+def test_a_part_of_a_name(typed, meant):
+    assert names.pick(typed, {name: name for name in KNOWN}) == meant
+
+
+def test_a_part_that_fits_several_names_them():
+    with pytest.raises(ValueError, match="several models: Qwen/Qwen3-8B, Qwen/Qwen3-8B-Base"):
+        names.pick("8b", {name: name for name in KNOWN})
+
+
+def test_pull_list_run_and_rm(run, hub, monkeypatch):  # noqa: F811
+    assert f"{REPOSITORY} is on disk: " in run("pull", REPOSITORY).err
+    assert run("list").out == run("models").out != ""
+    hub.requests.clear()
+    result = run("run", "TIN", "Hi", "--max-tokens", 1)
+    assert (result.code, hub.requests) == (0, []) and f"TIN is {REPOSITORY}." in result.err
+    for command in (["generate", "Hi", "-m"], ["pull"], ["rm"], ["serve", "--port=0", "-m"]):
+        assert f"did you mean {REPOSITORY}?" in run(*command, "tinny").err
+    assert "add --yes" in run("rm", "tin", stdin=b"y\n").err
+    for answer, left in (("n", [REPOSITORY]), ("y", [])):
+        result = run("rm", "tin", stdin=answer.encode() + b"\n", typed=True)
+        assert f"Delete {REPOSITORY} (" in result.err
+        assert cached_repositories() == left
+
+
+def test_what_will_not_fit_is_said_before_the_download(run, hub, monkeypatch):  # noqa: F811
+    assert "will not fit in memory" in run("pull", REPOSITORY, "--memory-limit", "1KB").err
+    with monkeypatch.context() as patch:
+        patch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=1000))
+        assert "of disk, but" in run("pull", REPOSITORY).err
+    assert hub.served == []
+    assert run("pull", REPOSITORY, "--memory-limit", "1KB", "--yes").code == 0
+    assert "model.safetensors" in hub.served
+
+
+@pytest.mark.parametrize("moved", [False, True])
+def test_lm_studios_models_are_found_and_left_alone(run, checkpoint, tmp_path, moved):
+    models = tmp_path / ("disk" if moved else ".lmstudio/models")
+    if moved:
+        (tmp_path / "studio").mkdir()
+        (tmp_path / ".lmstudio-home-pointer").write_text(f"{tmp_path / 'studio'}\n")
+        (tmp_path / "studio/settings.json").write_text(json.dumps({"downloadsFolder": str(models)}))
+    folder = shutil.copytree(checkpoint(), models / "acme/Little-MLX")
+    (models / "acme/Little-GGUF").mkdir()
+    (models / "acme/Little-GGUF/little.gguf").touch()
+    assert [line.split()[0] for line in run("list").out.splitlines()] == ["NAME", "acme/Little-MLX"]
+    assert {names.resolve(typed, {}) for typed in ("little", "acme/Little-MLX")} == {str(folder)}
+    assert "LM Studio" in run("rm", "little", "--yes").err
+    assert folder.exists()

@@ -1,0 +1,93 @@
+"""The settings file, and the sampling that a person gets without one."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+from mlxrt.cli import settings
+from mlxrt.cli.options import LoadFlags
+from tests.cli.test_machine import facts
+
+FIXTURE = Path(__file__).parents[1] / "fixtures/settings-v1.toml"
+
+
+@pytest.fixture
+def write(home):
+    return lambda text, encoding="utf-8": (home / "settings.toml").write_text(text, encoding)
+
+
+def test_flags_win_over_a_models_table_and_that_over_the_defaults(run, home, checkpoint, model):
+    shutil.copy(FIXTURE, home / "settings.toml")
+
+    def reply(*flags):
+        return run("generate", "Hi", "-m", checkpoint(), *flags).out.rstrip()
+
+    def expected(system, count):
+        return model.chat(system=system).send("Hi", temperature=0, max_tokens=count).text.rstrip()
+
+    assert reply() == expected("Be brief.", 5)
+    assert reply("--max-tokens", 7, "--system", "Go on.") == expected("Go on.", 7)
+    assert settings.read().of("acme/other")["max_tokens"] == 3
+    found = facts(run("doctor", "-m", checkpoint()))
+    assert (found["Context length"], found["aliases.small"]) == ("512 tokens", '"tiny-llama"')
+    assert found["models.small.max_tokens"] == "5" and "sesame" not in str(found)
+
+
+def test_a_flag_that_repeats_its_default_still_wins():
+    values = {"speculation": "off", "wire_memory": False}
+    given = LoadFlags(speculation="auto", wire_memory=True)
+    assert settings.filled(given, values) == given
+    assert settings.filled(LoadFlags(), values) == LoadFlags(**values)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_file_as_people_type_it(write, home, encoding):
+    lines = ['Temp = "0.5"', "top-k = 4.0", 'cache-dir = "kv"', "[Serve]", 'model = "é"']
+    write("\r\n".join(lines), encoding)
+    kept = settings.read()
+    assert kept.defaults == {"temperature": 0.5, "top_k": 4, "cache_dir": home / "kv"}
+    assert kept.serve == {"models": ["é"]}
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("temprature = 1", "did you mean temperature?"),
+        ("temperature = -1", "temperature must be"),
+        ("temperature = true", "cannot be true"),
+        ("temperature = 0,7", "line 1"),
+        ("temp = 1\ntemperature = 1", "two spellings"),
+        ("system = \u201cHi\u201d", "curly quotes"),
+        ('memory_limit = "lots"', "is not a size"),
+        ('dtype = "int4"', "float16"),
+        ("[models.Qwen3-0.6B]\nseed = 1", "needs quotes"),
+        ('[aliases]\ngpt-4.1 = "x"', "needs quotes"),
+        ("[serve]\ntemperature = 1", "above the first table"),
+        ("port = 9000", "under [serve]"),
+        ("[serve]\nport = 99999", "65535"),
+        ('models = ["a"]', "must be a table"),
+        ("version = 2", "upgrade"),
+    ],
+)
+def test_a_mistake_is_named_with_its_file(run, write, text, cause):
+    write(text)
+    result = run("generate", "Hi")
+    assert result.code == 1 and cause in result.err and "settings.toml" in result.err
+
+
+def test_a_person_gets_sound_sampling_unless_someone_chose(run, checkpoint, model):
+    flags = ("-m", checkpoint(), "--seed", 1, "--max-tokens", 12)
+
+    def expected(**sampling):
+        return model.generate("Hi", seed=1, max_tokens=12, **sampling).text.rstrip()
+
+    sound = expected(temperature=0.6, top_p=0.9, min_p=0.05)
+    assert run("chat", *flags, stdin=b"Hi").out.rstrip() == sound != expected()
+    assert run("generate", "Hi", *flags).out.rstrip() == sound
+    assert run("generate", "Hi", *flags, "--temp", 1).out.rstrip() == expected()
+    shown = run("generate", "Hi", *flags, terminal=True).err
+    assert "temperature 0.6 · top_p 0.9 · min_p 0.05" in shown
+    batch = run("generate", "--batch", "-", *flags, stdin=b"Hi").out
+    assert json.loads(batch)["text"].rstrip() == expected()
