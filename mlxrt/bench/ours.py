@@ -27,6 +27,13 @@ class Ours:
             trace.cached = reply.usage.cached_tokens
         self._settle()
 
+    def score(self, run: Run) -> None:
+        traces, shared = [trace for _, trace in run.due()], run.jobs[0].system
+        scores = self._model.score(traces[0].prompt[:shared], [t.prompt[shared:] for t in traces])
+        for trace, score in zip(traces, scores, strict=True):
+            trace.receive([round(score)])
+        self._settle()
+
     def steps(self, run: Run) -> None:
         with watching(run, lambda: self._model.stats().completion_tokens):
             self.batch(run)

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import mlx.core as mx
 import numpy as np
+from mlx.nn.losses import cross_entropy
 from mlx_lm.generate import (
     BatchGenerator,
     generate_step,
@@ -88,6 +89,16 @@ class Peer:
                 for response in generated:
                     if response.finish_reason:
                         del active[response.uid]
+
+    def score(self, run: Run) -> None:
+        """A prefill for each job, with logits only for the tokens that are scored."""
+        with self._own_limits():
+            for job, trace in run.due():
+                cache, tokens = self._new_cache(), mx.array([trace.prompt])
+                self._module(tokens[:, : job.system - 1], cache=cache)
+                logits = self._module(tokens[:, job.system - 1 : -1], cache=cache)
+                loss = cross_entropy(logits.astype(mx.float32), tokens[:, job.system :])
+                trace.receive([round(-float(loss.sum()))])
 
     def conversation(self) -> Side:
         """A side for prompts that each begin with the last prompt and its reply."""

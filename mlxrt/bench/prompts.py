@@ -68,6 +68,11 @@ class Prompts:
         system = self.ids(400)
         return [BenchRequest(system + self.ids(16), 16, system=len(system)) for _ in range(8)]
 
+    def options(self) -> list[BenchRequest]:
+        """Each job's one token stands for the score of what follows the question."""
+        question = self.ids(500)
+        return [BenchRequest(question + self.ids(3), 1, system=len(question)) for _ in range(4)]
+
     def fan_out(self, shared: int = 4000, count: int = 128) -> list[BenchRequest]:
         """One request that has the prefix computed, and then its eight branches."""
         system = self.ids(min(shared, self._context - 2 * count))

@@ -67,6 +67,10 @@ def _fan_out(rig: Rig) -> Sides:
     }
 
 
+def _score(rig: Rig) -> Sides:
+    return {"mlxrt": rig.ours().score, "mlx-lm, a prefill each": rig.peer().score}
+
+
 def _steps(rig: Rig) -> Sides:
     return {"mlxrt": rig.ours(prefill_chunk=PEER_CHUNK).steps, "mlx-lm": rig.peer().steps}
 
@@ -164,6 +168,8 @@ WORKLOADS = {each.name: each for each in [
              partial(_batch, cached=True), (TOTAL,)),
     Workload("fan-out", "8 branches of one 4,000-token prompt, 128 tokens each", Prompts.fan_out,
              _fan_out, (DECODE, KV)),
+    Workload("score", "4 options' log-probabilities after a 500-token question", Prompts.options,
+             _score, (TOTAL,)),
     Workload("schema", "8 rows under a JSON Schema", Prompts.records, _schema),
     Workload("speculate-edit", "a small edit to a function", Prompts.edit,
              partial(_stream, speculation="auto")),

@@ -1,16 +1,22 @@
 """Reading text as people's editors and shells save it."""
 
 import codecs
+import io
 import json
+import os
 import re
+import shutil
 import sys
-from contextlib import suppress
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 from mlxrt.errors import InvalidArgument
 
 STDIN = Path("-")
+_SAMPLE = 1 << 20
 _UNDECODED = re.compile("[\udc80-\udcff]")
 
 
@@ -26,16 +32,27 @@ def _encoding(data: bytes) -> str:
     return "utf-8-sig"
 
 
-def read_leniently(path: Path) -> str:
-    """The text with Unix line ends. Bytes that are not UTF-8 are left for `check_decoded`."""
-    try:
-        data = sys.stdin.buffer.read() if path == STDIN else path.read_bytes()
-        text = data.decode(_encoding(data), "surrogateescape")
-    except OSError as error:
-        raise InvalidArgument(f"cannot read {path}: {error.strerror}") from error
-    except UnicodeDecodeError as error:
-        raise InvalidArgument(f"{path} is not whole {error.encoding} text") from error
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+@contextmanager
+def open_text(path: Path) -> Iterator[TextIO]:
+    """A file that can be read more than once, with Unix line ends.
+
+    Bytes that are not UTF-8 are left for `check_decoded`.
+    """
+    with ExitStack() as files:
+        try:
+            data = sys.stdin.buffer if path == STDIN else files.enter_context(path.open("rb"))
+            if path == STDIN or not data.seekable():
+                shutil.copyfileobj(data, spool := files.enter_context(tempfile.TemporaryFile()))
+                data = spool
+            data.seek(0)
+            encoding = _encoding(data.read(_SAMPLE))
+            data.seek(0)
+        except OSError as error:
+            raise InvalidArgument(f"cannot read {path}: {error.strerror}") from error
+        try:
+            yield files.enter_context(io.TextIOWrapper(data, encoding, "surrogateescape"))
+        except UnicodeDecodeError as error:
+            raise InvalidArgument(f"{path} is not whole {error.encoding} text") from error
 
 
 def check_decoded(text: str, what: object) -> str:
@@ -45,7 +62,8 @@ def check_decoded(text: str, what: object) -> str:
 
 
 def read_text(path: Path) -> str:
-    return check_decoded(read_leniently(path), "stdin" if path == STDIN else path)
+    with open_text(path) as file:
+        return check_decoded(file.read(), "stdin" if path == STDIN else path)
 
 
 def parse_object(text: str, what: object) -> dict[str, Any]:
@@ -59,6 +77,21 @@ def parse_object(text: str, what: object) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise InvalidArgument(f"{what} must be a JSON object, in braces")
     return value
+
+
+def read_schema(given: str) -> dict[str, Any]:
+    """A JSON Schema from a file or the command line, checked now so that a slip costs no load."""
+    from mlxrt.sampling.given_schemas import unwrapped
+    from mlxrt.sampling.grammar import Constraint
+
+    if given.lstrip().startswith("{") and not os.path.exists(given):  # noqa: PTH110, never raises
+        schema = parse_object(given, "--schema")
+    else:
+        schema = parse_object(read_text(Path(given)), given)
+    Constraint.of(schema=schema)
+    if (inner := unwrapped(schema)) and inner.keys() <= {"title", "description"}:
+        raise InvalidArgument('--schema has only a title or description: give it a "type"')
+    return inner
 
 
 def check_image(path: Path) -> Path:

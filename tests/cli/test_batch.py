@@ -4,7 +4,8 @@ import json
 
 import pytest
 
-from mlxrt.cli import batch
+from mlxrt.cli import batch, row_requests, rows
+from mlxrt.cli.files import open_text
 
 PROMPTS = ["Hello", "Où est le café?", "one\u2028line"]
 
@@ -37,7 +38,8 @@ def test_plain_prompts_keep_their_line_numbers(answer, model):
 def test_files_as_people_save_them(tmp_path, encoding, newline):
     lines = [PROMPTS[0], "\ufeff" + json.dumps({"prompt": PROMPTS[1]}), PROMPTS[2] + " ", "", ""]
     (tmp_path / "batch").write_bytes(newline.join(lines).encode(encoding))
-    read = [(line.number, line.fields()["prompt"]) for line in batch.read_lines(tmp_path / "batch")]
+    with open_text(path := tmp_path / "batch") as file:
+        read = [(row.line, row.fields["prompt"]) for row in rows.RowFile(file, path)]
     assert read == list(enumerate(PROMPTS, 1))
 
 
@@ -68,7 +70,7 @@ def test_bad_lines_are_reported_and_the_rest_run(answer, model):
         b'{"prompt": 7}': "prompt",
         b'{"messages": [{"role": "user", "content": 7}]}': "content",
         b'{"prompt": "Hi", "temprature": 1}': "temprature",
-        b'{"prompt": "Hi", "self": 1}': "self",
+        b'{"prompt": "Hi", "temp": 1}': "temperature",
         b'{"prompt": "Hi", "max_tokens": "4"}': "max_tokens",
         b'{"prompt": "Hi", "sampling": {}}': "sampling",
         b'{"prompt": "Hi", "images": 7}': "images",
@@ -86,12 +88,13 @@ def test_a_file_without_prompts_is_refused(answer):
     assert "holds no prompts" in answer("\r\n\r\n").err
 
 
-def test_lines_run_together_up_to_a_bound(model, monkeypatch, capsys):
-    monkeypatch.setattr(batch, "IN_FLIGHT", 3)
-    lines = [batch.Line(number, f"Prompt {number}", False) for number in range(9)]
+def test_lines_run_together_up_to_a_bound(model, monkeypatch, capsys, tmp_path):
+    monkeypatch.setattr(row_requests, "IN_FLIGHT", 3)
+    (tmp_path / "lines").write_text("".join(f"Prompt {number}\n" for number in range(9)))
     options = {"raw": False, "max_tokens": 20, "temperature": 0, "speculation": "off"}
     before = model.stats().steps
-    assert batch.run(model._backend, lines, None, options) == 0
+    with batch.open_batch(tmp_path / "lines", None, None) as lines:
+        assert lines.run(model._backend, None, options, None) == 0
     assert capsys.readouterr().out.count("\n") == 9
     assert max(step.decode_rows for step in model.stats().recent if step.index > before) == 3
 

@@ -1,0 +1,41 @@
+"""A batch's progress on a terminal, its failures, and its last word."""
+
+import sys
+from collections.abc import Mapping
+from typing import Self
+
+from mlxrt.cli.terminal import complain, notice
+
+
+class Tally:
+    def __init__(self, total: int, unit: str) -> None:
+        self.failed = 0
+        self._total, self._unit = total, unit
+        self._done = self._cut = 0
+
+    def add(self, line: int, result: Mapping[str, object]) -> None:
+        self._done += 1
+        self._cut += result.get("finish_reason") == "length"
+        if "error" in result:
+            self.failed += 1
+            self.hide()
+            complain(f"line {line}: {result['error']}")
+        self._show(f"{self._done}/{self._total} {self._unit}")
+
+    def hide(self) -> None:
+        """Clear the progress, before anything else is written."""
+        self._show("")
+
+    def _show(self, text: str) -> None:
+        if sys.stderr.isatty():
+            print(f"\r\x1b[2K{text}", end="", file=sys.stderr, flush=True)
+
+    def __enter__(self) -> Self:
+        self._show(f"0/{self._total} {self._unit}")
+        return self
+
+    def __exit__(self, error: object, *_: object) -> None:
+        self.hide()
+        if error is None:
+            answered = f"{self._done - self.failed}/{self._total} {self._unit} answered"
+            notice(f"{answered}, {self._cut} cut by a token limit.")
