@@ -1,6 +1,7 @@
 """A request's grammar: its schema and its tools', each held to as strictly as it asks."""
 
 import json
+import re
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -10,6 +11,9 @@ from mlxrt.sampling.given_schemas import json_schema
 from mlxrt.sampling.grammar import Constraint, Grammars, Matcher
 from mlxrt.sampling.relax import relaxed
 from mlxrt.text.prompt import Prompt
+
+# What only compiling shows: branches that overlap, or a keyword that a call format cannot spell.
+_REFUSED = re.compile(r"(?<=\A')\w+(?=' in a tool's parameters)|oneOf")
 
 
 class Compiled(NamedTuple):
@@ -24,12 +28,14 @@ def compile_grammar(grammars: Grammars, options: Options, prompt: Prompt) -> Com
     except GrammarError:
         if options.strict_schema and prompt.layout.tools.keys() <= prompt.layout.strict:
             raise
-    try:
-        return _compile_relaxed(grammars, options, prompt, one_of=False)
-    except GrammarError as error:
-        if "oneOf" not in str(error):  # only the compiler can tell whether branches overlap
-            raise
-    return _compile_relaxed(grammars, options, prompt, one_of=True)
+    refused: set[str] = set()
+    while True:
+        try:
+            return _compile_relaxed(grammars, options, prompt, refused)
+        except GrammarError as error:
+            if not (named := _REFUSED.search(str(error))) or named[0] in refused:
+                raise
+            refused.add(named[0])
 
 
 def describe(schema: Any) -> str:
@@ -50,15 +56,15 @@ def _compile(grammars: Grammars, options: Options, schema: Any, prompt: Prompt) 
 
 
 def _compile_relaxed(
-    grammars: Grammars, options: Options, prompt: Prompt, *, one_of: bool
+    grammars: Grammars, options: Options, prompt: Prompt, refused: set[str]
 ) -> Compiled:
     """The prompt is already written, so the model still sees each schema whole."""
     dropped: set[str] = set()
     schema, layout = options.schema, prompt.layout
     if schema is not None and not options.strict_schema:
-        schema = relaxed(json_schema(schema), dropped, one_of=one_of)
+        schema = relaxed(json_schema(schema), dropped, refused)
     tools = {
-        name: parameters if name in layout.strict else relaxed(parameters, dropped, one_of=one_of)
+        name: parameters if name in layout.strict else relaxed(parameters, dropped, refused)
         for name, parameters in layout.tools.items()
     }
     prompt = replace(prompt, layout=replace(layout, tools=tools))

@@ -6,17 +6,17 @@ from mlxrt.errors import GrammarError
 from mlxrt.sampling.schema import Node, check_keyword, checked_copy, walk
 
 
-def relaxed(schema: Node, dropped: set[str], *, one_of: bool) -> Node:
-    """Adds what it leaves out to `dropped`. With `one_of`, each `oneOf` becomes an `anyOf`."""
+def relaxed(schema: Node, dropped: set[str], refused: set[str]) -> Node:
+    """Adds what it leaves out to `dropped`. A `refused` keyword goes wherever it stands."""
 
     def drop_if_unenforceable(keyword: str, node: Node, path: str) -> None:
-        if not _can_enforce(keyword, node, path):
+        if keyword in refused - {"oneOf"} or not _can_enforce(keyword, node, path):
             del node[keyword]
             dropped.add(keyword)
 
     root = checked_copy(schema)
     for node in list(walk(root, "#", drop_if_unenforceable)):
-        if one_of and "oneOf" in node:
+        if "oneOf" in refused and "oneOf" in node:
             node.setdefault("anyOf", node.pop("oneOf"))
             dropped.add("oneOf")
     return root

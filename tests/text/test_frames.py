@@ -8,7 +8,9 @@ import jsonschema
 import numpy as np
 import pytest
 
+from mlxrt.api.options import Options
 from mlxrt.errors import GrammarError
+from mlxrt.local.constraints import compile_grammar
 from mlxrt.sampling.grammar import Constraint, Grammars
 from tests.text.made_up import SYNTAXES
 from tests.text.support import (
@@ -241,6 +243,22 @@ def test_what_cannot_be_enforced_is_refused_by_name(family, name):
     prompt = family(name).prompt("Go.", limit=LIMIT, tools=tools, tool_choice="required")
     with pytest.raises(GrammarError, match="'not'"):
         matcher_for(family(name), prompt)
+
+
+@pytest.mark.parametrize(("name", "also"), [("qwen2_5", ()), ("qwen3_coder", ("maxProperties",))])
+def test_a_tool_that_is_not_strict_loses_only_what_its_format_cannot_enforce(family, name, also):
+    tools = [tool("set", ["value"], value={"enum": ["yes", "no"], "not": {"const": "x"}})]
+    tools[0]["function"]["parameters"]["maxProperties"] = 1
+    codec = family(name)
+    prompt = codec.prompt("Go.", limit=LIMIT, tools=tools, tool_choice="required")
+    _, matcher, unenforced = compile_grammar(grammars(codec), Options.of({}), prompt)
+    assert unenforced == (*also, "not")
+    written = b""
+    while not written.endswith((b"yes", b"no")) and not matcher.finished:
+        lowest = np.unpackbits(np.frombuffer(matcher.mask(), np.uint8), bitorder="little").argmax()
+        matcher.commit(int(lowest))
+        written += codec.token_bytes(int(lowest))
+    assert b"value" in written and not matcher.finished  # the enum still holds
 
 
 def test_a_grammar_beside_calls_in_a_foreign_format_is_refused(family):
