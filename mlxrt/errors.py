@@ -95,3 +95,8 @@ def format_bytes(count: float) -> str:
             break
         count /= 1024
     return f"{count:.0f} B" if unit == "B" else f"{count:.2f} {unit}"
+
+
+def wrong_task(name: str, task: str, wanted: str) -> str:
+    kinds = {"generate": "a language model", "embed": "an embedding model", "rerank": "a reranker"}
+    return f"{name} is {kinds[task]}, and this needs {kinds[wanted]}"

@@ -24,6 +24,8 @@ class Listing:
     disk_bytes: int
     modified: float
     chat_sampling: Mapping[str, float] = field(default_factory=dict, hash=False)  # for people
+    task: str = "generate"  # or "embed" or "rerank"
+    also_reranks: bool = False  # a language model that was trained to judge documents
 
 
 class Abilities(NamedTuple):
@@ -54,7 +56,7 @@ class Loader(Protocol):
     def abilities(self, listing: Listing) -> Abilities: ...
 
     def load(self, listing: Listing, options: Mapping[str, Any]) -> Backend:
-        """`options` are those of `mlxrt.load`."""
+        """`options` are those of `mlxrt.load`. To embed or rerank, it gives a `Retriever`."""
 
     def has_lost(self, backend: Backend) -> bool:
         """Whether it went with its process, and must be loaded again. Never blocks."""

@@ -141,7 +141,11 @@ def _url(listener: socket.socket) -> str:
 
 def _sources(pool: "ModelPool") -> dict[str, str]:
     default_first = sorted(pool.models, key=lambda served: served is not pool.default)
-    return {served.name: names.in_full(served.name) for served in default_first}
+    return {
+        served.name: names.in_full(served.name)
+        for served in default_first
+        if served.listing.task == "generate"
+    }
 
 
 def _join_ranks(models: list[str], swaps: bool, loading: list[LoadFlags]) -> None:
@@ -202,13 +206,16 @@ def _served(
     from mlxrt.server.served import ServedModel
 
     alone = len(listings) == 1
-    if not alone and settings.filled(loading, kept.defaults).adapter is not None:
+    adapted = settings.filled(loading, kept.defaults).adapter is not None
+    if adapted and sum(listing.task == "generate" for listing in listings) != 1:
         raise InvalidArgument("an adapter fits one model: serve only that one with --adapter")
     sources = [names.in_full(listing.name) for listing in listings]
     meant = {a: names.in_full(names.resolve(a, kept.aliases, sources)) for a in kept.aliases}
     served = []
     for listing, source in zip(listings, sources, strict=True):
         options = for_loading(loading, source, kept).keywords()
+        if adapted and listing.task != "generate":
+            del options["adapter"]
         if not alone and "max_context" in options:
             options["max_context"] = min(options["max_context"], listing.context_length)
         defaults = settings.filled(SamplingFlags(), kept.of(source)).keywords()

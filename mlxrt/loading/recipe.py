@@ -16,7 +16,6 @@ DECODERS = {"qwen3": "lasttoken", "gemma3_text": "mean"}
 MODULE_SETTINGS = re.compile(r"\d+_\w+/config\.json")
 MODULE_WEIGHTS = re.compile(r"\d+_Dense/model\.safetensors")
 
-_KINDS = {"generate": "a language model", "embed": "an embedding model", "rerank": "a reranker"}
 _POOLINGS = ("cls", "mean", "max", "lasttoken")
 _POOLING_SWITCH = re.compile(r"pooling_mode_(\w+?)(_tokens?)?")
 _KNOWN_MODULES = ("Transformer", "Pooling", "Dense", "Normalize", "LogitScore")
@@ -61,10 +60,6 @@ def task_of(folder: Path, config: configs.Config) -> str:
         if "qwen3-embedding" in name:
             return "embed"
     return "generate"
-
-
-def wrong_task(name: str, task: str, wanted: str) -> str:
-    return f"{name} is {_KINDS[task]}, and this needs {_KINDS[wanted]}"
 
 
 def lacks_files(folder: Path) -> bool:

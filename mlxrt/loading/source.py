@@ -6,7 +6,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from mlxrt.errors import InvalidArgument, LoadError
+from mlxrt.errors import InvalidArgument, LoadError, wrong_task
 from mlxrt.loading import config as configs
 from mlxrt.loading import device, files, heads, hub, recipe
 
@@ -107,7 +107,7 @@ def locate(
         elif task == "embed" or (task == "rerank" and config["model_type"] in recipe.ENCODERS):
             handle = {"embed": "Embedder", "rerank": "Reranker"}[task]
             raise LoadError(
-                f"{recipe.wrong_task(name, task, 'generate')}: use it through mlxrt.{handle}, or "
+                f"{wrong_task(name, task, 'generate')}: use it through mlxrt.{handle}, or "
                 "`mlxrt serve`"
             )
         elif heads.kind_of(name, config) is None:

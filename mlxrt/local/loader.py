@@ -5,18 +5,19 @@ import weakref
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import asdict
-from typing import Any
+from typing import Any, cast
 
 import mlx.core as mx
 
 from mlxrt.api.backend import Backend
 from mlxrt.api.loader import Abilities, Listing, LoaderStatus
 from mlxrt.errors import ModelClosed
-from mlxrt.loading import device, source
+from mlxrt.loading import device, recipe, source
 from mlxrt.loading.tokenizer import load_tokenizer
 from mlxrt.local.backend import LocalBackend
 from mlxrt.local.build import build
 from mlxrt.local.load_options import LoadOptions
+from mlxrt.local.retriever import LocalRetriever, load_retriever
 from mlxrt.memory.budget import MemoryBudget
 from mlxrt.ranks.launch import is_launched
 from mlxrt.sampling.settings import Sampling
@@ -29,13 +30,14 @@ class LocalLoader:
     def __init__(self, memory_limit: int | None, trust_remote_code: bool) -> None:
         self._budget = MemoryBudget(device.memory_limit() if memory_limit is None else memory_limit)
         self._trust = trust_remote_code
-        self._loaded = weakref.WeakValueDictionary[str, LocalBackend]()
+        self._loaded = weakref.WeakValueDictionary[str, LocalBackend | LocalRetriever]()
         self._memory = (0, 0)
         self._memory_moved = time.monotonic()
 
     def locate(self, name: str) -> Listing:
         fits = None if is_launched() else self._budget.limit  # a rank holds only its share
-        return _listing(source.locate(name, trust_remote_code=self._trust, budget=fits))
+        found = source.locate(name, trust_remote_code=self._trust, budget=fits, retrieval=True)
+        return _listing(found)
 
     def on_disk(self) -> list[Listing]:
         return [_listing(found) for found in source.on_disk()]
@@ -46,11 +48,15 @@ class LocalLoader:
         codec = Codec(tokenizer, found.config, found.generation_config)
         return Abilities(codec.has_template, codec.can_reason)
 
-    def load(self, listing: Listing, options: Mapping[str, Any]) -> LocalBackend:
+    def load(self, listing: Listing, options: Mapping[str, Any]) -> Backend:
         checked = LoadOptions(**{**options, "memory_limit": self._budget})
-        backend = build(listing.path, checked)  # by path, so that a request fetches nothing
+        backend: LocalBackend | LocalRetriever
+        if listing.task == "generate":
+            backend = build(listing.path, checked)  # by path, so that a request fetches nothing
+        else:
+            backend = load_retriever(listing.path, listing.task, checked)
         self._loaded[listing.name] = backend
-        return backend
+        return cast(Backend, backend)
 
     def has_lost(self, backend: Backend) -> bool:
         return False
@@ -76,6 +82,7 @@ class LocalLoader:
 
 def _listing(found: source.Source) -> Listing:
     sampling = asdict(Sampling.for_chat(found.generation_config))
+    judges = found.task == "rerank" and found.architecture in recipe.DECODERS
     return Listing(
         name=found.name.rstrip("/"),
         path=found.path,
@@ -86,4 +93,6 @@ def _listing(found: source.Source) -> Listing:
         disk_bytes=found.disk_bytes,
         modified=found.modified,
         chat_sampling={name: value for name, value in sampling.items() if value is not None},
+        task="generate" if judges else found.task,
+        also_reranks=judges,
     )

@@ -15,7 +15,7 @@ from mlxrt.api.retrieval import Embedding, Outputs, Reranking
 from mlxrt.api.stats import Stats
 from mlxrt.engine.retrieval import RetrievalEngine, RowJob
 from mlxrt.engine.thread import engine_thread, fail_future
-from mlxrt.errors import InvalidArgument, LoadError, ModelClosed
+from mlxrt.errors import InvalidArgument, LoadError, ModelClosed, wrong_task
 from mlxrt.loading import blas
 from mlxrt.loading import recipe as recipes
 from mlxrt.loading.config import text_section
@@ -106,7 +106,7 @@ def load_retriever(name: str | Path, task: str, options: LoadOptions) -> LocalRe
     budget = engine_thread().call(partial(build.budget_for, options.memory_limit))
     source = locate(name, progress=options.progress, budget=budget.limit, retrieval=True)
     if source.task != task:
-        raise LoadError(recipes.wrong_task(source.name, source.task, task))
+        raise LoadError(wrong_task(source.name, source.task, task))
     build.check_max_context(source, options)
     recipe = recipes.read(source.name, source.path, source.config)
     recipe = replace(recipe, max_tokens=options.max_context or recipe.max_tokens)

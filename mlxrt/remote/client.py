@@ -13,6 +13,7 @@ from typing import Any, cast
 
 from mlxrt.api.backend import AnyPrompt, BackendLost, Message, ModelInfo, SavedChat, Turn
 from mlxrt.api.options import Options
+from mlxrt.api.retrieval import Embedding, Outputs, Reranking
 from mlxrt.api.stats import Stats
 from mlxrt.api.stream import Mailbox, Stream
 from mlxrt.remote.channel import LOADER, Answer, Call, Cancel, Channel, Delivery
@@ -76,6 +77,8 @@ class Client:
 
 @dataclass(eq=False)
 class WorkerBackend:
+    """A `Backend` or a `Retriever`, whichever the worker has loaded."""
+
     client: Client
     _target: int
     name: str
@@ -107,6 +110,15 @@ class WorkerBackend:
 
     def load_chat(self, path: Path) -> SavedChat:
         return cast(SavedChat, self._call("load_chat", path))
+
+    def start(self, work: Embedding | Reranking) -> int:
+        return cast(int, self._call("start", work))
+
+    def wait(self, ticket: int) -> Outputs:
+        return cast(Outputs, self._call("wait", ticket))
+
+    def release(self, ticket: int) -> None:
+        self._call("release", ticket)
 
     def stats(self) -> Stats:
         return cast(Stats, self._call("stats"))

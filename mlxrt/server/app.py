@@ -20,6 +20,7 @@ from mlxrt.server.dialects import (
     native,
     ollama,
     responses_state,
+    retrieval,
 )
 from mlxrt.server.exchange import REFUSAL, Service, service_of
 from mlxrt.server.guard import Access, Guard
@@ -30,7 +31,7 @@ def create_app(service: Service, access: Access) -> ASGIApp:
     # FastAPI's documentation pages load scripts from other hosts; /openapi.json stays.
     api = FastAPI(title="mlxrt", version=version("mlxrt"), docs_url=None, redoc_url=None)
     api.state.service = service
-    dialects = (chat, completions, responses_state, anthropic, ollama, infill, native)
+    dialects = (chat, completions, responses_state, anthropic, ollama, infill, native, retrieval)
     for routes in (*dialects, catalogue, status, page):
         api.include_router(routes.router)
     for kind in (MlxrtError, HTTPException, ClientDisconnect, Exception):

@@ -40,6 +40,14 @@ class Service:
     def defaults_for(self, served: ServedModel) -> Json:
         return served.defaults | self.defaults
 
+    def admit(self, choices: int) -> None:
+        """Counts them as in flight, unless the queue is full."""
+        room = limits.WAITING - choices
+        if self.choices > room and self.waiting() > room:
+            message = f"the queue is full ({limits.WAITING:,} waiting requests); try again shortly"
+            raise Refusal(message, status=429, code="rate_limit_exceeded")
+        self.choices += choices
+
     def waiting(self) -> int:
         """Choices that wait for anything: their model, a worker thread or the scheduler."""
         return max(0, self.choices - sum(each.running for each in self.pool.status.models.values()))
@@ -88,12 +96,13 @@ class Exchange(Response):
         self._refusal: Refusal | None = None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        self._admit()
+        self._service.admit(self._job.choices)
+        self._service.exchanges.add(self)
         self._generation = asyncio.create_task(self._generate())
         self._generation.add_done_callback(self._leave)
         self._timer = asyncio.get_running_loop().call_later(limits.HEARTBEAT_SECONDS, self._beat)
         delivery = asyncio.create_task(self._deliver(scope, receive, send))
-        departure = asyncio.create_task(_disconnection(receive))
+        departure = asyncio.create_task(disconnection(receive))
         try:
             await asyncio.wait([delivery, departure], return_when=asyncio.FIRST_COMPLETED)
             if delivery.done():
@@ -111,14 +120,6 @@ class Exchange(Response):
         if self._writer.refuses_in_stream(refusal):
             self._start_streaming()
         self._end(self._writer.fail(refusal))
-
-    def _admit(self) -> None:
-        service, room = self._service, limits.WAITING - self._job.choices
-        if service.choices > room and service.waiting() > room:
-            message = f"the queue is full ({limits.WAITING:,} waiting requests); try again shortly"
-            raise Refusal(message, status=429, code="rate_limit_exceeded")
-        service.choices += self._job.choices
-        service.exchanges.add(self)
 
     def _leave(self, _: object) -> None:
         self._service.choices -= self._job.choices
@@ -258,6 +259,6 @@ class Exchange(Response):
         )
 
 
-async def _disconnection(receive: Receive) -> None:
+async def disconnection(receive: Receive) -> None:
     while (await receive())["type"] != "http.disconnect":
         pass

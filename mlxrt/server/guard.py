@@ -18,7 +18,9 @@ from mlxrt.server.refusal import Refusal, log
 _POLLED = ("/health", "/metrics", "/stats")
 _CLIENT_LEFT = 499  # nginx's status for a request that was never answered
 # A base URL may lack /v1, or have it although the client adds its own.
-_VERSIONED = re.compile(r"\A(?:/v1)*(?=/(?:chat/|completions|responses|messages|models))")
+_VERSIONED = re.compile(
+    r"\A(?:/v1)*(?=/(?:chat/|completions|responses|messages|models|embed|rerank))"
+)
 
 
 @dataclass(frozen=True)

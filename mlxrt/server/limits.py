@@ -5,6 +5,7 @@ JSON_DEPTH = 128
 # The JSON parser holds the interpreter lock, and its time goes by values, not bytes.
 JSON_VALUES = 1_000_000
 MESSAGES = 10_000
+INPUTS = 16_384  # texts to embed, or documents to rerank
 TOOLS = 512
 SCHEMA_BYTES = 2**20
 CHOICES = 32

@@ -10,9 +10,9 @@ from typing import Any, TypeVar
 
 from mlxrt.api.backend import Backend, BackendLost
 from mlxrt.api.loader import Loader, LoaderStatus
-from mlxrt.errors import OutOfMemory
+from mlxrt.errors import OutOfMemory, wrong_task
 from mlxrt.server.refusal import Refusal, log
-from mlxrt.server.served import ServedModel
+from mlxrt.server.served import RERANK_TAG, ServedModel
 from mlxrt.server.threads import in_thread
 
 T = TypeVar("T")
@@ -31,11 +31,11 @@ class ModelPool:
         pinned: bool = False,
     ) -> None:
         self.loader = loader
-        self.models = models
+        self.models = [each for served in models for each in served.by_task()]
         self.status = LoaderStatus()  # as of the last `refresh`
         self.default = self.models[0] if len(self.models) == 1 else None
         if default is not None:
-            self.default = self.find(default, exactly=True)
+            self.default = self.find(default, task=None, exactly=True)
         # A thread of its own, so that /health never queues behind prompts being tokenised.
         self._watcher = ThreadPoolExecutor(1, "mlxrt-status")
         self._idle_unload = idle_unload
@@ -44,8 +44,32 @@ class ModelPool:
         self._turn = asyncio.Lock()
         self._tasks: set[asyncio.Task[None]] = set()
 
-    def find(self, name: str, *, exactly: bool = False) -> ServedModel:
-        """A name is only ever compared with the served ones: it opens and fetches nothing."""
+    def find(
+        self, name: str, *, task: str | None = "generate", exactly: bool = False
+    ) -> ServedModel:
+        """A name is only ever compared with the served ones: it opens and fetches nothing.
+
+        An unknown one reaches the default, or the only model for the `task`. None is any task.
+        """
+        able = [served for served in self.models if served.listing.task == (task or "generate")]
+        found = self._named(name)
+        if not found and not exactly:
+            if self.default and (self.default in able or not task):
+                found = self.default
+            elif len(able) == 1 or (task and not able):  # with none, the refusal below says why
+                found = (able or self.models)[0]
+        if not found:
+            names = ", ".join(served.name for served in (task and able) or self.models)
+            message = f"model {name[:200]!r} is not served here; choose one of: {names}"
+            raise Refusal(message, status=404, code="model_not_found")
+        if task == "rerank":
+            found = self._named(found.name + RERANK_TAG) or found
+        if task and found.listing.task != task:
+            cure = f"such as {able[0].name}" if able else "which this server lacks: add a --model"
+            raise Refusal(f"{wrong_task(found.name, found.listing.task, task)}, {cure}")
+        return found
+
+    def _named(self, name: str) -> ServedModel | None:
         wanted = name.removesuffix(":latest").lower()
         for matches in (
             [served for served in self.models if served.name == name],
@@ -55,11 +79,7 @@ class ModelPool:
         ):
             if len(matches) == 1:
                 return matches[0]
-        if self.default is not None and not exactly:
-            return self.default
-        names = ", ".join(served.name for served in self.models)
-        message = f"model {name[:200]!r} is not served here; choose one of: {names}"
-        raise Refusal(message, status=404, code="model_not_found")
+        return None
 
     async def refresh(self) -> LoaderStatus:
         loop = asyncio.get_running_loop()

@@ -4,13 +4,15 @@ import asyncio
 import math
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from mlxrt.api.backend import Backend
 from mlxrt.api.loader import Listing, Loader
 from mlxrt.errors import InvalidArgument, LoadError
 from mlxrt.server.refusal import log
+
+RERANK_TAG = ":rerank"
 
 
 @dataclass(eq=False)
@@ -44,6 +46,13 @@ class ServedModel:
     @property
     def seconds_left(self) -> float:
         return self.keep_alive - (0 if self.leases else time.monotonic() - self.last_used)
+
+    def by_task(self) -> list["ServedModel"]:
+        """Itself, after the reranker that loads from the same files, if there is one."""
+        if not self.listing.also_reranks:
+            return [self]
+        listing = replace(self.listing, name=self.name + RERANK_TAG, task="rerank")
+        return [ServedModel(listing, self.load_options), self]
 
     def load(self, loader: Loader) -> Backend:
         try:

@@ -92,6 +92,7 @@ def _describe(served: ServedModel, stats: Stats | None, defaults: Json) -> Json:
         "name": served.name,
         "loaded": stats is not None,
         "loading": stats is None and bool(served.waiters),
+        "task": served.listing.task,
         "vision": served.vision,
         "context_length": served.context_length,
         "chat_sampling": {name: sampling[name] for name in _SHOWN if name in sampling},

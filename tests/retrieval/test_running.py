@@ -15,7 +15,7 @@ from tests import tiny
 from tests.retrieval import checkpoints
 from tests.retrieval.checkpoints import TEXTS
 
-MANY = [f"text {number} " + "cat " * (number % 40) for number in range(10_000)]
+MANY = ["1" * (number % 40) for number in range(10_000)]
 
 
 def test_token_ids_are_fed_as_they_are_and_markers_in_text_are_text(embedder):

@@ -198,7 +198,7 @@ def schemas(server):
     return {
         path: methods["post"]["requestBody"]["content"]["application/json"]["schema"]
         for path, methods in paths.items()
-        if "post" in methods
+        if "post" in methods and path not in wire.RETRIEVAL_PATHS  # tests/retrieval has those
     }
 
 

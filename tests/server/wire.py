@@ -8,6 +8,7 @@ RESPONSES, MESSAGES = "/v1/responses", "/v1/messages"
 OLLAMA_CHAT, OLLAMA_GENERATE = "/api/chat", "/api/generate"
 CHAT_PATHS = [CHAT, RESPONSES, MESSAGES, OLLAMA_CHAT, OLLAMA_GENERATE]
 PATHS = [*CHAT_PATHS, COMPLETIONS]
+RETRIEVAL_PATHS = ["/v1/embeddings", "/api/embed", "/api/embeddings", "/v1/rerank"]
 
 
 def body(path, prompt="hello", tokens=8, *, stream=False, model="any", **settings):

@@ -35,7 +35,7 @@ async def list_models(request: Request) -> Response:
 
 @router.get("/v1/models/{name:path}")
 async def retrieve_model(request: Request, name: str) -> Response:
-    served = service_of(request).pool.find(name)
+    served = service_of(request).pool.find(name, task=None)
     return json_response(_card(served, served.name))
 
 
@@ -65,13 +65,22 @@ async def ollama_ps(request: Request) -> Response:
 @post(router, "/api/show", ShowRequest)
 async def ollama_show(request: Request, body: ShowRequest) -> Response:
     pool = service_of(request).pool
-    served = pool.find(body.model or body.name)
+    served = pool.find(body.model or body.name, task=None)
     listing, architecture = served.listing, served.listing.architecture
-    if served.backend:
+    generates = listing.task == "generate"
+    if not generates:
+        chats = reasons = False
+    elif served.backend:
         chats, reasons = served.backend.info.has_template, served.backend.info.reasoning
     else:
         chats, reasons = await asyncio.to_thread(pool.loader.abilities, listing)
-    abilities = {"completion": True, "tools": chats, "thinking": reasons, "vision": served.vision}
+    abilities = {
+        "completion": generates,
+        "embedding": listing.task == "embed",
+        "tools": chats,
+        "thinking": reasons,
+        "vision": served.vision,
+    }
     return json_response(
         {
             "modified_at": _date(listing.modified),

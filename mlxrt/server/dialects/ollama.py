@@ -115,7 +115,7 @@ class GenerateWriter(OllamaWriter):
 
 async def _load_or_unload(request: Request, body: OllamaRequest, *, chat: bool) -> Response:
     pool = service_of(request).pool
-    served = pool.find(body.model)
+    served = pool.find(body.model, task=None)
     if body.keep_seconds == 0:
         await pool.unload(served)
     else:

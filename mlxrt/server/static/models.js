@@ -59,7 +59,8 @@ function offer() {
 
 async function refresh() {
   try {
-    ({ models } = await (await request("stats", {}, PATIENCE_MS)).json());
+    const served = (await (await request("stats", {}, PATIENCE_MS)).json()).models;
+    models = served.filter(({ task }) => task !== "embed" && task !== "rerank");
     if (silence && byId("problem").matches(".passing")) report("");
     silence = null;
     offer();

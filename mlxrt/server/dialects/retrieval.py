@@ -1,0 +1,169 @@
+"""Embeddings as OpenAI and Ollama give them, and reranking as Cohere and llama-server do."""
+
+import base64
+import time
+from collections.abc import Callable, Iterator
+from typing import Annotated, ClassVar, Literal, TypeVar
+
+import numpy as np
+from fastapi import APIRouter
+from numpy.typing import NDArray
+from pydantic import AfterValidator, Field
+from starlette.requests import Request
+from starlette.responses import Response, StreamingResponse
+
+from mlxrt.api.retrieval import Embedding, Reranking
+from mlxrt.server import durations, limits
+from mlxrt.server.exchange import service_of
+from mlxrt.server.job import new_id
+from mlxrt.server.parsing import Body, Count, Many, Unsupported, post
+from mlxrt.server.refusal import Json, json_response, to_json
+from mlxrt.server.retrieving import retrieve
+
+router = APIRouter()
+_ROWS_AT_ONCE = 16  # JSON is written under the interpreter lock, which replies need too
+
+T = TypeVar("T")
+Inputs = Annotated[list[T], Field(fail_fast=True, max_length=limits.INPUTS)]
+Positive = Annotated[int, Field(ge=1)]
+KeepAlive = Annotated[float | str, AfterValidator(durations.seconds)]
+
+
+class EmbeddingSettings(Body):
+    model: str = ""
+    prompt_name: str | None = None
+
+    unsupported: ClassVar[Unsupported] = {
+        "add_special_tokens": (True,),
+        **dict.fromkeys(("dimensions", "input_type", "instruction", "normalize", "task"), ()),
+        "truncate_prompt_tokens": (),
+    }
+
+
+class EmbeddingsRequest(EmbeddingSettings):
+    input: str | Inputs[str] | Many[Count] | Inputs[Many[Count]]
+    encoding_format: Literal["float", "base64"] = "float"
+    dimensions: Positive | None = None
+    truncate: bool = False
+
+    @classmethod
+    def relevant(cls, given: Json) -> Json:
+        if given.get("input") in ("", []):
+            raise ValueError("`input` is empty")
+        return given
+
+
+class OllamaSettings(EmbeddingSettings):
+    keep_alive: KeepAlive | None = None
+
+    @property
+    def keep_seconds(self) -> float | None:
+        return None if self.keep_alive is None else float(self.keep_alive)
+
+
+class OllamaEmbedRequest(OllamaSettings):
+    input: str | Inputs[str] = ""
+    dimensions: Count = 0
+    truncate: bool = True
+
+
+class OllamaEmbeddingsRequest(OllamaSettings):
+    prompt: str = ""
+
+    unsupported: ClassVar[Unsupported] = {**EmbeddingSettings.unsupported, "input": ()}
+
+
+class Document(Body):
+    text: str
+
+
+class RerankRequest(Body):
+    model: str = ""
+    query: str
+    documents: Inputs[str | Document]
+    top_n: Positive | None = None
+    return_documents: bool = False
+    instruction: str | None = None
+    truncate: bool = True
+
+    unsupported: ClassVar[Unsupported] = {
+        "max_chunks_per_doc": (1,),
+        "max_tokens_per_doc": (),
+        "rank_fields": (["text"],),
+    }
+
+
+@post(router, "/v1/embeddings", EmbeddingsRequest)
+async def embeddings(request: Request, body: EmbeddingsRequest) -> Response:
+    served = service_of(request).pool.find(body.model, task="embed")
+    is_one = isinstance(body.input, str) or isinstance(body.input[0], int)
+    inputs: list[str | list[int]] = [body.input] if is_one else body.input  # type: ignore[list-item, assignment]
+    work = Embedding(inputs, body.prompt_name, body.dimensions, truncate=body.truncate)
+    vectors, tokens = await retrieve(request, served, work)
+
+    def item(index: int) -> Json:
+        if body.encoding_format == "base64":
+            vector = base64.b64encode(vectors[index].astype("<f4").tobytes()).decode()
+        else:
+            vector = vectors[index].tolist()
+        return {"object": "embedding", "index": index, "embedding": vector}
+
+    fields = {"object": "list", "model": served.name, "usage": _usage(tokens)}
+    return _with_vectors(fields, "data", vectors, item)
+
+
+@post(router, "/api/embed", OllamaEmbedRequest)
+async def ollama_embed(request: Request, body: OllamaEmbedRequest) -> Response:
+    """With no input it only loads the model, as Ollama does."""
+    served, began = service_of(request).pool.find(body.model, task="embed"), time.monotonic_ns()
+    inputs = [body.input] if body.input and isinstance(body.input, str) else body.input
+    work = Embedding(inputs, body.prompt_name, body.dimensions or None, True, body.truncate)
+    vectors, tokens = await retrieve(request, served, work, body.keep_seconds)
+    duration = time.monotonic_ns() - began
+    fields = {"model": served.name, "total_duration": duration, "prompt_eval_count": tokens}
+    return _with_vectors(fields, "embeddings", vectors, lambda index: vectors[index].tolist())
+
+
+@post(router, "/api/embeddings", OllamaEmbeddingsRequest)
+async def ollama_embeddings(request: Request, body: OllamaEmbeddingsRequest) -> Response:
+    served = service_of(request).pool.find(body.model, task="embed")
+    work = Embedding([body.prompt] if body.prompt else [], body.prompt_name, truncate=True)
+    vectors, _ = await retrieve(request, served, work, body.keep_seconds)
+    return json_response({"embedding": vectors.ravel().tolist()})
+
+
+@post(router, "/v1/rerank", RerankRequest)
+async def rerank(request: Request, body: RerankRequest) -> Response:
+    served = service_of(request).pool.find(body.model, task="rerank")
+    texts = [each if isinstance(each, str) else each.text for each in body.documents]
+    work = Reranking(body.query, texts, body.instruction, body.truncate)
+    outputs = await retrieve(request, served, work)
+    results = [
+        {"index": index, "relevance_score": score}
+        | ({"document": {"text": texts[index]}} if body.return_documents else {})
+        for index, score in outputs.ranking(body.top_n)
+    ]
+    fields = {"id": new_id("rerank-"), "object": "list", "model": served.name}
+    return json_response(fields | {"results": results, "usage": _usage(outputs.tokens)})
+
+
+def _usage(tokens: int) -> Json:
+    return {"prompt_tokens": tokens, "total_tokens": tokens}
+
+
+def _with_vectors(
+    fields: Json, key: str, vectors: NDArray[np.float32], item: Callable[[int], object]
+) -> Response:
+    """Many vectors are written as they are sent: as text they take five times their memory."""
+    indices = range(len(vectors))
+    if len(indices) <= _ROWS_AT_ONCE:
+        return json_response(fields | {key: list(map(item, indices))})
+
+    def pieces() -> Iterator[str]:
+        yield to_json(fields | {key: []}).removesuffix("]}")
+        for start in indices[::_ROWS_AT_ONCE]:
+            items = (to_json(item(index)) for index in indices[start : start + _ROWS_AT_ONCE])
+            yield "," * bool(start) + ",".join(items)
+        yield "]}"
+
+    return StreamingResponse(pieces(), media_type="application/json")
