@@ -3,12 +3,13 @@
 import json
 import os
 import socket
-import subprocess
 import sys
 import tempfile
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+
+from tests import forks
 
 ROOT = Path(__file__).parents[2]
 PATIENCE = 120  # only keeps a fault from hanging
@@ -16,7 +17,7 @@ PATIENCE = 120  # only keeps a fault from hanging
 
 @dataclass
 class Rank:
-    process: subprocess.Popen
+    process: forks.Fork
     out: Path
     err: Path
 
@@ -38,11 +39,10 @@ def launch(count, module, *arguments):
         ranks = []
         for rank in range(count):
             out, err = folder / f"{rank}.out", folder / f"{rank}.err"
-            process = subprocess.Popen(
+            process = forks.start(
                 [sys.executable, "-m", module, *map(str, arguments)],
                 env=os.environ | {"MLX_RANK": str(rank), "MLX_HOSTFILE": str(folder / "hosts")},
                 cwd=ROOT,
-                stdin=subprocess.DEVNULL,
                 stdout=stack.enter_context(out.open("w")),
                 stderr=stack.enter_context(err.open("w")),
             )

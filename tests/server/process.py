@@ -13,6 +13,8 @@ import httpx
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
+from tests import forks
+
 from mlxrt.loading import paths
 
 REAL = (sys.executable, "-m", "mlxrt")
@@ -81,7 +83,7 @@ class Server:
 
 @contextmanager
 def serve(*flags, api_key=None, env=None, launcher=PICKLING):
-    """Runs `mlxrt serve FLAGS` until the block ends. Only `REAL` starts a worker process."""
+    """Runs `mlxrt serve FLAGS` until the block ends. Only `REAL` starts afresh, with a worker."""
     key = ["--api-key", api_key] if api_key else []
     command = [*launcher, "serve", "--port", "0", *key, *map(str, flags)]
     with tempfile.TemporaryDirectory() as folder, (Path(folder) / "log").open("w") as log:
@@ -89,7 +91,8 @@ def serve(*flags, api_key=None, env=None, launcher=PICKLING):
         paths.cache_dir().mkdir(parents=True, exist_ok=True)
         Path(folder, "cache").symlink_to(paths.cache_dir())
         env = {**(env or os.environ), "MLXRT_HOME": folder}
-        process = subprocess.Popen(command, stdout=log, stderr=log, env=env)
+        start = subprocess.Popen if launcher == REAL else forks.start
+        process = start(command, stdout=log, stderr=log, env=env)
         try:
             server = Server(process, Path(log.name), api_key)
             with server.http:
