@@ -20,7 +20,9 @@ from mlxrt.loading import blas  # noqa: E402
 
 blas.bind()  # Before anything imports MLX.
 
-from tests import tiny  # noqa: E402
+from tests import kernels, tiny  # noqa: E402
+
+kernels.precompile_header()
 
 
 def pytest_collection_finish():
