@@ -34,6 +34,11 @@ def stock_greedy(module, prompt, count):
 
 
 def solo(folder, prompt, count):
+    return list(_solo(folder, tuple(prompt), count))
+
+
+@functools.cache
+def _solo(folder, prompt, count):
     return stock_greedy(stock(folder), prompt, count)
 
 
