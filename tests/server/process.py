@@ -13,9 +13,8 @@ import httpx
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests import forks
-
 from mlxrt.loading import paths
+from tests import forks
 
 REAL = (sys.executable, "-m", "mlxrt")
 PICKLING = (sys.executable, "-P", str(Path(__file__).with_name("pickling.py")))
