@@ -9,6 +9,7 @@ import numpy as np
 from mlxrt.forward.groups import DecodeGroup, Group, Rows, SegmentGroup, ancestry
 from mlxrt.forward.segment import EmbeddedSpan, Segment
 from mlxrt.kv.cache import Cache
+from mlxrt.loading.adapters import Adapter
 
 # Attending to more empty slots in a row than this costs more than a second attention call.
 _WIDEST_GAP = 2
@@ -45,10 +46,13 @@ class ForwardBatch:
 
         self._rows: list[int] = []  # the row of each token, in the caller's order
         self.chosen: list[int] = []
+        self.adapters: list[Adapter | None] = [None] * self.size
         for segment in segments:
             end = firsts[segment.cache] + segment.length
             self._rows += range(end - segment.length, end)
             self.chosen += range(end - segment.logits, end)
+            if segment.adapter:
+                self.adapters[end - segment.length : end] = [segment.adapter] * segment.length
         self.narrows = bool(self.chosen) and self.chosen != list(range(self.size))
         self.narrowed = False
 

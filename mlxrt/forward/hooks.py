@@ -1,5 +1,6 @@
 """Builds the shadow model for a tier: attention, mixers, spans, taps and the head."""
 
+from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -13,6 +14,7 @@ from mlxrt.forward.mixers import Method
 from mlxrt.forward.shadow import Switch, hook, replace_helper, shadow
 from mlxrt.forward.standins import Current
 from mlxrt.forward.structure import ModelStructure
+from mlxrt.loading.adapters import Adapter
 
 
 class Plan(NamedTuple):
@@ -26,8 +28,13 @@ class Plan(NamedTuple):
 class Shadow:
     """The hooked model."""
 
-    def __init__(self, structure: ModelStructure, plan: Plan, current: Current) -> None:
-        copies = _hooked_copies(structure, plan, current)
+    def __init__(
+        self, structure: ModelStructure, plan: Plan, current: Current, adapters: Sequence[Adapter] = ()
+    ) -> None:
+        copies = shadow(structure.module)
+        # First, so that the other hooks take a projection and its adapters as one.
+        current.lora.install(copies[id(structure.module)], adapters)
+        _add_hooks(copies, structure, plan, current)
         self._module, self._current = copies[id(structure.module)], current
         self._ropes = [Switch(copies[rope], partial(_rope, current)) for rope in structure.ropes]
         self._layers = {
@@ -41,6 +48,7 @@ class Shadow:
         switches = [self._layers[index] for index in layers if index in self._layers]
         switches += self._ropes if step.axes else ()
         self._current.step = step
+        self._current.lora.begin(step.adapters)
         try:
             for switch in switches:
                 switch.turn(on=True)
@@ -51,10 +59,10 @@ class Shadow:
             # A view of a slab that outlived the step would make the next write copy that slab.
             del self._current.step
             self._current.hoist = None
+            self._current.lora.begin(())
 
 
-def _hooked_copies(structure: ModelStructure, plan: Plan, current: Current) -> dict[int, Any]:
-    copies = shadow(structure.module)
+def _add_hooks(copies: dict[int, Any], structure: ModelStructure, plan: Plan, current: Current) -> None:
     if plan.tier in ("routed", "hybrid"):
         for module in copies.values():
             replace_helper(module, attend)
@@ -74,7 +82,6 @@ def _hooked_copies(structure: ModelStructure, plan: Plan, current: Current) -> d
     ):
         if plan.slabs and part is not None:
             hook(copies[part], partial(wrapper, current))
-    return copies
 
 
 def _rope(current: Current, method: Method, module: Any, x: mx.array, offset: Any) -> Any:
@@ -121,11 +128,18 @@ def _first_stream(hidden: mx.array, size: int) -> mx.array:
 
 
 def _trunk(current: Current, method: Method, *args: Any, **kwargs: Any) -> Any:
-    return current.step.narrow(method(*args, **kwargs))
+    return _narrow(current, method(*args, **kwargs))
 
 
 def _head(current: Current, method: Method, module: Any, x: mx.array) -> Any:
-    return method(module, current.step.narrow(x))
+    return method(module, _narrow(current, x))
+
+
+def _narrow(current: Current, x: Any) -> Any:
+    x = current.step.narrow(x)
+    if current.step.narrowed:
+        current.lora.select(current.step.chosen)
+    return x
 
 
 def _mlp(layer: int, current: Current, method: Method, module: Any, x: mx.array) -> Any:
@@ -135,4 +149,7 @@ def _mlp(layer: int, current: Current, method: Method, module: Any, x: mx.array)
         return method(module, x)
     places = np.zeros(step.size, np.int32)
     places[step.chosen] = np.arange(len(step.chosen))
-    return mx.take(method(module, step.choose(x)), mx.array(places), step.axis)
+    current.lora.select(step.chosen)
+    output = method(module, step.choose(x))
+    current.lora.select(None)
+    return mx.take(output, mx.array(places), step.axis)

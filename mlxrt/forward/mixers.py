@@ -8,6 +8,7 @@ from typing import Any
 import mlx.core as mx
 
 from mlxrt.forward.groups import Group, Rows, SegmentGroup
+from mlxrt.forward.lora import Lora
 from mlxrt.forward.segment import Segment
 from mlxrt.forward.standins import Current, KVStandIn, Mask, StateStandIn, View
 from mlxrt.forward.structure import is_list
@@ -26,16 +27,24 @@ class _Call:
     kwargs: dict[str, Any]
     size: int
     offset: int | mx.array
+    lora: Lora
     sources: dict[int, mx.array] = field(default_factory=dict)  # packed arrays, by their cuts' ids
 
     def run(self, group: Rows) -> Any:
         self.sources = {}
         args = [self._localise(value, group) for value in self.args]
         kwargs = {key: self._localise(value, group) for key, value in self.kwargs.items()}
-        return self.method(self.mixer, *args, **kwargs)
+        self.lora.select(_rows(group))
+        output = self.method(self.mixer, *args, **kwargs)
+        self.lora.select(None)
+        return output
 
-    def replay(self, cache: Cache, first: int, count: int) -> None:
-        self.run(SegmentGroup(first, Segment(cache, count), routed=False))
+    def replay(self, segment: Segment, first: int, count: int) -> None:
+        self.lora.begin([segment.adapter] * self.size)
+        try:
+            self.run(SegmentGroup(first, Segment(segment.cache, count), routed=False))
+        finally:
+            self.lora.begin(())
 
     def _localise(self, value: Any, group: Rows) -> Any:
         if isinstance(value, mx.array):
@@ -79,10 +88,10 @@ def split(
 ) -> Any:
     step = current.step
     groups = step.state_groups if recurrent else step.groups
-    call = _Call(method, mixer, args, kwargs, step.size, step.offset)
+    call = _Call(method, mixer, args, kwargs, step.size, step.offset, current.lora)
     for run in step.runs if recurrent else ():
         if (draft := run.segment.cache.draft) is not None:
-            draft.replays.append(partial(call.replay, run.segment.cache, run.first))
+            draft.replays.append(partial(call.replay, run.segment, run.first))
     if len(groups) == 1:
         return _join(groups, [call.run(groups[0])])
     hoist = current.hoist = _Hoist(call, groups[0])
@@ -111,8 +120,15 @@ def project(current: Current, method: Method, module: Any, *args: Any, **kwargs:
         return output
     key = (id(module), id(source))
     if key not in hoist.packed:
+        current.lora.select(None)
         hoist.packed[key] = method(module, source)
+        current.lora.select(_rows(hoist.group))
     return hoist.group.take(hoist.packed[key], 1)
+
+
+def _rows(group: Rows) -> range:
+    """The rows of the pass that lie on the first axis of the group's arrays."""
+    return range(group.first, group.first + len(group.caches))
 
 
 def _token_axis(x: mx.array) -> int:

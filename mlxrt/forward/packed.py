@@ -19,6 +19,7 @@ from mlxrt.forward.standins import Current, KVStandIn, StateStandIn, View
 from mlxrt.forward.structure import ModelStructure, is_plain_kv, nest
 from mlxrt.kv.state import arrays_in, detached
 from mlxrt.kv.store import Cache, Store
+from mlxrt.loading.adapters import Adapter
 
 # A split model's drafting session stays out of shared slabs for this many tokens.
 _APART_AFTER_DRAFT = 32
@@ -82,7 +83,7 @@ class PackedModel:
         self.structure, self._plan, self._kv_bits = structure, plan, kv_bits
         self._head: HeadRunner | None = None
         self._scratch = Scratch(structure, plan, layout)
-        current = Current()
+        current = self._current = Current()
         self._shadow = Shadow(structure, plan, current)
         leaves, states = enumerate(layout.leaves), iter(range(len(layout.blank_state)))
         self._stand_ins = [
@@ -102,6 +103,19 @@ class PackedModel:
         self.store = self._head.store
         return self._head
 
+    def adapt(self, adapters: Sequence[Adapter]) -> None:
+        """Let segments have these adapters. A model that cannot mix them raises now."""
+        self._shadow = Shadow(self.structure, self._plan, self._current, adapters)
+        for adapter in adapters:
+            caches = [self.store.new() for _ in range(2)]
+            try:  # built, and never evaluated
+                segments = [Segment(caches[0], 6, adapter=adapter), Segment(caches[1], 5)]
+                self.run(segments, mx.zeros(11, mx.int32))
+            except TypeError as error:
+                raise LoadError(f"the adapter {adapter.name} cannot share a pass: {error}") from None
+            finally:
+                self.store.discard(caches)
+
     def run(
         self, segments: Sequence[Segment], tokens: mx.array, taps: Sequence[int] = ()
     ) -> Output:
@@ -113,7 +127,7 @@ class PackedModel:
         for segment in segments:
             own = tokens[first : first + segment.length]
             if segment.cache.draft is not None and self.store.layout.blank_state:
-                segment.cache.draft.replays.append(partial(self._replay, segment.cache, own))
+                segment.cache.draft.replays.append(partial(self._replay, segment, own))
             outputs.append(self._call([segment], (), own, taps))
             first += segment.length
         logits = [output.logits for output in outputs if output.logits is not None]
@@ -272,5 +286,6 @@ class PackedModel:
         )
         return nest(self.structure.template, own)
 
-    def _replay(self, cache: Cache, tokens: mx.array, count: int) -> None:
-        self._call([Segment(cache, count, logits=0)], (), tokens[:count], ())
+    def _replay(self, segment: Segment, tokens: mx.array, count: int) -> None:
+        accepted = Segment(segment.cache, count, logits=0, adapter=segment.adapter)
+        self._call([accepted], (), tokens[:count], ())

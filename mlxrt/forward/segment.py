@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 import mlx.core as mx
 
 from mlxrt.kv.cache import Cache
+from mlxrt.loading.adapters import Adapter
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,6 +42,7 @@ class Segment:
     tentative: bool = False
     parents: tuple[int, ...] | None = None
     spans: Sequence[EmbeddedSpan] = ()
+    adapter: Adapter | None = None  # the same in all of a cache's segments
 
 
 @dataclass(slots=True)

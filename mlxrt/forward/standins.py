@@ -8,6 +8,7 @@ import mlx.core as mx
 
 from mlxrt.forward.batch import ForwardBatch
 from mlxrt.forward.groups import Group, MaskValue
+from mlxrt.forward.lora import Lora
 from mlxrt.kv.layout import Leaf
 
 
@@ -16,6 +17,9 @@ class Current:
 
     step: ForwardBatch
     hoist: Any = None
+
+    def __init__(self) -> None:
+        self.lora = Lora()
 
 
 @dataclass(slots=True)

@@ -8,18 +8,17 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import mlx.core as mx
-from mlx.utils import tree_map_with_path
+from mlx.utils import tree_map_with_path, tree_unflatten
 from mlx_lm import utils as mlx_lm
+from mlx_lm.tuner.lora import LoRALinear
 
 from mlxrt.errors import LoadError
 from mlxrt.loading import config as configs
-from mlxrt.loading import files
+from mlxrt.loading import adapters, files
 from mlxrt.loading.assembly import assemble
 from mlxrt.loading.corrections import Module as Module
 from mlxrt.loading.parameters import read_parameters
 from mlxrt.loading.source import Source
-
-_ADAPTER_FILES = ("adapter_config.json", "adapters.safetensors")
 
 
 @dataclass(frozen=True)
@@ -56,7 +55,7 @@ def load_weights(
 ) -> Weights:
     """Load on the thread that owns MLX. `prepare` gets the model before any weight is read."""
     configs.check_loadable(source.name, source.config, trust_remote_code=trust_remote_code)
-    adapter = None if adapter is None else _checked_adapter(Path(adapter).expanduser())
+    adapter = None if adapter is None else adapters.weights_file(Path(adapter).expanduser())
     module, corrected = assemble(source, trust_remote_code)
     parameters = mlx_lm.get_total_parameters(module)
     if adapter is not None:
@@ -76,24 +75,16 @@ def load_weights(
     return Weights(module, dtype, nbytes, parameters, fingerprint)
 
 
-def _checked_adapter(folder: Path) -> Path:
-    is_complete = all((folder / name).is_file() for name in _ADAPTER_FILES)
-    if not is_complete and (folder / "adapter_model.safetensors").is_file():
-        raise LoadError(
-            f"{folder} is a PEFT adapter, and only mlx-lm's can be loaded: merge it into its base "
-            "model with PEFT, and load the result"
-        )
-    if not is_complete:
-        raise LoadError(
-            f"{folder} is not an adapter: give the folder in which mlx_lm.lora wrote "
-            f"{' and '.join(_ADAPTER_FILES)}"
-        )
-    if not files.read_tensors(folder / _ADAPTER_FILES[1]):
-        raise LoadError(f"the adapter in {folder} holds no weights: train it again")
-    return folder
-
-
-def _apply_adapter(module: Module, folder: Path, model_name: str) -> None:
+def _apply_adapter(module: Module, file: Path, model_name: str) -> None:
+    folder = file.parent
+    if file.name == adapters.PEFT_WEIGHTS:
+        layers = dict(module.named_modules())
+        for path, (a, b) in adapters.read("", folder, module, model_name, "float32").factors.items():
+            adapted = LoRALinear.from_base(layers[path], r=len(b), scale=1.0)
+            adapted.lora_a, adapted.lora_b = a, b
+            module.update_modules(tree_unflatten([(path, adapted)]))
+        return
+    adapters.check_weights(file)
     try:
         mlx_lm.load_adapters(module, folder)
     except Exception as error:
@@ -120,7 +111,7 @@ def _fingerprint(
     if model_file := source.config.get("model_file"):
         parts.append(source.path / model_file)
     if adapter is not None:
-        parts += [adapter / name for name in _ADAPTER_FILES]
+        parts += [adapter.with_name(adapters.CONFIG), adapter]
     described = [source.config, dtype, *map(files.identity, parts)]
     # KV that was stored under mlx-lm's own reading of a config stays valid if that was right.
     if corrected:

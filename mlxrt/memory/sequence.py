@@ -1,5 +1,6 @@
 """What the engine holds for one sequence: its tokens, its KV cache and its pending logits."""
 
+import hashlib
 from collections import Counter, OrderedDict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -9,6 +10,7 @@ import numpy as np
 from mlxrt.kv.prefix import Keys
 from mlxrt.kv.shared import SharedKV
 from mlxrt.kv.store import Cache
+from mlxrt.loading.adapters import Adapter
 from mlxrt.memory.logits import Logits
 from mlxrt.vision.insert import Insert
 
@@ -20,6 +22,7 @@ class SequenceState:
     tokens: list[int]
     cache: Cache
     inserts: list[Insert] = field(default_factory=list)
+    adapter: Adapter | None = None
     logits: Logits | None = None  # from feeding the last token
     snapshot_at: set[int] = field(default_factory=set)  # lengths that others may want to resume at
     history_length: int | None = None  # of the prompt's messages, which the next turn repeats
@@ -33,7 +36,7 @@ class SequenceState:
         return len(self.tokens) - self.cache.length
 
     def keys(self) -> Keys:
-        return prefix_keys(self.tokens, self.inserts)
+        return prefix_keys(self.tokens, self.inserts, self.adapter)
 
     def chunk(self, limit: int) -> int:
         """How many tokens the next chunk takes: up to a snapshot, and bidirectional spans whole."""
@@ -101,9 +104,18 @@ class IdleSequences:
                 del self._users[piece]
 
 
-def prefix_keys(tokens: Sequence[int], inserts: Sequence[Insert]) -> Keys:
-    """The tokens, with each insert's replaced by a negative number made from its content."""
+def prefix_keys(tokens: Sequence[int], inserts: Sequence[Insert], adapter: Adapter | None = None) -> Keys:
+    """The tokens, with each insert's replaced by a negative number made from its content.
+
+    An adapter replaces the first key likewise, so that no prefix is common to two adapters.
+    """
     keys = np.array(tokens, np.int64)
     for insert in inserts:
-        keys[insert.start : insert.end] = -1 - (int.from_bytes(insert.digest[:8]) >> 1)
+        keys[insert.start : insert.end] = _negative_key(insert.digest)
+    if adapter and len(keys):
+        keys[0] = _negative_key(hashlib.sha256(f"{adapter.fingerprint} {keys[0]}".encode()).digest())
     return keys
+
+
+def _negative_key(digest: bytes) -> int:
+    return -1 - (int.from_bytes(digest[:8]) >> 1)

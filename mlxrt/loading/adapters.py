@@ -1,0 +1,168 @@
+"""LoRA adapters, as mlx-lm and PEFT save them, checked against the model that is to run them."""
+
+import hashlib
+import math
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import mlx.core as mx
+from mlx.nn.layers.linear import Linear
+from mlx.nn.layers.quantized import QuantizedLinear
+from mlx_lm.models.switch_layers import QuantizedSwitchLinear, SwitchLinear
+
+from mlxrt.errors import InvalidArgument, LoadError
+from mlxrt.loading import files
+from mlxrt.loading.corrections import Module
+
+CONFIG = "adapter_config.json"
+MLX_WEIGHTS = "adapters.safetensors"
+PEFT_WEIGHTS = "adapter_model.safetensors"
+
+# Each of these makes PEFT compute something other than y + scale * B A x.
+_PEFT_VARIANTS = (
+    *("use_dora", "use_qalora", "use_bdlora", "lora_bias", "alora_invocation_tokens"),
+    *("layer_replication", "target_parameters", "trainable_token_indices"),
+    *("arrow_config", "kasa_config"),
+)
+_REWRITES_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga", "astra")
+# transformers and mlx-lm nest the same layers under different ones of these.
+_WRAPPERS = {"base_model", "model", "language_model", "text_model", "transformer"}
+_FACTOR = re.compile(r"(.+)\.lora_(?:([ab])|([AB])\.weight)")
+
+
+class Factors(NamedTuple):
+    """A projection gains `x @ a @ b`. For experts, both have a first axis of experts."""
+
+    a: mx.array
+    b: mx.array  # with the scale multiplied in
+
+
+@dataclass(frozen=True, eq=False)
+class Adapter:
+    name: str
+    fingerprint: str  # of its files
+    factors: Mapping[str, Factors]  # by the path of the module
+
+    @property
+    def nbytes(self) -> int:
+        return sum(array.nbytes for pair in self.factors.values() for array in pair)
+
+
+def choose(adapters: Mapping[str, Adapter], name: object) -> Adapter | None:
+    if name is None:
+        return None
+    if not isinstance(name, str) or name not in adapters:
+        loaded = f"choose one of: {', '.join(adapters)}" if adapters else "load it with adapters="
+        raise InvalidArgument(f"the model has no adapter named {name!r:.100}; {loaded}")
+    return adapters[name]
+
+
+def weights_file(folder: Path) -> Path:
+    for name in (MLX_WEIGHTS, PEFT_WEIGHTS):
+        if (folder / CONFIG).is_file() and (folder / name).is_file():
+            return folder / name
+    if (folder / "adapter_model.bin").is_file():
+        raise LoadError(f"the adapter in {folder} is a pickle: save it again as safetensors")
+    raise LoadError(
+        f"{folder} is not an adapter: give the folder in which mlx_lm.lora or PEFT wrote "
+        f"{CONFIG}, with {MLX_WEIGHTS} or {PEFT_WEIGHTS}"
+    )
+
+
+def check_weights(file: Path) -> None:
+    if not files.read_tensors(file):
+        raise LoadError(f"the adapter in {file.parent} holds no weights: train it again")
+
+
+def read(name: str, folder: Path, model: Module, model_name: str, dtype: str) -> Adapter:
+    """On the thread that owns MLX."""
+    file = weights_file(folder)
+    config, is_peft = files.read_json(folder / CONFIG), file.name == PEFT_WEIGHTS
+    what = f"the adapter in {folder}"
+    if variant := _peft_variant(config) if is_peft else _mlx_variant(config):
+        cure = "merge it into its base with PEFT" if is_peft else "load it alone, with adapter="
+        raise LoadError(f"{what} has {variant}, which is not plain LoRA: {cure}")
+    check_weights(file)
+    modules = {_unwrapped(path): (path, module) for path, module in model.named_modules()}
+    factors = {}
+    for target, a, b in _pairs(file, what):
+        path, module = modules.get(_unwrapped(target), (target, None))
+        if module is None and not b.any():
+            continue  # never trained, like a vision tower's in a fine-tune on text
+        if is_peft or a.ndim == 3:
+            a, b = a.swapaxes(-1, -2), b.swapaxes(-1, -2)
+        if misfit := _misfit(module, a, b):
+            raise LoadError(f"{what} does not fit {model_name}: {target} {misfit}")
+        try:
+            scale = _peft_scale(config, target, a) if is_peft else _mlx_scale(config)
+        except (LookupError, TypeError, ValueError, AttributeError, re.error) as error:
+            raise LoadError(f"{folder / CONFIG} gives no scale: {files.one_line(error)}") from None
+        scaled = (a, b.astype(mx.float32) * scale)
+        factors[path] = Factors(*(mx.contiguous(x.astype(getattr(mx, dtype))) for x in scaled))
+        if not all(mx.isfinite(x).all() for x in factors[path]):  # it would reach other rows
+            raise LoadError(f"{what} has values in {target} that are not finite in {dtype}")
+    identity = files.identity(folder / CONFIG) + files.identity(file)
+    return Adapter(name, hashlib.sha256(identity.encode()).hexdigest()[:32], factors)
+
+
+def _mlx_variant(config: Mapping[str, Any]) -> str | None:
+    kind = config.get("fine_tune_type", "lora")
+    return None if kind == "lora" else f"fine_tune_type = {kind!r}"
+
+
+def _peft_variant(config: Mapping[str, Any]) -> str | None:
+    if (kind := config.get("peft_type")) != "LORA":
+        return f"peft_type = {kind!r}"
+    if str(start := config.get("init_lora_weights")).lower().startswith(_REWRITES_BASE):
+        return f"init_lora_weights = {start!r}"
+    return next((key for key in _PEFT_VARIANTS if config.get(key)), None)
+
+
+def _mlx_scale(config: Mapping[str, Any]) -> float:
+    return float(config["lora_parameters"]["scale"])
+
+
+def _peft_scale(config: Mapping[str, Any], target: str, a: mx.array) -> float:
+    """The tensors' own rank stands for `r` and `rank_pattern`."""
+    name, rank = target.removeprefix("base_model.model."), a.shape[-1]
+    patterns = (config.get("alpha_pattern") or {}).items()
+    own = (alpha for key, alpha in patterns if re.fullmatch(rf"(.*\.)?({key})", name))
+    alpha = float(next(own, config["lora_alpha"]))
+    return alpha / (math.sqrt(rank) if config.get("use_rslora") else rank)
+
+
+def _pairs(file: Path, what: str) -> Iterator[tuple[str, mx.array, mx.array]]:
+    stored: Any = mx.load(str(file))
+    halves: dict[str, dict[str, mx.array]] = {}
+    for name, array in stored.items():
+        if not (found := _FACTOR.fullmatch(name)) or array.ndim < 2:
+            raise LoadError(
+                f"{what} holds {name}, which is no LoRA factor of a projection: merge the adapter "
+                "into its base model"
+            )
+        halves.setdefault(found[1], {})[found[2] or found[3].lower()] = array
+    for target, pair in halves.items():
+        if len(pair) < 2:
+            raise LoadError(f"{what} has only one of the two factors of {target}")
+        yield target, pair["a"], pair["b"]
+
+
+def _unwrapped(path: str) -> str:
+    return ".".join(part for part in path.split(".") if part not in _WRAPPERS)
+
+
+def _misfit(module: Module, a: mx.array, b: mx.array) -> str | None:
+    if module is None:
+        return "is not in the model as mlx-lm builds it"
+    if not isinstance(module, Linear | QuantizedLinear | SwitchLinear | QuantizedSwitchLinear):
+        return f"is of type {type(module).__name__}, and only projections can be adapted"
+    *experts, outputs, inputs = module.weight.shape
+    inputs = inputs * 32 // module.bits if "scales" in module else inputs
+    rank = max(a.shape[-1], 1)
+    wanted = (*experts, inputs, rank), (*experts, rank, outputs)
+    if (a.shape, b.shape) != wanted:
+        return f"has factors of {a.shape} and {b.shape}, not {wanted[0]} and {wanted[1]}"
+    return None
