@@ -113,13 +113,15 @@ class Chat:
     def save(self, path: str | Path, kv: bool = True) -> None:
         """Write the messages and, unless `kv` is false, the KV that spares their next prefill."""
         with self._lock:
-            saved = SavedChat(self.messages, self._keys if kv else None)
+            saved = SavedChat(
+                self.messages, self._keys if kv else None, self._options.get("adapter")
+            )
         self._backend.save_chat(checked_path(path), saved)
 
     @classmethod
     def _load(cls, backend: Backend, path: Path, options: Mapping[str, Any]) -> "Chat":
         saved = backend.load_chat(path)
-        chat = cls(backend, None, saved.messages, options)
+        chat = cls(backend, None, saved.messages, {"adapter": saved.adapter, **options})
         chat._keys = saved.cache_keys
         return chat
 

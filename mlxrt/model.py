@@ -16,6 +16,7 @@ from mlxrt.api.stats import Stats
 from mlxrt.api.stream import Stream, replies_to
 from mlxrt.chat import Chat
 from mlxrt.errors import InvalidArgument, MlxrtError
+from mlxrt.loading.adapters import choose as choose_adapter
 from mlxrt.local import many, saving, scoring
 from mlxrt.local.backend import LocalBackend
 from mlxrt.local.build import build
@@ -31,6 +32,7 @@ def load(
     model: str | Path,
     *,
     adapter: str | Path | None = None,
+    adapters: Mapping[str, str | Path] | None = None,
     kv_bits: int | None = None,
     dtype: str | None = None,
     max_context: int | None = None,
@@ -189,8 +191,10 @@ class Model:
         """The length of the prompt that `generate` would run."""
         return len(self._backend.tokenize(_under(system, prompt, options), Options.of(options)))
 
-    def session(self) -> Session:
-        return Session(self._backend, self._backend.call(lambda engine: engine.sessions.open()))
+    def session(self, *, adapter: str | None = None) -> Session:
+        chosen = choose_adapter(self._backend.engine.packed.adapters, adapter)
+        state = self._backend.call(lambda engine: engine.sessions.open(adapter=chosen))
+        return Session(self._backend, state)
 
     def load_session(self, path: str | Path) -> Session:
         return Session(self._backend, saving.load_session(self._backend, checked_path(path)))

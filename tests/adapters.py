@@ -3,8 +3,10 @@
 import json
 
 import mlx.core as mx
+import mlx_lm
 import numpy as np
 from mlx.utils import tree_flatten
+from mlx_lm.generate import generate_step
 from mlx_lm.tuner.utils import linear_to_lora_layers
 
 
@@ -23,3 +25,16 @@ def train(model, folder, rank, keys=None, layers=0):
     config = {"num_layers": layers, "lora_parameters": settings}
     (folder / "adapter_config.json").write_text(json.dumps(config))
     return model.load_weights(list(trained.items()), strict=False).eval()
+
+
+def write_adapters(checkpoint, folder):
+    """Two adapters of different ranks, and the stock model for each name and for None."""
+    models = {name: mlx_lm.load(str(checkpoint))[0] for name in (None, "sql", "Poet")}
+    train(models["sql"], folder / "sql", 8)
+    train(models["Poet"], folder / "Poet", 16, ["self_attn.q_proj", "self_attn.v_proj"])
+    return {name: folder / name for name in models if name}, models
+
+
+def greedy(model, prompt, count=8):
+    steps = generate_step(mx.array(prompt), model, max_tokens=count)
+    return [int(token) for token, _ in steps]

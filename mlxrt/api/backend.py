@@ -48,6 +48,7 @@ class ModelInfo:
     has_template: bool
     shares_prefixes: bool = False
     drafter: str | None = None  # the trained drafter, or why one that the config lists is not run
+    adapters: tuple[str, ...] = ()  # the names that a request may choose
 
 
 class Turn(NamedTuple):
@@ -61,6 +62,7 @@ class Turn(NamedTuple):
 class SavedChat(NamedTuple):
     messages: list[Message]  # with images as bytes
     cache_keys: list[int] | None  # of the KV that goes with them
+    adapter: str | None = None
 
 
 class BackendLost(EngineFailure):

@@ -34,6 +34,7 @@ class Keywords(TypedDict, total=False):
     stop: str | Sequence[str] | None
     ignore_eos: bool | None
     priority: str | None
+    adapter: str | None
     logprobs: bool | int | None
     prompt_logprobs: bool | int | None
     reasoning_budget: int | None
@@ -87,6 +88,7 @@ class Options:
     stop: tuple[str, ...] = ()
     ignore_eos: bool = False
     priority: str = "default"
+    adapter: str | None = None
     logprobs: int | None = None
     prompt_logprobs: int | None = None
     reasoning_budget: int | None = None
@@ -179,6 +181,8 @@ def _checked(name: str, value: Any) -> Any:
         from mlxrt.text.functions import definition
 
         return [definition(tool) if callable(tool) else tool for tool in value]
+    if name == "adapter" and not isinstance(value, str):
+        raise InvalidArgument(f"adapter must be a name in load's adapters, not {value!r:.40}")
     if name == "images":
         return tuple(value) if isinstance(value, list | tuple) else (value,)
     if name == "stop":

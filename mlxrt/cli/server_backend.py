@@ -113,10 +113,11 @@ class ServerBackend:
         return str(self._ask("/detokenize", tokens=list(tokens))["prompt"])
 
     def save_chat(self, path: Path, chat: SavedChat) -> None:
-        chat_file.contents_of(chat.messages).write(path, chat_file.KIND)
+        chat_file.contents_of(chat.messages, chat.adapter).write(path, chat_file.KIND)
 
     def load_chat(self, path: Path) -> SavedChat:
-        return SavedChat(chat_file.messages_in(StoredFile(path, chat_file.KIND)), None)
+        file = StoredFile(path, chat_file.KIND)
+        return SavedChat(chat_file.messages_in(file), None, chat_file.adapter_in(file))
 
     def stats(self) -> Stats:
         for model in ask(self._server, "/stats")["models"]:

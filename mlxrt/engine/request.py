@@ -126,7 +126,9 @@ class Request(Job):
 
 
 def _sequence(spec: RequestSpec, store: Store) -> SequenceState:
-    sequence = SequenceState(list(spec.prompt.tokens), store.new(), list(spec.inserts))
+    sequence = SequenceState(
+        list(spec.prompt.tokens), store.new(), list(spec.inserts), spec.adapter
+    )
     boundaries, last = spec.prompt.boundaries, (spec.scored_from or len(sequence.tokens)) - 1
     sequence.history_length = max(boundaries[-1], last - MAX_CUE) if boundaries else last
     if store.needs_snapshots:

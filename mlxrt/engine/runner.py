@@ -121,6 +121,8 @@ def _segments(plan: Plan, lazy: Sequence[Job]) -> tuple[dict[Job, Segment], list
     for job, length in plan.chunks:
         tokens += job.tokens[job.num_computed : job.num_computed + length]
         segments[job] = _chunk_segment(job, length)
+    for job, segment in segments.items():
+        segment.adapter = job.sequence.adapter
     return segments, tokens
 
 

@@ -11,6 +11,7 @@ from mlxrt.engine.runner import Runner
 from mlxrt.engine.scheduler import Scheduler
 from mlxrt.engine.session_calls import SessionJob, next_step
 from mlxrt.errors import OutOfMemory, SessionClosed
+from mlxrt.loading.adapters import Adapter
 from mlxrt.memory.ledger import Ledger, Reservation
 from mlxrt.memory.sequence import SequenceState
 from mlxrt.memory.sharing import PrefixSharing
@@ -63,8 +64,13 @@ class Sessions:
     def __len__(self) -> int:
         return len(self._open)
 
-    def open(self, tokens: Sequence[int] = (), inserts: Sequence[Insert] = ()) -> HeldSession:
-        session = HeldSession(list(tokens), self._store.new(), list(inserts))
+    def open(
+        self,
+        tokens: Sequence[int] = (),
+        inserts: Sequence[Insert] = (),
+        adapter: Adapter | None = None,
+    ) -> HeldSession:
+        session = HeldSession(list(tokens), self._store.new(), list(inserts), adapter)
         self._open.add(session)
         return session
 
@@ -100,7 +106,7 @@ class Sessions:
     async def fork(self, parent: HeldSession) -> HeldSession:
         await self.refresh(parent)
         ledger, length = self._ledger, len(parent.tokens)
-        child = self.open(parent.tokens, parent.inserts)
+        child = self.open(parent.tokens, parent.inserts, parent.adapter)
         try:
             with self._using([parent, child]):
                 self._sharing.offer(parent, length)
@@ -140,7 +146,7 @@ class Sessions:
             self._runner.wait_for_pass()
             self.restart_reply(session, 0)
             self._ledger.release(session)
-            session.closed = True
+            session.closed, session.adapter = True, None
             self._last_used.pop(session, None)
             self._open.remove(session)
 

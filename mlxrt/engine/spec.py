@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from mlxrt.api.options import Options
+from mlxrt.loading.adapters import Adapter
 from mlxrt.sampling.grammar import Constraint, Matcher
 from mlxrt.sampling.settings import Sampling
 from mlxrt.sampling.thought import ThoughtBudget
@@ -25,6 +26,7 @@ class RequestSpec:
     matcher: Matcher | None
     reader: ReplyReader
     drafting: Drafting | None
+    adapter: Adapter | None = None
     thought: ThoughtBudget | None = None
     unenforced: tuple[str, ...] = ()
     scored_from: int | None = None  # prompt logprobs start at this token, not at the second

@@ -29,7 +29,11 @@ class Shadow:
     """The hooked model."""
 
     def __init__(
-        self, structure: ModelStructure, plan: Plan, current: Current, adapters: Sequence[Adapter] = ()
+        self,
+        structure: ModelStructure,
+        plan: Plan,
+        current: Current,
+        adapters: Sequence[Adapter] = (),
     ) -> None:
         copies = shadow(structure.module)
         # First, so that the other hooks take a projection and its adapters as one.
@@ -48,8 +52,8 @@ class Shadow:
         switches = [self._layers[index] for index in layers if index in self._layers]
         switches += self._ropes if step.axes else ()
         self._current.step = step
-        self._current.lora.begin(step.adapters)
         try:
+            self._current.lora.begin(step.adapters)
             for switch in switches:
                 switch.turn(on=True)
             return self._module(tokens, cache=caches)
@@ -62,7 +66,9 @@ class Shadow:
             self._current.lora.begin(())
 
 
-def _add_hooks(copies: dict[int, Any], structure: ModelStructure, plan: Plan, current: Current) -> None:
+def _add_hooks(
+    copies: dict[int, Any], structure: ModelStructure, plan: Plan, current: Current
+) -> None:
     if plan.tier in ("routed", "hybrid"):
         for module in copies.values():
             replace_helper(module, attend)

@@ -14,6 +14,8 @@ import numpy as np
 from mlxrt.forward.shadow import hook
 from mlxrt.loading.adapters import Adapter, Factors
 
+_Stack = tuple[Factors, tuple[Adapter, ...]]  # and whose each column is
+
 
 class RowAdapters:
     """The adapter of each row on the first axis of a projection's input."""
@@ -21,7 +23,7 @@ class RowAdapters:
     def __init__(self, rows: Sequence[Adapter | None]) -> None:
         self.rows = rows
         self.distinct = frozenset(rows)
-        self._gates: dict[tuple[Adapter | None, ...], mx.array] = {}
+        self._gates: dict[tuple[Adapter, ...], mx.array] = {}
 
     def gate(self, columns: tuple[Adapter, ...]) -> mx.array:
         """[rows, columns]: whether a column belongs to the row's adapter."""
@@ -38,8 +40,8 @@ class Lora:
         self.rows: RowAdapters | None = None  # None while no row has an adapter
         self._pass: RowAdapters | None = None
         self._parts: dict[tuple[int, ...], RowAdapters] = {}
-        self._stacked: frozenset[Adapter | None] = frozenset()
-        self._stacks: dict[str, tuple[Factors, tuple[Adapter, ...]] | None] = {}
+        self._stacked: set[Adapter] = set()  # those of the last pass with unlike rows
+        self._stacks: dict[str, _Stack] = {}
         self._experts = mx.array([])  # those that each row chose, in the layer that is running
 
     def install(self, model: Any, adapters: Iterable[Adapter]) -> None:
@@ -54,8 +56,10 @@ class Lora:
         """Start a pass. With no rows, end it."""
         self.rows = self._pass = RowAdapters(rows) if any(rows) else None
         self._parts = {}
-        if self.rows and len(self.rows.distinct) > 1 and self.rows.distinct != self._stacked:
-            self._stacked, self._stacks = self.rows.distinct, {}
+        mixed = self.rows.distinct if self.rows else ()
+        if len(mixed) > 1 and (adapters := set(filter(None, mixed))) != self._stacked:
+            self._stacked, self._stacks = set(), {}  # so that two are never held
+            self._stacked, self._stacks = adapters, _stacked(adapters)
 
     def select(self, rows: Iterable[int] | None) -> None:
         """From here on, inputs have only these rows of the pass; with None, all."""
@@ -82,7 +86,7 @@ class Lora:
         gate = None
         if len(rows.distinct) == 1:
             factors = rows.rows[0].factors.get(path) if rows.rows[0] else None
-        elif stack := self._stack(path):
+        elif stack := self._stacks.get(path):
             factors, gate = stack[0], rows.gate(stack[1])
         else:
             return y
@@ -97,22 +101,20 @@ class Lora:
         product = partial(mx.gather_mm, rhs_indices=args[0], sorted_indices=is_sorted)
         return y + product(_gated(product(x, a), gate, path), b).astype(y.dtype)
 
-    def _stack(self, path: str) -> tuple[Factors, tuple[Adapter, ...]] | None:
-        """The factors of the pass's adapters, and whose each column is. Kept until they change."""
-        if path not in self._stacks:
-            owners = [each for each in self._stacked if each and path in each.factors]
-            owners.sort(key=lambda adapter: adapter.name)
-            self._stacks[path] = None
-            if owners:
-                a, b = zip(*(each.factors[path] for each in owners), strict=True)
-                columns = tuple(each for each in owners for _ in range(_rank(each, path)))
-                stacked = Factors(mx.concatenate(list(a), -1), mx.concatenate(list(b), -2))
-                self._stacks[path] = stacked, columns
-        return self._stacks[path]
 
-
-def _rank(adapter: Adapter, path: str) -> int:
-    return adapter.factors[path].a.shape[-1]
+def _stacked(adapters: Iterable[Adapter]) -> dict[str, _Stack]:
+    owners: dict[str, list[Adapter]] = {}
+    for adapter in sorted(adapters, key=lambda adapter: adapter.name):
+        for path in adapter.factors:
+            owners.setdefault(path, []).append(adapter)
+    stacks = {}
+    for path, own in owners.items():
+        a, b = zip(*(each.factors[path] for each in own), strict=True)
+        columns = tuple(each for each in own for _ in range(each.factors[path].a.shape[-1]))
+        stacks[path] = Factors(mx.concatenate(list(a), -1), mx.concatenate(list(b), -2)), columns
+    # Later passes use them too, and what a failed pass computes reads as garbage.
+    mx.eval([factors for factors, _ in stacks.values()])
+    return stacks
 
 
 def _gated(z: mx.array, gate: mx.array | None, path: str) -> mx.array:

@@ -12,7 +12,6 @@ from mlxrt.forward.lora import Lora
 from mlxrt.forward.segment import Segment
 from mlxrt.forward.standins import Current, KVStandIn, Mask, StateStandIn, View
 from mlxrt.forward.structure import is_list
-from mlxrt.kv.cache import Cache
 
 Method = Callable[..., Any]
 

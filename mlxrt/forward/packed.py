@@ -81,6 +81,7 @@ class PackedModel:
         # Metal's fast attention takes 8 queries at most, and 32 counting the heads that share keys.
         self.max_verify_length = max(min(8, 32 * kv_heads // structure.heads), 1) if kv_heads else 8
         self.structure, self._plan, self._kv_bits = structure, plan, kv_bits
+        self.adapters: dict[str, Adapter] = {}
         self._head: HeadRunner | None = None
         self._scratch = Scratch(structure, plan, layout)
         current = self._current = Current()
@@ -105,6 +106,7 @@ class PackedModel:
 
     def adapt(self, adapters: Sequence[Adapter]) -> None:
         """Let segments have these adapters. A model that cannot mix them raises now."""
+        self.adapters = {adapter.name: adapter for adapter in adapters}
         self._shadow = Shadow(self.structure, self._plan, self._current, adapters)
         for adapter in adapters:
             caches = [self.store.new() for _ in range(2)]
@@ -112,7 +114,9 @@ class PackedModel:
                 segments = [Segment(caches[0], 6, adapter=adapter), Segment(caches[1], 5)]
                 self.run(segments, mx.zeros(11, mx.int32))
             except TypeError as error:
-                raise LoadError(f"the adapter {adapter.name} cannot share a pass: {error}") from None
+                raise LoadError(
+                    f"the adapter {adapter.name} cannot share a pass: {error}"
+                ) from None
             finally:
                 self.store.discard(caches)
 

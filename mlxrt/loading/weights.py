@@ -13,8 +13,8 @@ from mlx_lm import utils as mlx_lm
 from mlx_lm.tuner.lora import LoRALinear
 
 from mlxrt.errors import LoadError
-from mlxrt.loading import config as configs
 from mlxrt.loading import adapters, files
+from mlxrt.loading import config as configs
 from mlxrt.loading.assembly import assemble
 from mlxrt.loading.corrections import Module as Module
 from mlxrt.loading.parameters import read_parameters
@@ -79,7 +79,9 @@ def _apply_adapter(module: Module, file: Path, model_name: str) -> None:
     folder = file.parent
     if file.name == adapters.PEFT_WEIGHTS:
         layers = dict(module.named_modules())
-        for path, (a, b) in adapters.read("", folder, module, model_name, "float32").factors.items():
+        for path, (a, b) in adapters.read(
+            "", folder, module, model_name, "float32"
+        ).factors.items():
             adapted = LoRALinear.from_base(layers[path], r=len(b), scale=1.0)
             adapted.lora_a, adapted.lora_b = a, b
             module.update_modules(tree_unflatten([(path, adapted)]))

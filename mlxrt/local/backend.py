@@ -55,7 +55,7 @@ class LocalBackend(EngineHandle):
             context=self.engine.longest_sequence(self.context_length),
             max_tokens=options.max_tokens,
         )
-        keys = prefix_keys(spec.prompt.tokens, spec.inserts)
+        keys = prefix_keys(spec.prompt.tokens, spec.inserts, spec.adapter)
         return Turn(self.start([spec])[0], dropped_turns, keys.tolist())
 
     def tokenize(self, prompt: AnyPrompt, options: Options) -> list[int]:

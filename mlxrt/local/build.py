@@ -24,6 +24,7 @@ from mlxrt.loading.heads import HeadSource
 from mlxrt.loading.source import Source, locate
 from mlxrt.loading.tokenizer import load_tokenizer
 from mlxrt.loading.weights import Module, Weights, load_weights
+from mlxrt.local.adapters import attach_adapters
 from mlxrt.local.backend import LocalBackend
 from mlxrt.local.drafter import attach_head, find_head
 from mlxrt.local.load_options import LoadOptions
@@ -63,6 +64,9 @@ def build(name: str | Path, options: LoadOptions) -> LocalBackend:
         with room_for(fetched.source, budget, options) as dtype:
             weights, vision = _read(fetched.source, options, dtype)
             packed = pack(weights.module, fingerprint=weights.fingerprint, kv_bits=options.kv_bits)
+            if options.adapters:
+                name = fetched.source.name
+                weights = attach_adapters(options.adapters, name, weights, packed, budget)
         return _assemble(fetched, weights, vision, packed, budget, options)
 
     return engine_thread().call_as_task(load)
@@ -211,6 +215,7 @@ def _assemble(
         reasoning=codec.can_reason,
         has_template=codec.has_template,
         drafter=drafter,
+        adapters=tuple(packed.adapters),
         shares_prefixes=share is not False,
     )
     close = closer([engine], budget, options.wire_memory, after_closing)

@@ -11,8 +11,8 @@ from mlxrt.kv.files import Contents, StoredFile
 KIND = "chat"
 
 
-def contents_of(messages: list[Message]) -> Contents:
-    contents = Contents()
+def contents_of(messages: list[Message], adapter: str | None) -> Contents:
+    contents = Contents({} if adapter is None else {"adapter": adapter})
 
     def store(image: bytes) -> str:
         name = f"image.{len(contents.tensors)}"
@@ -25,6 +25,10 @@ def contents_of(messages: list[Message]) -> Contents:
 
 def messages_in(file: StoredFile) -> list[Message]:
     return map_images(entries_in(file), lambda name: file.tensor(name).tobytes())
+
+
+def adapter_in(file: StoredFile) -> str | None:
+    return file.entry("adapter", str) if "adapter" in file.record else None
 
 
 def entries_in(file: StoredFile) -> list[Message]:

@@ -59,7 +59,7 @@ def _lasting_cuts(messages: list[Message], starts: list[int], step: int) -> list
 
 
 def save(handle: EngineHandle, path: Path, chat: SavedChat) -> None:
-    contents = chat_file.contents_of(chat.messages)
+    contents = chat_file.contents_of(chat.messages, chat.adapter)
     if chat.cache_keys is not None:
         saving.add_prefix(handle, contents, prefix_keys(chat.cache_keys, ()))
     contents.write(path, chat_file.KIND)
@@ -69,4 +69,4 @@ def load(handle: EngineHandle, path: Path) -> SavedChat:
     file = StoredFile(path, chat_file.KIND)
     messages = chat_file.messages_in(file)
     keys = saving.load_prefix(handle, file) if file.has_cache(handle.identity) else None
-    return SavedChat(messages, None if keys is None else keys.tolist())
+    return SavedChat(messages, None if keys is None else keys.tolist(), chat_file.adapter_in(file))

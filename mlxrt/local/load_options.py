@@ -1,10 +1,12 @@
 """The keywords of `mlxrt.load`, checked before anything is fetched."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 from mlxrt.api.options import checked_count, checked_path
 from mlxrt.errors import InvalidArgument
+from mlxrt.loading.adapters import weights_file
 from mlxrt.memory.budget import MemoryBudget
 from mlxrt.ranks.launch import is_launched
 from mlxrt.speculation.registry import check_default
@@ -13,6 +15,7 @@ from mlxrt.speculation.registry import check_default
 @dataclass(frozen=True)
 class LoadOptions:
     adapter: str | Path | None = None
+    adapters: Mapping[str, str | Path] | None = None
     kv_bits: int | None = None
     dtype: str | None = None
     max_context: int | None = None
@@ -43,6 +46,8 @@ class LoadOptions:
         for path in (self.adapter, self.cache_dir):
             if path is not None:
                 checked_path(path)
+        if self.adapters is not None:
+            self._check_adapters(self.adapters)
         check_default(self.speculation, self.draft_model is not None)
         if self.kv_bits not in (None, 4, 8):
             raise InvalidArgument(f"kv_bits must be 4 or 8, not {self.kv_bits!r}")
@@ -58,3 +63,17 @@ class LoadOptions:
             raise InvalidArgument("sharding needs several ranks: start them with mlx.launch")
         if self.cache_dir is not None and is_launched():
             raise InvalidArgument("cache_dir is not available for a model that is split over ranks")
+
+    def _check_adapters(self, adapters: object) -> None:
+        if not isinstance(adapters, Mapping):
+            raise InvalidArgument('adapters maps names to folders, like {"sql": "adapters/sql"}')
+        for name, folder in adapters.items():
+            if not (isinstance(name, str) and name.strip() and name.isprintable()):
+                raise InvalidArgument(f"an adapter's name must be printable text, not {name!r:.40}")
+            weights_file(checked_path(folder))
+        if adapters and self.adapter is not None:
+            raise InvalidArgument("give one adapter without a name, or a name to every adapter")
+        if adapters and is_launched():
+            raise InvalidArgument(
+                "named adapters are not available for a model that is split over ranks"
+            )

@@ -11,6 +11,7 @@ from mlxrt.api.options import Options, checked_tokens
 from mlxrt.engine.core import Engine
 from mlxrt.engine.spec import RequestSpec
 from mlxrt.errors import ContextOverflow, ImageError, InvalidArgument
+from mlxrt.loading import adapters
 from mlxrt.local.constraints import compile_grammar, describe
 from mlxrt.sampling.grammar import Grammars
 from mlxrt.sampling.settings import Sampling
@@ -86,6 +87,7 @@ class Preparer:
     ) -> list[RequestSpec]:
         """Check everything that can be checked, and make `count` requests for one prompt."""
         sampling = self.settings(options.sampling)
+        adapter = adapters.choose(engine.packed.adapters, options.adapter)
         rendered, inserts = self.tokenize(prompt, options, self.context_length)
         if (room := self.context_length - len(rendered.tokens)) < 0:
             raise ContextOverflow(len(rendered.tokens), self.context_length)
@@ -109,6 +111,7 @@ class Preparer:
                     certificate=options.certificate,
                 ),
                 thought=self._thought(rendered, options, constrained=matcher is not None),
+                adapter=adapter,
                 unenforced=unenforced,
                 choice=choice,
             )

@@ -100,7 +100,7 @@ class LocalRetriever:
 def load_retriever(name: str | Path, task: str, options: LoadOptions) -> LocalRetriever:
     """The options for KV, drafts and prefixes have nothing to act on here."""
     modules.require_extra()
-    if is_launched() or options.adapter is not None:
+    if is_launched() or options.adapter is not None or options.adapters:
         raise InvalidArgument("an embedding model or reranker takes no adapter, and has no ranks")
     blas.warn_if_slow()
     budget = engine_thread().call(partial(build.budget_for, options.memory_limit))

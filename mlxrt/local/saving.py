@@ -13,6 +13,7 @@ from mlxrt.engine.session_ops import HeldSession
 from mlxrt.errors import ContextOverflow, StorageError
 from mlxrt.kv.files import Contents, StoredFile
 from mlxrt.kv.prefix import Keys
+from mlxrt.local.chat_file import adapter_in
 from mlxrt.local.handle import EngineHandle
 from mlxrt.local.spans import Span, SpanInsert
 from mlxrt.memory.ledger import Reservation
@@ -29,6 +30,8 @@ def save_session(client: EngineHandle, state: HeldSession, path: Path) -> None:
             {"reply_start": state.reply_start, "grammar": state.grammar, "spans": []},
             {"tokens": np.array(state.tokens, np.int32)},
         )
+        if state.adapter:
+            contents.record["adapter"] = state.adapter.name
         for index, insert in enumerate(state.inserts):
             assert isinstance(insert, SpanInsert)
             arrays = insert.arrays()
@@ -38,7 +41,7 @@ def save_session(client: EngineHandle, state: HeldSession, path: Path) -> None:
         if state.logits and engine.store.exportable:
             logits = state.logits.batch[state.logits.row]
             contents.tensors["logits"] = np.array(logits.astype(mx.float32))
-            contents.add_cache(engine.store, state.cache, client.identity)
+            contents.add_cache(engine.store, state.cache, _identity(client, state))
         return contents
 
     contents = client.call_with([state], gather)
@@ -58,12 +61,17 @@ def load_session(client: EngineHandle, path: Path) -> HeldSession:
     reply_start, grammar = file.entry("reply_start", int), file.entry("grammar", str | None)
     if not 0 <= reply_start <= len(tokens):
         raise file.damaged("its reply starts beyond its tokens")
+    name = adapter_in(file)
+    loaded = client.engine.packed.adapters
+    if name is not None and name not in loaded:
+        raise StorageError(f"{path} uses the adapter {name!r}: load the model with it in adapters=")
+    adapter = None if name is None else loaded[name]
     matcher = client.grammars.matcher(Constraint(grammar), None) if grammar else None
 
     def restore(engine: Engine) -> HeldSession:
         for insert in inserts:
             engine.packed.check_span(insert.span())
-        state = engine.sessions.open(tokens, inserts)
+        state = engine.sessions.open(tokens, inserts, adapter)
         state.reply_start, state.grammar, state.matcher = reply_start, grammar, matcher
         if _restore_cache(engine, client, file, state):
             try:
@@ -113,10 +121,15 @@ def load_prefix(client: EngineHandle, file: StoredFile) -> Keys | None:
     return keys
 
 
+def _identity(client: EngineHandle, state: SequenceState) -> str:
+    """A cached prefix has its adapter in its keys, but a session's file has only tokens."""
+    return f"{client.identity} {state.adapter.fingerprint}" if state.adapter else client.identity
+
+
 def _restore_cache(
     engine: Engine, client: EngineHandle, file: StoredFile, state: SequenceState
 ) -> bool:
-    if not file.has_cache(client.identity):
+    if not file.has_cache(_identity(client, state)):
         return False
     reserved = engine.ledger.reserve(state, Reservation(0, file.nbytes))
     if reserved and (cache := file.cache(engine.store)):

@@ -104,7 +104,9 @@ class IdleSequences:
                 del self._users[piece]
 
 
-def prefix_keys(tokens: Sequence[int], inserts: Sequence[Insert], adapter: Adapter | None = None) -> Keys:
+def prefix_keys(
+    tokens: Sequence[int], inserts: Sequence[Insert], adapter: Adapter | None = None
+) -> Keys:
     """The tokens, with each insert's replaced by a negative number made from its content.
 
     An adapter replaces the first key likewise, so that no prefix is common to two adapters.
@@ -113,7 +115,9 @@ def prefix_keys(tokens: Sequence[int], inserts: Sequence[Insert], adapter: Adapt
     for insert in inserts:
         keys[insert.start : insert.end] = _negative_key(insert.digest)
     if adapter and len(keys):
-        keys[0] = _negative_key(hashlib.sha256(f"{adapter.fingerprint} {keys[0]}".encode()).digest())
+        keys[0] = _negative_key(
+            hashlib.sha256(f"{adapter.fingerprint} {keys[0]}".encode()).digest()
+        )
     return keys
 
 

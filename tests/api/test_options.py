@@ -33,7 +33,7 @@ VALUES = {
     **dict.fromkeys(("ignore_eos", "raw", "reasoning", "continue_final_message"), True),
     **dict.fromkeys(("parallel_tool_calls", "image_splitting"), False),
     **dict.fromkeys(("stop", "choices"), ("a", "b")),
-    **dict.fromkeys(("regex", "grammar", "certificate", "sampler"), "a"),
+    **dict.fromkeys(("regex", "grammar", "certificate", "sampler", "adapter"), "a"),
     **dict.fromkeys(("reasoning_budget", "repetition_context_size"), 3),
     **dict.fromkeys(("show_schema", "return_progress"), True),
     "strict_schema": False,
@@ -105,7 +105,7 @@ def submitted(monkeypatch):
 def test_a_flag_is_never_dropped(submitted, command, tmp_path):
     plain, offered = submitted(*command), set()
     for name, value in VALUES.items():
-        if name == "speculation":  # that flag is an option of loading
+        if name in ("speculation", "adapter"):  # those flags are options of loading
             continue
         if name in ("schema", "grammar"):
             (value := tmp_path / name).write_text(json.dumps(VALUES[name]))

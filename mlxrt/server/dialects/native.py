@@ -54,6 +54,7 @@ class RequestOptions(Settings):
     json_schema: Schema | None = Field(None, alias="schema")
     choices: Many[str] | None = None
     suffix: str | None = None
+    adapter: str | None = None  # a name that the model was loaded with
     strict_schema: bool | None = None
     certificate: str | None = None
 

@@ -1,0 +1,144 @@
+"""Named adapters, through the public interface and beside stock mlx-lm."""
+
+import json
+import math
+
+import mlx.core as mx
+import mlx_lm
+import numpy as np
+import pytest
+
+import mlxrt
+from mlxrt.loading import adapters
+from tests.adapters import greedy, write_adapters
+
+PROMPT = list(range(40, 110))
+GREEDY = {"temperature": 0, "max_tokens": 8, "ignore_eos": True}
+
+
+@pytest.fixture(scope="module")
+def trained(checkpoint, tmp_path_factory):
+    return write_adapters(checkpoint(bits=4), tmp_path_factory.mktemp("adapters"))
+
+
+@pytest.fixture(scope="module")
+def model(checkpoint, trained):
+    with mlxrt.load(checkpoint(bits=4), adapters=trained[0]) as model:
+        yield model
+
+
+def logits_of(session, model, tokens):
+    model.prefill({session: tokens})
+    return session.pending.logits
+
+
+def test_one_batch_gives_each_row_its_own_tokens_and_its_own_prefix(model, trained):
+    rows = [{"adapter": name} for name in trained[1]]
+    expected = [greedy(stock, PROMPT) for stock in trained[1].values()]
+    assert len({*map(tuple, expected)}) == 3
+    for cached in (0, len(PROMPT) - 1):
+        replies = model.generate_many([PROMPT] * 3, row_options=rows, **GREEDY)
+        assert [reply.tokens for reply in replies] == expected
+        assert [reply.usage.cached_tokens for reply in replies] == [cached] * 3
+    assert model.info.adapters == ("sql", "Poet")
+
+
+def test_a_prefix_on_disk_follows_the_adapters_content(checkpoint, trained, tmp_path):
+    folders, stock = trained
+    for folder, cached in (("sql", False), ("Poet", False), ("sql", True)):
+        options = {"adapters": {"same": folders[folder]}, "cache_dir": tmp_path}
+        with mlxrt.load(checkpoint(bits=4), **options) as model:
+            reply = model.generate(PROMPT, adapter="same", **GREEDY)
+        assert reply.tokens == greedy(stock[folder], PROMPT)
+        assert bool(reply.usage.cached_tokens) == cached
+
+
+def test_sessions_keep_their_adapter_through_forks_and_files(model, checkpoint, trained, tmp_path):
+    folders, stock = trained
+    session, path = model.session(adapter="sql"), tmp_path / "session"
+    model.prefill({session: PROMPT[:9]})
+    session.save(path)
+
+    def check(logits, name):
+        np.testing.assert_allclose(logits, stock[name](mx.array([PROMPT[:11]]))[0, -1], atol=2e-3)
+
+    for each in (session.fork(), model.load_session(path)):
+        check(logits_of(each, model, PROMPT[9:11]), "sql")
+    with mlxrt.load(checkpoint(bits=4), adapters={"sql": folders["Poet"]}) as retrained:
+        check(logits_of(retrained.load_session(path), retrained, PROMPT[9:11]), "Poet")
+        model.session(adapter="Poet").save(path)
+        with pytest.raises(mlxrt.MlxrtError, match="uses the adapter 'Poet'"):
+            retrained.load_session(path)
+
+
+def test_a_saved_chat_remembers_its_adapter(model, tmp_path):
+    chat, path = model.chat(adapter="sql", **GREEDY), tmp_path / "chat"
+    chat.send("the red cat")
+    chat.save(path)
+    expected = chat.send("why").tokens
+    assert model.load_chat(path, **GREEDY).send("why").tokens == expected
+    assert model.load_chat(path, adapter=None, **GREEDY).send("why").tokens != expected
+
+
+def test_bad_names_and_options(model, checkpoint, trained):
+    for call in (model.session, lambda **options: model.generate("Hi", **options)):
+        with pytest.raises(ValueError, match="no adapter named 'SQL'; choose one of: sql, Poet"):
+            call(adapter="SQL")
+    folder = trained[0]["sql"]
+    for options, cause in (
+        ({"adapters": [folder]}, "maps names"),
+        ({"adapters": {"": folder}}, "name must be"),
+        ({"adapters": {"a": "gone"}}, "not an adapter"),
+        ({"adapters": {"a": folder}, "adapter": folder}, "a name to every"),
+    ):
+        with pytest.raises(mlxrt.MlxrtError, match=cause):
+            mlxrt.load(checkpoint(), **options)
+
+
+def write_peft(folder, tensors, **config):
+    named = {f"base_model.model.{name}": array for name, array in tensors.items()}
+    mx.save_safetensors(str(folder / "adapter_model.safetensors"), named)
+    config = {"peft_type": "LORA", "r": 4, "lora_alpha": 8} | config
+    (folder / "adapter_config.json").write_text(json.dumps(config))
+    return folder
+
+
+@pytest.mark.parametrize("named", [True, False])
+def test_a_peft_adapter_matches_its_merged_weights(checkpoint, tmp_path, named):
+    merged, tensors, random = mlx_lm.load(str(checkpoint()))[0], {}, np.random.default_rng(0)
+    for name, rank, alpha in (("0.self_attn.v_proj", 4, 8), ("1.mlp.down_proj", 2, 3)):
+        linear = dict(merged.named_modules())[path := f"model.layers.{name}"]
+        outputs, inputs = linear.weight.shape
+        a, b = (mx.array(random.normal(0, 0.1, s)) for s in ((rank, inputs), (outputs, rank)))
+        tensors |= {f"{path}.lora_A.weight": a, f"{path}.lora_B.weight": b}
+        linear.weight += alpha / (math.sqrt(rank) if named else rank) * b @ a
+    patterns = {"rank_pattern": {"down_proj": 2}, "alpha_pattern": {"down_proj": 3}}
+    folder = write_peft(tmp_path, tensors, use_rslora=named, **patterns)
+    options = {"adapters": {"a": folder}} if named else {"adapter": folder}
+    with mlxrt.load(checkpoint(), **options) as model:
+        logits = logits_of(model.session(adapter="a" if named else None), model, PROMPT)
+    np.testing.assert_allclose(logits, merged(mx.array([PROMPT]))[0, -1], atol=1e-3)
+
+
+def test_what_cannot_run_is_refused_by_name(checkpoint, tmp_path):
+    stock = mlx_lm.load(str(checkpoint()))[0]
+    outputs, inputs = stock.layers[0].mlp.up_proj.weight.shape
+
+    def pair(path="model.layers.0.mlp.up_proj", width=inputs, value=1.0):
+        a, b = mx.full((4, width), value), mx.ones((outputs, 4))
+        return {f"{path}.lora_A.weight": a, f"{path}.lora_B.weight": b}
+
+    for tensors, config, cause in (
+        (pair(), {"use_dora": True}, "use_dora"),
+        (pair(), {"peft_type": "IA3"}, "IA3"),
+        (pair(), {"init_lora_weights": "pissa_niter_4"}, "pissa"),
+        (pair(), {"lora_alpha": None}, "no scale"),
+        (pair() | {"lm_head.weight": mx.ones((2, 2))}, {}, "holds .*lm_head.weight"),
+        (dict([pair().popitem()]), {}, "only one"),
+        (pair(width=7), {}, r"does not fit tiny: .*up_proj has factors of \(7, 4\)"),
+        (pair("model.layers.9.mlp.up_proj"), {}, "layers.9.* is not in the model"),
+        (pair("model.embed_tokens"), {}, "only projections"),
+        (pair(value=math.nan), {}, "not finite"),
+    ):
+        with pytest.raises(mlxrt.MlxrtError, match=cause):
+            adapters.read("a", write_peft(tmp_path, tensors, **config), stock, "tiny", "float32")
