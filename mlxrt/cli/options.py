@@ -99,7 +99,7 @@ class LoadFlags:
         int | None,
         _flag("The most prompt tokens in one pass.", "--prefill-chunk", "--prefill-step-size"),
     ] = None
-    draft_model: Annotated[str | None, _flag("A small model with the same tokenizer.")] = None
+    draft_model: Annotated[str | None, _flag("A trained drafter, or a small related model.")] = None
     speculation: Annotated[str | None, _flag("auto (the default), off or a strategy.")] = None
     trust_remote_code: Annotated[
         bool, _flag("Let the checkpoint run its own code.", "--trust-remote-code")

@@ -113,4 +113,6 @@ def summarise(reply: "Reply", context_length: int, max_tokens: int | None) -> No
             parts.insert(1, f"{(count - 1) / seconds:.1f} tok/s")
         if reply.speculation and reply.speculation.proposed:
             parts.append(f"drafts {reply.speculation.accepted}/{reply.speculation.proposed}")
+        if reply.speculation and {"trained", "draft-model"} & {*reply.speculation.turned_off}:
+            parts.append("drafter turned off, as it did not pay")
         notice(" · ".join(parts))

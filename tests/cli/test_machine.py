@@ -36,6 +36,11 @@ def test_doctor_describes_a_model(run, checkpoint):
     assert values < int(re.sub(r"\D", "", quantised)) < 2 * values
 
 
+def test_doctor_says_that_a_listed_head_is_absent(run, checkpoint):
+    found = facts(run("doctor", "--model", checkpoint("qwen3_5", mtp_num_hidden_layers=1)))
+    assert "lacks its tensors" in found["Trained drafter"]
+
+
 def test_models_says_what_fits(checkpoint, tmp_path):
     folders = {"small": checkpoint(bits=4), "large": checkpoint(num_hidden_layers=8)}
     for name, folder in folders.items():
