@@ -48,7 +48,9 @@ class Opened(NamedTuple):
         from mlxrt.sampling.settings import Sampling
 
         chosen = Options.of(self.sampling | given)
-        if chosen.raw or chosen.sampling.shaped or chosen.sampling.greedy:
+        if chosen.raw:
+            return self.sampling | {"reasoning": None}
+        if chosen.sampling.shaped or chosen.sampling.greedy:
             return self.sampling
         sound = asdict(Sampling.for_chat(asdict(self.backend.defaults)))
         return {name: value for name, value in sound.items() if value is not None} | self.sampling
@@ -66,10 +68,11 @@ def find_servers(url: str | None) -> list[running.Server]:
     key = os.environ.get("MLXRT_API_KEY", "").strip()
     try:
         models = ask(running.Server(url, key, {}), "/stats")["models"]
-        served = [model["name"] for model in sorted(models, key=lambda m: not m["loaded"])]
+        served = {model["name"]: model["name"] for model in models}
+        able = [m for m in sorted(models, key=lambda m: not m["loaded"]) if m["task"] == "generate"]
     except (KeyError, TypeError):
-        raise NoSuchRoute(f"the server at {url} is not mlxrt") from None
-    return [running.Server(url, key, {name: name for name in served})]
+        raise NoSuchRoute(f"the server at {url} is not this version of mlxrt") from None
+    return [running.Server(url, key, served, able[0]["name"] if able else None)]
 
 
 def wait_for(server: running.Server) -> bool:
@@ -94,7 +97,10 @@ def choose(
     """The model that the user means, and the servers that offer it, with their names for it."""
     offers = [(server, name) for server in servers for name in server.models]
     if typed is None and (kept.model is None or (servers and servers[0].pid is None)):
-        return (offers[0][0].models[offers[0][1]] if offers else default_model()), offers[:1]
+        for server in servers:
+            if server.default is not None:
+                return server.models[server.default], [(server, server.default)]
+        return default_model(), []
     typed = (kept.model or "") if typed is None else typed
     model = names.resolve(typed, kept.aliases, (server.models[name] for server, name in offers))
     if model != typed:
@@ -171,12 +177,13 @@ def _connect(offers: list[tuple[running.Server, str]], *, required: bool) -> "Ba
         from mlxrt.cli.server_backend import ServerBackend
         from mlxrt.remote.http import NoSuchRoute
 
-        if wait_for(server):
-            notice(f"Using {name} on the server at {server.url}; --local loads a copy here.")
-            try:
+        notice(f"Using {name} on the server at {server.url}.")
+        try:
+            if wait_for(server):
                 return ServerBackend(server, name)
-            except NoSuchRoute as error:
-                if required:
-                    raise
-                notice(f"Loading it here, since {error}.")
+            notice("That server has ended.")
+        except NoSuchRoute as error:
+            if required:
+                raise
+            notice(f"It cannot be used: {error}.")
     return None

@@ -64,7 +64,10 @@ def serve(
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(help="0 picks a free one.", min=0, max=65535)] = 8080,
     api_key: Annotated[
-        str | None, typer.Option(help="The key that clients must send.", envvar="MLXRT_API_KEY")
+        str | None,
+        typer.Option(
+            help="The key that clients must send.", envvar="MLXRT_API_KEY", show_default=False
+        ),
     ] = None,
     no_api_key: Annotated[
         bool, typer.Option("--no-api-key", help="Serve the network without a key.")
@@ -120,8 +123,7 @@ def serve(
                 idle_unload=math.inf if idle_unload is None else idle_unload,
                 pinned=is_launched(),
             )
-            adapted = loading.adapter is not None
-            server = running.Server(_url(listener), api_key, _sources(pool), adapted, os.getpid())
+            server = _announcement(pool, _url(listener), api_key, loading.adapter is not None)
             with running.announced(server):
                 run(Service(pool, defaults), access, listener, preload=bool(wanted))
 
@@ -139,13 +141,13 @@ def _url(listener: socket.socket) -> str:
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
-def _sources(pool: "ModelPool") -> dict[str, str]:
-    default_first = sorted(pool.models, key=lambda served: served is not pool.default)
-    return {
-        served.name: names.in_full(served.name)
-        for served in default_first
-        if served.listing.task == "generate"
-    }
+def _announcement(pool: "ModelPool", url: str, key: str | None, adapted: bool) -> running.Server:
+    from mlxrt.server.served import RERANK_TAG
+
+    able = [m for m in (pool.default, *pool.models) if m and m.listing.task == "generate"]
+    served = (each.name for each in (*able, *pool.models))  # a reranker comes after its source
+    sources = {name: names.in_full(name.removesuffix(RERANK_TAG)) for name in served}
+    return running.Server(url, key, sources, able[0].name if able else None, adapted, os.getpid())
 
 
 def _join_ranks(models: list[str], swaps: bool, loading: list[LoadFlags]) -> None:

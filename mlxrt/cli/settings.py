@@ -3,6 +3,7 @@
 import difflib
 import inspect
 import json
+import re
 import tomllib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields, replace
@@ -23,6 +24,13 @@ Values = dict[str, Any]
 Flags = TypeVar("Flags", LoadFlags, SamplingFlags)
 _FOR_A_MODEL = SamplingFlags.__annotations__ | LoadFlags.__annotations__
 _FOR_A_MODEL["system"] = SystemFlags.__annotations__["system"]
+# What rich-text editors and web pages put into a pasted file.
+_SLIPS = {
+    "[\\u201c\\u201d\\u2018\\u2019]": "make its curly quotes straight",
+    "\\xa0": "replace its no-break spaces",
+    r"\A\s*```": "remove its Markdown fence",
+    r"\A\{\\rtf": "save it as plain text",
+}
 _DOTS = 'a name with a dot needs quotes, like "Qwen3-0.6B"'
 
 
@@ -71,8 +79,7 @@ def read() -> Settings:
     try:
         return _parse(tomllib.loads(text))
     except (tomllib.TOMLDecodeError, RecursionError) as error:
-        curly = any(quote in text for quote in "\u201c\u201d\u2018\u2019")
-        hint = "; make its curly quotes straight" if curly else ""
+        hint = "".join(f"; {cure}" for sign, cure in _SLIPS.items() if re.search(sign, text))
         raise InvalidArgument(f"{path} is not valid TOML: {error}{hint}") from None
     except InvalidArgument as error:
         raise InvalidArgument(f"{path}: {error}") from None
@@ -80,7 +87,7 @@ def read() -> Settings:
 
 def _parse(content: Values) -> Settings:
     top = _by_name(content)
-    if (version := top.pop("version", VERSION)) != VERSION:
+    if (version := top.pop("version", VERSION)) not in (VERSION, str(VERSION)):
         raise InvalidArgument(f"this mlxrt reads version {VERSION}, not {version!r}: upgrade it")
     aliases, models, served = (_table(top.pop(n, {}), n) for n in ("aliases", "models", "serve"))
     for name, target in aliases.items():

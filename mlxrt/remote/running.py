@@ -25,7 +25,8 @@ VERSION = 1
 class Server:
     url: str
     api_key: str | None = field(repr=False)
-    models: dict[str, str]  # each served name's hub id or full path; the default comes first
+    models: dict[str, str]  # each served name's hub id or full path
+    default: str | None = None  # the one for a command that names none
     adapted: bool = False  # by --adapter, so that its model is not the plain one
     pid: int | None = None  # None for a server that was named by its URL
 

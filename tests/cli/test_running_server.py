@@ -206,7 +206,9 @@ def test_only_a_locked_private_file_of_a_known_version_counts(launched, home):
     with path.open("rb") as file:
         fcntl.flock(file, fcntl.LOCK_EX)
         models = {"acme/tiny": "acme/tiny"}
-        expected = running.Server("http://127.0.0.1:8080", "sesame", models, False, 4242)
+        expected = running.Server(
+            "http://127.0.0.1:8080", "sesame", models, "acme/tiny", False, 4242
+        )
         assert running.servers() == [expected]
         path.chmod(0o666)
         assert running.servers() == []

@@ -44,7 +44,14 @@ def test_a_flag_that_repeats_its_default_still_wins():
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_file_as_people_type_it(write, home, encoding):
-    lines = ['Temp = "0.5"', "top-k = 4.0", 'cache-dir = "kv"', "[Serve]", 'model = "é"']
+    lines = [
+        'version = "1"',
+        'Temp = "0.5"',
+        "top-k = 4.0",
+        'cache-dir = "kv"',
+        "[Serve]",
+        'model = "é"',
+    ]
     write("\r\n".join(lines), encoding)
     kept = settings.read()
     assert kept.defaults == {"temperature": 0.5, "top_k": 4, "cache_dir": home / "kv"}
@@ -60,6 +67,9 @@ def test_a_file_as_people_type_it(write, home, encoding):
         ("temperature = 0,7", "line 1"),
         ("temp = 1\ntemperature = 1", "two spellings"),
         ("system = \u201cHi\u201d", "curly quotes"),
+        ("seed\xa0= 1", "no-break spaces"),
+        ("```toml\nseed = 1\n```", "Markdown fence"),
+        ("{\\rtf1 seed = 1}", "plain text"),
         ('memory_limit = "lots"', "is not a size"),
         ('dtype = "int4"', "float16"),
         ("[models.Qwen3-0.6B]\nseed = 1", "needs quotes"),
