@@ -37,6 +37,7 @@ from mlxrt.text.codec import Codec
 
 T = TypeVar("T")
 ATTEMPTS = 2  # at a caller's own work, if it meets a fault
+REQUESTS_PER_POOL = 256  # under a long job, MLX's pool fills with buffers of sizes that never recur
 log = logging.getLogger("mlxrt")
 
 
@@ -65,6 +66,7 @@ class Engine:
         self._recent: deque[StepRecord] = deque(maxlen=256)
         self._progressed = time.monotonic()
         self._requests: dict[Mailbox, Request] = {}  # waiting and running
+        self._retired = 0
         self._calls: list[SessionCall[Any]] = []
         self._samplers = SamplerPool(codec.end_tokens)
         self._scheduler = Scheduler(ledger, reuse, sizer, self._totals)
@@ -247,6 +249,9 @@ class Engine:
         for request in requests:
             del self._requests[request.mailbox]
             request.give_back_sampler()
+            self._retired += 1
+            if not self._retired % REQUESTS_PER_POOL:
+                mx.clear_cache()
 
     def _resume_calls(self) -> None:
         """Go on with each call whose sessions no earlier call is using."""

@@ -15,6 +15,7 @@ from transformers import AutoTokenizer
 
 import mlxrt
 from mlxrt.api.options import Options
+from mlxrt.engine import core
 from mlxrt.memory import reuse
 from tests.engine.support import KINDS, engine_of, greedy, ids, settled, steps_since, stock
 
@@ -109,6 +110,15 @@ def test_a_batch_keeps_few_prefixes_and_costs_no_conversation_its_own(
     settled(model)
     assert len(engine_of(model).ledger.prefix_cache.idle) == 1 + 3
     assert model.generate(ids(0, 20), **greedy(1)).usage.cached_tokens == 19
+
+
+def test_a_long_job_empties_the_pool_of_free_buffers(model, monkeypatch):
+    monkeypatch.setattr(core, "REQUESTS_PER_POOL", 2)
+    model._backend.call(lambda _: (mx.eval(mx.arange(1 << 22)), mx.synchronize()))
+    assert mx.get_cache_memory() >= 16 << 20
+    model.generate_many(["Hi", "Bye"], **greedy(1))
+    settled(model)
+    assert mx.get_cache_memory() < 16 << 20
 
 
 def test_awaited_calls_give_the_same_replies(model, load, checkpoint):
