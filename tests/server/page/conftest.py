@@ -9,7 +9,7 @@ from playwright.sync_api import expect, sync_playwright
 from tests.server.conftest import KEY
 from tests.server.page.stand_in import StandIn
 
-BROWSERS = ("chromium", "chromium-browser", "google-chrome", "chrome")
+BROWSERS = ("chromium-headless-shell", "chromium", "chromium-browser", "google-chrome", "chrome")
 QUIET = ("quic", "gpu", "background-networking", "component-update", "sync")
 WIDE = {"width": 1280, "height": 720}
 
@@ -23,7 +23,10 @@ def tab():
         flags = ["--no-first-run", *(f"--disable-{feature}" for feature in QUIET)]
         browser = playwright.chromium.launch(executable_path=path, args=flags)
         expect.set_options(timeout=60_000)
-        context = browser.new_context(permissions=["clipboard-read", "clipboard-write"])
+        # With no GPU, an animation costs most of a core.
+        context = browser.new_context(
+            permissions=["clipboard-read", "clipboard-write"], reduced_motion="reduce"
+        )
         yield context.new_page()
         browser.close()
 
