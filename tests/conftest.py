@@ -25,14 +25,30 @@ from tests import kernels, tiny  # noqa: E402
 kernels.precompile_header()
 
 
-def pytest_collection_finish():
-    """Closing a model collects garbage, which need not scan every library and test each time."""
-    gc.collect()
-    gc.freeze()
+def pytest_configure(config):
+    config.addinivalue_line(
+        "markers", "slow: runs first, so that no worker waits for it at the end"
+    )
+
+
+def pytest_collection():
+    gc.disable()  # imports make many objects and little garbage
+
+
+def pytest_collection_modifyitems(items):
+    gc.enable()
+    items.sort(key=lambda item: not item.get_closest_marker("slow"))
 
 
 def pytest_unconfigure():
     _home.cleanup()
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _quick_collections():
+    """Closing a model collects garbage, which need not scan all that earlier files imported."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

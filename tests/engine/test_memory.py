@@ -141,6 +141,7 @@ def test_models_on_one_budget_take_turns(load, model, checkpoint):
         assert [s.result().tokens for s in own] == [solo(folder, ids(n, 450), 9) for n in range(3)]
 
 
+@pytest.mark.slow
 def test_memory_and_graph_size_stay_flat_over_15000_steps(load, checkpoint, monkeypatch):
     model = load(checkpoint(num_hidden_layers=1), prefix_cache_limit=2**19)
     graphs, peaks = [], []

@@ -19,6 +19,7 @@ def stock_float32(name):
     return module
 
 
+@pytest.mark.slow
 def test_eight_ragged_prompts_give_mlx_lms_greedy_tokens(load):
     model, module = load(tiny.SMOL, dtype="float32"), stock_float32(tiny.SMOL)
     story = model.encode(STORY)
@@ -36,6 +37,7 @@ def test_gpt2_gives_mlx_lms_greedy_text(load):
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.slow
 def test_a_4_bit_conversion_gives_mlx_lms_greedy_text(load, tmp_path):
     folder = tmp_path / "4-bit"
     mlx_lm.convert(str(locate(tiny.SMOL).path), str(folder), quantize=True, dtype="float32")

@@ -50,6 +50,7 @@ def together(model, requests, prompt=PROMPT):
     return replies, [step for step in model.stats().recent if step.index >= first]
 
 
+@pytest.mark.slow
 def test_fifty_schemas_in_one_packed_run_on_a_real_model():
     requests = [
         {"schema": schema, "temperature": 1, "seed": seed, "max_tokens": 64 if bounded else 16}

@@ -75,6 +75,7 @@ def test_extra_added_tokens_are_no_mismatch(checkpoint):
         check_tokenizers(seeing, other)
 
 
+@pytest.mark.slow
 def test_smollm2_135m_drafts_for_360m_with_unchanged_output():
     with mlxrt.load(tiny.SMOL_360M, draft_model=tiny.SMOL) as model:
         options = {"raw": True, "max_tokens": 12, "temperature": 0.7, "seed": 1}

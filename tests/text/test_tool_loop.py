@@ -1,6 +1,7 @@
 """Tools through the public interface, on a real model that was never trained to use them."""
 
 import jsonschema
+import pytest
 
 import mlxrt
 from tests import tiny
@@ -10,6 +11,7 @@ WEATHER = tool("weather", ["city"], city={"type": "string", "maxLength": 20})
 REPORT = tool("report", ["degrees"], degrees={"type": "integer", "minimum": -50, "maximum": 50})
 
 
+@pytest.mark.slow
 def test_a_two_step_tool_loop():
     tools = {one["function"]["name"]: one for one in (WEATHER, REPORT)}
     options = {"tools": list(tools.values()), "temperature": 0}

@@ -10,6 +10,7 @@ from tests import tiny
 from tests.vision.seeing import Reference, asking
 
 
+@pytest.mark.slow
 def test_the_command_names_a_colour_as_mlx_vlm_does(tmp_path, capsys):
     image = Image.new("RGB", (256, 256), "white")
     ImageDraw.Draw(image).ellipse((40, 40, 216, 216), fill="blue")
