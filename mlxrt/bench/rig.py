@@ -5,11 +5,13 @@ import math
 import sys
 from contextlib import ExitStack
 from functools import cached_property, partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, Self
 
 import mlx.core as mx
 
-from mlxrt.bench import embedding, remote
+from mlxrt.bench import adapters, embedding, remote
 from mlxrt.bench.jobs import Side, Skipped
 from mlxrt.bench.ours import Ours
 from mlxrt.bench.peer import PEER_CHUNK, Limits, Peer
@@ -62,6 +64,10 @@ class Rig:
         with lending(self._weights):
             model = load(self.source.path, speculation=speculation, **options)
         return Ours(self._open.enter_context(model))
+
+    def adapted(self) -> Ours:
+        with TemporaryDirectory() as folder:
+            return self.ours(adapters=adapters.write(self._weights.module, Path(folder)))
 
     def peer(self, kv_bits: int | None = None) -> Peer:
         module = self._weights.module

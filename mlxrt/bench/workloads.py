@@ -3,8 +3,9 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import cycle
 
-from mlxrt.bench import check
+from mlxrt.bench import adapters, check
 from mlxrt.bench.figures import (
     ALONE,
     COLD,
@@ -112,6 +113,17 @@ def _schema(rig: Rig) -> Sides:
     return {"schema": rig.ours().streams, "unconstrained": unconstrained}
 
 
+def _adapters(rig: Rig) -> Sides:
+    adapted = rig.adapted()
+
+    def mixed(run: Run) -> None:
+        names = zip(run.jobs, cycle([*adapters.RANKS, None]))
+        run.jobs = [replace(job, options={"adapter": name}) for job, name in names]
+        adapted.streams(run)
+
+    return {"two adapters and the base": mixed, "the base": rig.ours().streams}
+
+
 def _speculation(rig: Rig) -> Sides:
     return {"speculation auto": rig.ours("auto").streams, "speculation off": rig.ours().streams}
 
@@ -171,6 +183,7 @@ WORKLOADS = {each.name: each for each in [
     Workload("score", "4 options' log-probabilities after a 500-token question", Prompts.options,
              _score, (TOTAL,)),
     Workload("schema", "8 rows under a JSON Schema", Prompts.records, _schema),
+    Workload("adapters", "8 rows, with ranks 8 and 16 on attention", _even(8, 40), _adapters),
     Workload("speculate-edit", "a small edit to a function", Prompts.edit,
              partial(_stream, speculation="auto")),
     Workload("speculate-extract", "extraction under a JSON Schema", Prompts.extraction,

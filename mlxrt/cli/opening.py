@@ -151,6 +151,9 @@ class ModelSlot(ExitStack):
         sampling = settings.filled(SamplingFlags(), values).keywords()
         if not backend.info.reasoning:
             sampling.pop("reasoning", None)
+        named = settings.filled(self._loading, values).keywords().get("adapters", ())
+        if first := next(iter(named), None):
+            sampling["adapter"] = first
         return Opened(backend, values.get("system"), sampling)
 
     def _load(self, model: str, loading: LoadFlags) -> "Backend":

@@ -43,6 +43,14 @@ def without_collecting() -> Iterator[None]:
         gc.enable()
 
 
+def split_adapter(given: Path) -> tuple[str | None, Path]:
+    """`NAME=FOLDER`, or a folder alone, whose own name may hold a "=" too."""
+    name, _, folder = str(given).partition("=")
+    if not (name and folder) or name[0] in "/~." or os.path.isdir(given):  # noqa: PTH112
+        return None, given
+    return name, Path(folder)
+
+
 def _flag(help: str, *names: str) -> Any:
     return typer.Option(*names, help=help)
 
@@ -79,7 +87,12 @@ class LoadFlags:
     """The keywords of `mlxrt.load`. One at its default counts as not given."""
 
     adapter: Annotated[
-        Path | None, _flag("A LoRA adapter's folder.", "--adapter", "--adapter-path")
+        list[Path] | None,
+        _flag(
+            "A LoRA adapter's folder, or NAME=FOLDER for each of several.",
+            "--adapter",
+            "--adapter-path",
+        ),
     ] = None
     dtype: Annotated[
         Literal["float32", "float16", "bfloat16"] | None, _flag("The type to compute in.")
@@ -110,7 +123,17 @@ class LoadFlags:
     ] = None
 
     def keywords(self) -> dict[str, Any]:
-        return {name: value for name, value in asdict(self).items() if value is not None}
+        given = asdict(self) | {"adapter": None, "adapters": None}
+        for name, folder in map(split_adapter, self.adapter or ()):
+            if name is None:
+                given["adapter"] = folder
+            elif name in (named := given["adapters"] or {}):
+                raise InvalidArgument(f"two adapters are named {name}")
+            else:
+                given["adapters"] = named | {name: folder}
+        if given["adapter"] and given["adapters"]:
+            raise InvalidArgument("among several adapters, name each: --adapter NAME=FOLDER")
+        return {name: value for name, value in given.items() if value is not None}
 
     def budget(self) -> int:
         from mlxrt.loading import device

@@ -123,7 +123,7 @@ def serve(
                 idle_unload=math.inf if idle_unload is None else idle_unload,
                 pinned=is_launched(),
             )
-            server = _announcement(pool, _url(listener), api_key, loading.adapter is not None)
+            server = _announcement(pool, _url(listener), api_key, "adapter" in loading.keywords())
             with running.announced(server):
                 run(Service(pool, defaults), access, listener, preload=bool(wanted))
 
@@ -217,7 +217,7 @@ def _served(
     for listing, source in zip(listings, sources, strict=True):
         options = for_loading(loading, source, kept).keywords()
         if adapted and listing.task != "generate":
-            del options["adapter"]
+            options = {k: v for k, v in options.items() if k not in ("adapter", "adapters")}
         if not alone and "max_context" in options:
             options["max_context"] = min(options["max_context"], listing.context_length)
         defaults = settings.filled(SamplingFlags(), kept.of(source)).keywords()

@@ -15,7 +15,7 @@ import typer
 
 from mlxrt.cli import names
 from mlxrt.cli.files import read_text
-from mlxrt.cli.options import LoadFlags, ModelName, SamplingFlags, SystemFlags
+from mlxrt.cli.options import LoadFlags, ModelName, SamplingFlags, SystemFlags, split_adapter
 from mlxrt.errors import InvalidArgument
 from mlxrt.loading.paths import settings_path
 
@@ -167,11 +167,20 @@ def _converted(value: object, flag: Any) -> object:
         return parser(str(value))
     if isinstance(value, bool) and bool not in (kind, *get_args(kind)):
         raise ValueError(f"cannot be {str(value).lower()}")
-    if isinstance(value, str) and list[str] in get_args(kind):
+    if isinstance(value, str) and {list[str], list[Path]} & {*get_args(kind)}:
         value = [value]
     try:
         bounded: Any = Annotated[kind, Field(ge=option.min, le=option.max)]
         result: object = TypeAdapter(bounded).validate_python(value)
     except ValidationError as error:
         raise ValueError(error.errors()[0]["msg"].replace("Input", repr(value), 1)) from None
-    return settings_path().parent / result.expanduser() if isinstance(result, Path) else result
+    if isinstance(result, list) and list[Path] in get_args(kind):
+        return [
+            _beside(folder) if name is None else Path(f"{name}={_beside(folder)}")
+            for name, folder in map(split_adapter, result)
+        ]
+    return _beside(result) if isinstance(result, Path) else result
+
+
+def _beside(path: Path) -> Path:
+    return settings_path().parent / path.expanduser()

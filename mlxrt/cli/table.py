@@ -120,7 +120,12 @@ def run(
 def _settings(backend: Backend, reader: RowReader, adapter: object) -> Record:
     model = Path(backend.name).resolve() if Path(backend.name).is_dir() else backend.name
     template = reader.template and reader.template.text
-    shared = {"model": model, "adapter": adapter, "template": template, "system": reader.system}
+    shared = {
+        "model": model,
+        "adapter_path": adapter,
+        "template": template,
+        "system": reader.system,
+    }
     return {name: value for name, value in (shared | reader.defaults).items() if value is not None}
 
 

@@ -20,6 +20,7 @@ from mlxrt.loading.corrections import Module
 CONFIG = "adapter_config.json"
 MLX_WEIGHTS = "adapters.safetensors"
 PEFT_WEIGHTS = "adapter_model.safetensors"
+PROJECTIONS = (Linear, QuantizedLinear)
 
 # Each of these makes PEFT compute something other than y + scale * B A x.
 _PEFT_VARIANTS = (
@@ -154,13 +155,18 @@ def _unwrapped(path: str) -> str:
     return ".".join(part for part in path.split(".") if part not in _WRAPPERS)
 
 
+def widths(projection: Module) -> tuple[int, int]:
+    """Of its input and its output."""
+    outputs, inputs = projection.weight.shape[-2:]
+    return (inputs * 32 // projection.bits if "scales" in projection else inputs), outputs
+
+
 def _misfit(module: Module, a: mx.array, b: mx.array) -> str | None:
     if module is None:
         return "is not in the model as mlx-lm builds it"
-    if not isinstance(module, Linear | QuantizedLinear | SwitchLinear | QuantizedSwitchLinear):
+    if not isinstance(module, (*PROJECTIONS, SwitchLinear, QuantizedSwitchLinear)):
         return f"is of type {type(module).__name__}, and only projections can be adapted"
-    *experts, outputs, inputs = module.weight.shape
-    inputs = inputs * 32 // module.bits if "scales" in module else inputs
+    experts, (inputs, outputs) = module.weight.shape[:-2], widths(module)
     rank = max(a.shape[-1], 1)
     wanted = (*experts, inputs, rank), (*experts, rank, outputs)
     if (a.shape, b.shape) != wanted:

@@ -84,7 +84,8 @@ class Exchange(Response):
         self._writer = writer
         self._job = writer.job
         self._served = service.pool.find(self._job.model)
-        writer.model = self._served.name
+        self._adapter = service.pool.adapter_for(self._job.model)
+        writer.model = self._adapter or self._served.name
         self._started = Started([], self._job.ignored)
         self._outbox: list[str] = []
         self._news = asyncio.Event()
@@ -158,7 +159,8 @@ class Exchange(Response):
 
     def _submit(self, backend: Backend) -> None:
         """On a worker thread: templates, tokenises and hands the prompts to the engine."""
-        self._started = self._job.submit(backend, self._service.defaults_for(self._served))
+        defaults = self._service.defaults_for(self._served) | {"adapter": self._adapter}
+        self._started = self._job.submit(backend, defaults)
         self._writer.prepare(backend)
         self._writer.prompt_tokens = self._started.streams[0].prompt_tokens
 
@@ -250,11 +252,11 @@ class Exchange(Response):
     def _outcome(self) -> str:
         if self._refusal is not None or not self._over:
             outcome = (self._refusal.code or self._refusal.type) if self._refusal else "client_left"
-            return f"model={self._served.name} finish={outcome}"
+            return f"model={self._writer.model} finish={outcome}"
         usage = self._writer.usage()
         reasons = ",".join(sorted({reply.finish_reason for reply in self._writer.replies.values()}))
         return (
-            f"model={self._served.name} prompt={usage.prompt_tokens} cached={usage.cached_tokens} "
+            f"model={self._writer.model} prompt={usage.prompt_tokens} cached={usage.cached_tokens} "
             f"completion={usage.completion_tokens} finish={reasons}"
         )
 

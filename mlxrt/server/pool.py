@@ -10,9 +10,9 @@ from typing import Any, TypeVar
 
 from mlxrt.api.backend import Backend, BackendLost
 from mlxrt.api.loader import Loader, LoaderStatus
-from mlxrt.errors import OutOfMemory, wrong_task
+from mlxrt.errors import InvalidArgument, OutOfMemory, wrong_task
 from mlxrt.server.refusal import Refusal, log
-from mlxrt.server.served import RERANK_TAG, ServedModel
+from mlxrt.server.served import RERANK_TAG, ServedModel, plain_name
 from mlxrt.server.threads import in_thread
 
 T = TypeVar("T")
@@ -33,7 +33,11 @@ class ModelPool:
         self.loader = loader
         self.models = [each for served in models for each in served.by_task()]
         self.status = LoaderStatus()  # as of the last `refresh`
-        self.default = self.models[0] if len(self.models) == 1 else None
+        _check_adapter_names(self.models)
+        # With adapters there is a choice, and a mistyped name must not get the base's reply.
+        is_alone = len(self.models) == 1 and not self.models[0].adapters
+        self.default = self.models[0] if is_alone else None
+        self._default_name = default or ""
         if default is not None:
             self.default = self.find(default, task=None, exactly=True)
         # A thread of its own, so that /health never queues behind prompts being tokenised.
@@ -56,10 +60,12 @@ class ModelPool:
         if not found and not exactly:
             if self.default and (self.default in able or not task):
                 found = self.default
-            elif len(able) == 1 or (task and not able):  # with none, the refusal below says why
-                found = (able or self.models)[0]
+            elif (len(able) == 1 and not able[0].adapters) or (task and not able):
+                found = (able or self.models)[0]  # with none, the refusal below says why
         if not found:
-            names = ", ".join(served.name for served in (task and able) or self.models)
+            names = ", ".join(
+                n for m in (task and able) or self.models for n in (m.name, *m.adapters)
+            )
             message = f"model {name[:200]!r} is not served here; choose one of: {names}"
             raise Refusal(message, status=404, code="model_not_found")
         if task == "rerank":
@@ -69,10 +75,16 @@ class ModelPool:
             raise Refusal(f"{wrong_task(found.name, found.listing.task, task)}, {cure}")
         return found
 
+    def adapter_for(self, name: str) -> str | None:
+        """The adapter that a request for this model name gets."""
+        name = name if self._named(name) else self._default_name
+        return served.adapter_named(name) if (served := self._named(name)) else None
+
     def _named(self, name: str) -> ServedModel | None:
-        wanted = name.removesuffix(":latest").lower()
+        wanted = plain_name(name)
         for matches in (
             [served for served in self.models if served.name == name],
+            [served for served in self.models if served.adapter_named(name)],
             [served for served in self.models if {wanted, name.lower()} & set(served.aliases)],
             [served for served in self.models if served.name.lower() == wanted],
             [served for served in self.models if served.name.lower().endswith("/" + wanted)],
@@ -271,3 +283,10 @@ class ModelPool:
         task = asyncio.create_task(work)
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
+
+
+def _check_adapter_names(models: Sequence[ServedModel]) -> None:
+    taken = [plain_name(name) for m in models for name in (m.name, *m.aliases, *m.adapters)]
+    for name in (name for served in models for name in served.adapters):
+        if taken.count(plain_name(name)) > 1:
+            raise InvalidArgument(f"the adapter {name} has another model's name: give it its own")

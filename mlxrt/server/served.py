@@ -15,6 +15,10 @@ from mlxrt.server.refusal import log
 RERANK_TAG = ":rerank"
 
 
+def plain_name(name: str) -> str:
+    return name.removesuffix(":latest").lower()
+
+
 @dataclass(eq=False)
 class ServedModel:
     listing: Listing
@@ -36,6 +40,11 @@ class ServedModel:
         return self.listing.name
 
     @property
+    def adapters(self) -> list[str]:
+        """Each is a model name of its own."""
+        return list(self.load_options.get("adapters") or ())
+
+    @property
     def context_length(self) -> int:
         return self.load_options.get("max_context") or self.listing.context_length
 
@@ -53,6 +62,9 @@ class ServedModel:
             return [self]
         listing = replace(self.listing, name=self.name + RERANK_TAG, task="rerank")
         return [ServedModel(listing, self.load_options), self]
+
+    def adapter_named(self, name: str) -> str | None:
+        return next((each for each in self.adapters if plain_name(each) == plain_name(name)), None)
 
     def load(self, loader: Loader) -> Backend:
         try:

@@ -94,6 +94,7 @@ def _describe(served: ServedModel, stats: Stats | None, defaults: Json) -> Json:
         "loading": stats is None and bool(served.waiters),
         "task": served.listing.task,
         "vision": served.vision,
+        "adapters": served.adapters,
         "context_length": served.context_length,
         "chat_sampling": {name: sampling[name] for name in _SHOWN if name in sampling},
     }

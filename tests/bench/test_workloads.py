@@ -16,7 +16,7 @@ from mlxrt.bench.probe import watching
 from mlxrt.bench.workloads import WORKLOADS
 from mlxrt.errors import GenerationError
 
-OTHER_TOKENS = {"sampled", "schema", "speculate-extract"}
+OTHER_TOKENS = {"adapters", "sampled", "schema", "speculate-extract"}
 OTHER_PROCESSES = {"http", "server-seeded", "start"}
 TESTED_APART = {"embed", "server", "growth", "long", "long-kv8", "fan-out"}
 REUSING = {"shared-prefix", "agents", "speculate-8", "schema"}  # the last two share a template

@@ -10,7 +10,10 @@ import pytest
 
 import mlxrt
 from mlxrt.loading import adapters
+from mlxrt.memory import sharing
 from tests.adapters import greedy, write_adapters
+from tests.engine.test_sharing import watch_sharing
+from tests.speculation.strategies import strategy
 
 PROMPT = list(range(40, 110))
 GREEDY = {"temperature": 0, "max_tokens": 8, "ignore_eos": True}
@@ -41,6 +44,24 @@ def test_one_batch_gives_each_row_its_own_tokens_and_its_own_prefix(model, train
         assert [reply.tokens for reply in replies] == expected
         assert [reply.usage.cached_tokens for reply in replies] == [cached] * 3
     assert model.info.adapters == ("sql", "Poet")
+
+
+def test_drafts_and_shared_prefixes_stay_with_their_adapter(checkpoint, trained, monkeypatch):
+    monkeypatch.setattr(sharing, "SHORTEST", 64)
+    folders, stock = trained
+    rows = [(name, [*PROMPT, *[last] * 12]) for name in stock for last in (7, 8)]
+    expected = [greedy(stock[name], prompt) for name, prompt in rows]
+
+    def propose(row):  # one adapter's tokens, so wrong for the others
+        return expected[2][len(row.tokens) - len(rows[0][1]) :][:3]
+
+    with mlxrt.load(checkpoint(bits=4), adapters=folders, share_prefixes=True) as model:
+        model.register_strategy(strategy("mine", propose))
+        passes, options = watch_sharing(model, monkeypatch), GREEDY | {"speculation": "mine"}
+        chosen = [{"adapter": name} for name, _ in rows]
+        replies = model.generate_many([p for _, p in rows], row_options=chosen, **options)
+    assert [reply.tokens for reply in replies] == expected
+    assert [64] * 6 in passes and replies[2].speculation.accepted
 
 
 def test_a_prefix_on_disk_follows_the_adapters_content(checkpoint, trained, tmp_path):

@@ -36,7 +36,7 @@ async def list_models(request: Request) -> Response:
 @router.get("/v1/models/{name:path}")
 async def retrieve_model(request: Request, name: str) -> Response:
     served = service_of(request).pool.find(name, task=None)
-    return json_response(_card(served, served.name))
+    return json_response(_card(served, served.adapter_named(name) or served.name))
 
 
 @router.get("/api/version")
@@ -100,7 +100,11 @@ async def ollama_show(request: Request, body: ShowRequest) -> Response:
 
 def _names(request: Request) -> list[tuple[ServedModel, str]]:
     models = service_of(request).pool.models
-    return [(served, name) for served in models for name in (served.name, *served.aliases)]
+    return [
+        (served, name)
+        for served in models
+        for name in (served.name, *served.aliases, *served.adapters)
+    ]
 
 
 def _card(served: ServedModel, name: str) -> Json:
@@ -120,7 +124,9 @@ def _card(served: ServedModel, name: str) -> Json:
 
 def _tag(served: ServedModel, name: str) -> Json:
     listing = served.listing
-    identity = ascii((served.name, listing.disk_bytes, listing.modified))
+    identity = ascii(
+        (served.adapter_named(name) or served.name, listing.disk_bytes, listing.modified)
+    )
     return {
         "name": name,
         "model": name,

@@ -109,7 +109,7 @@ class _Job(Generation):
 
     def submit(self, backend: Backend, defaults: Json) -> Started:
         """Without the server's defaults: a command samples the same with a server or without."""
-        options, dropped = Options.of(self.options), 0
+        options, dropped = Options.of({"adapter": defaults.get("adapter")} | self.options), 0
         if self.turn is None:
             streams = backend.submit(self.prompts, options, self.n)
         else:

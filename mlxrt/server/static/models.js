@@ -60,7 +60,9 @@ function offer() {
 async function refresh() {
   try {
     const served = (await (await request("stats", {}, PATIENCE_MS)).json()).models;
-    models = served.filter(({ task }) => task !== "embed" && task !== "rerank");
+    models = served
+      .filter(({ task }) => task !== "embed" && task !== "rerank")
+      .flatMap((model) => [model, ...(model.adapters ?? []).map((name) => ({ ...model, name }))]);
     if (silence && byId("problem").matches(".passing")) report("");
     silence = null;
     offer();
