@@ -5,11 +5,13 @@ import io
 import re
 
 import httpx
+import pytest
 from PIL import Image
 from playwright.sync_api import expect
 
 from tests.server.conftest import KEY
 from tests.server.page.user import ask, button, contents, exactly, send
+from tests.server.process import serve
 from tests.server.steering import words
 from tests.vision import seeing
 
@@ -140,13 +142,24 @@ def test_a_double_click_on_send_sends_once(page):
     assert len(sent) == 1
 
 
-def test_the_oldest_turns_go_when_the_context_is_full(page, several):
-    limit = several.models()[0]["context_length"]
+@pytest.fixture
+def short(checkpoint):
+    """A server whose context is quick to fill."""
+    model = checkpoint(max_position_embeddings=1024)
+    with serve("--model", model, "--max-tokens", 2, "--temp", 0) as running:
+        yield running
+        assert "Traceback" not in running.log
+
+
+def test_the_oldest_turns_go_when_the_context_is_full(short, visit):
+    page, limit = visit(short.url), short.models()[0]["context_length"]
+    expect(page.locator("#state")).to_have_text("idle")
+    page.locator("#message").focus()
 
     def filling(share, seed):
         text = words(limit, seed)
-        request = {"model": several.models()[0]["name"], "prompt": text[:2000]}
-        count = several.http.post("/tokenize", json=request).json()["count"]
+        request = {"model": short.models()[0]["name"], "prompt": text[:2000]}
+        count = short.http.post("/tokenize", json=request).json()["count"]
         return text[: int(2000 * share * limit / count)]
 
     def answered(text):
