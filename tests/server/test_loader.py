@@ -13,6 +13,7 @@ import mlxrt
 from mlxrt.api.options import Options
 from mlxrt.cli.options import LoadFlags
 from mlxrt.cli.serve import _served
+from mlxrt.cli.settings import Settings
 from mlxrt.engine.thread import engine_thread
 from mlxrt.loading import hub
 from mlxrt.local.loader import LocalLoader
@@ -27,7 +28,7 @@ def loader():
 def test_a_context_and_a_draft_model_apply_to_the_models_they_fit(loader, checkpoint, stranger):
     flags = LoadFlags(max_context=5000, draft_model=str(checkpoint(seed=1)))
     listings = [loader.locate(str(folder)) for folder in (checkpoint(), stranger)]
-    served = _served(listings, flags)
+    served = _served(listings, flags, Settings())
     short, long = [each.load(loader) for each in served]
     assert [each.context_length for each in (*served, short, long)] == [4096, 5000] * 2
     drafted = Options.of({"max_tokens": 3, "speculation": "draft-model"})
@@ -35,7 +36,7 @@ def test_a_context_and_a_draft_model_apply_to_the_models_they_fit(loader, checkp
     with pytest.raises(mlxrt.InvalidArgument, match="draft"):
         long.submit(["hello"], drafted)
     with pytest.raises(mlxrt.LoadError, match="tokenizer"):  # alone, it was meant for it
-        _served(listings[1:], flags)[0].load(loader)
+        _served(listings[1:], flags, Settings())[0].load(loader)
 
 
 @pytest.fixture
