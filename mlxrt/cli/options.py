@@ -76,7 +76,9 @@ class SystemFlags:
         if self.system_file is not None:
             if self.system is not None:
                 raise InvalidArgument("give only one of --system and --system-file")
-            return read_text(self.system_file).rstrip("\n")
+            if not (text := read_text(self.system_file).rstrip()):
+                raise InvalidArgument(f"{self.system_file} is empty")
+            return text
         if self.system and os.path.isfile(self.system):  # noqa: PTH113  (pathlib's can raise)
             notice(f"The system prompt is the text {self.system!r}; --system-file reads that file.")
         return self.system

@@ -97,11 +97,13 @@ def test_run_reads_a_pipe_and_generate_says_that_it_does_not(
 
 
 def test_a_system_prompt_from_a_file(run, checkpoint, tmp_path):
-    (path := tmp_path / "prompt.txt").write_text("Be brief.\r\n", "utf-8-sig")
+    (path := tmp_path / "prompt.txt").write_text("Be brief.\r\n  \r\n", "utf-8-sig")
     command = ("generate", "Hi", "-m", checkpoint(), *GREEDY)
     assert run(*command, "--system-file", path).out == run(*command, "--system", "Be brief.").out
     assert "--system-file" in run(*command, "--system", path).err
     assert "only one of" in run(*command, "--system", "a", "--system-file", path).err
+    path.write_text("")
+    assert "is empty" in run(*command, "--system-file", path).err
 
 
 def test_short_help(run):
