@@ -275,4 +275,4 @@ def test_the_manuals_recipe(job, run, checkpoint):
     assert run(*shlex.split(command)[1:], "-m", checkpoint()).code == 0
     table = written("labelled.csv")
     assert [row["text"] for row in table] == ["Lovely, and quick.", "It broke in a day."]
-    assert {row["reply"] for row in table} <= {"good", "bad"}
+    assert {row["reply"] for row in table} <= {"Good", "Bad"}
