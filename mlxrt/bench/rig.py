@@ -43,7 +43,9 @@ class Rig:
         self.seconds = seconds  # for the whole benchmark
         self._budget = budget = device.memory_limit()
         self.source = locate(model, budget=budget)
-        self.draft = None if draft_model is None else locate(draft_model, budget=budget)
+        self.draft = (
+            None if draft_model is None else locate(draft_model, budget=budget, drafter=True)
+        )
         self.dtype = self.source.choose_dtype(None, budget // 2)
         self._weight_bytes = self.source.weight_bytes(self.dtype)
         drafts = 2 * self.draft.weight_bytes(self.dtype) if self.draft else 0

@@ -24,7 +24,7 @@ from mlxrt.bench.peer import PEER_CHUNK
 from mlxrt.bench.prompts import Prompts
 from mlxrt.bench.rig import Rig
 from mlxrt.errors import InvalidArgument
-from mlxrt.loading import device
+from mlxrt.loading import device, heads
 
 Sides = dict[str, Side]  # by label; the first is compared with each of the others
 
@@ -131,12 +131,11 @@ def _speculation(rig: Rig) -> Sides:
 def _draft_model(rig: Rig) -> Sides:
     assert rig.draft
     ours, peer = rig.ours("auto", draft_model=rig.draft.path), rig.peer()
-    return {
-        "mlxrt": ours.streams,
-        "mlx-lm": peer.stream,
-        "mlx-lm, same draft model": partial(peer.stream, draft=rig.load(rig.draft).module),
-        "mlxrt, always drafting": _with_options(ours.streams, speculation="draft-model"),
-    }
+    sides: Sides = {"mlxrt": ours.streams, "mlx-lm": peer.stream}
+    strategy = "trained" if heads.given(rig.draft) else "draft-model"
+    if strategy == "draft-model":  # mlx-lm runs no trained heads
+        sides["mlx-lm, same draft model"] = partial(peer.stream, draft=rig.load(rig.draft).module)
+    return sides | {"mlxrt, always drafting": _with_options(ours.streams, speculation=strategy)}
 
 
 def _overlap(rig: Rig) -> Sides:

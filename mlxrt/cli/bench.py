@@ -9,6 +9,8 @@ from typing import Annotated, Any
 
 from typer import Exit, Option
 
+from mlxrt.cli import settings
+from mlxrt.cli.names import resolve
 from mlxrt.cli.options import ModelName
 from mlxrt.cli.terminal import complain, notice, print_table, write
 
@@ -58,7 +60,8 @@ def bench(
     if minutes is None and not names and runs is None:
         minutes = _MINUTES
     seconds = math.inf if minutes is None else 60 * minutes
-    rig = Rig(default_model() if model is None else model, draft_model, peer, seconds)
+    model = default_model() if model is None else resolve(model, settings.read().aliases)
+    rig = Rig(model, draft_model, peer, seconds)
     if minutes:
         notice(f"This takes up to about {minutes} minutes. Ctrl-C keeps what has been measured.")
     checked = is_full or check.NAME in names

@@ -95,6 +95,7 @@ def test_a_model_stays_under_a_request_and_newcomers_wait_their_turn(crowded):
         threads.submit(ask, "ash")
         until(lambda: waiting(crowded) == 2)
         assert (loaded(crowded), order) == ({"ash"}, [])
+        assert [model["loading"] for model in crowded.models()] == [False, True, False, False]
     assert order == ["birch", "ash"]
 
 
