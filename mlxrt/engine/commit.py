@@ -65,8 +65,6 @@ class Committer:
             assert result.logits is not None
             job.score_prompt(result.logits, result.rows[job])
         job.spans = {at: span for at, span in job.spans.items() if span.end > job.num_computed}
-        if job.snapshot_due:
-            self._ledger.snapshot(job.sequence)
         if not job.sequence.backlog and not job.tokens_left:
             job.finish("length")
 

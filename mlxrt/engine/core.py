@@ -103,8 +103,7 @@ class Engine:
         plan = self._draft(plan)
         result = self._runner.run(plan, self.speculator.taps)
         self._committer.commit(plan, result)
-        if not plan.overlaps:
-            self._scheduler.shrink_scratch()
+        self._scheduler.end_step(plan)
         return True
 
     def _draft(self, plan: Plan) -> Plan:

@@ -51,7 +51,7 @@ class RowJob:
             yield index
 
 
-class Share:
+class RetrievalLedger:
     """The model's `Tenant` of the budget. It keeps nothing between passes."""
 
     def __init__(self, budget: MemoryBudget, weights: int) -> None:
@@ -82,7 +82,7 @@ class RetrievalEngine:
 
     def __init__(self, network: Network, budget: MemoryBudget) -> None:
         self.network = network
-        self.ledger = Share(budget, network.nbytes)
+        self.ledger = RetrievalLedger(budget, network.nbytes)
         self._jobs: list[RowJob] = []
         self._pass: tasks.Task[None] | None = None
         self._pass_tokens = FEWEST_TOKENS

@@ -10,10 +10,10 @@ from dataclasses import replace
 from mlxrt.api.options import PRIORITIES
 from mlxrt.api.stats import Totals
 from mlxrt.engine.chunk_size import ChunkSizer
-from mlxrt.engine.footprint import MIN_CHUNK, least_bytes, step_bytes
 from mlxrt.engine.job import Job
 from mlxrt.engine.plan import Plan, ScheduledChunk
 from mlxrt.engine.queue import JobQueue
+from mlxrt.engine.reserver import Reserver
 from mlxrt.errors import MlxrtError, OutOfMemory
 from mlxrt.kv.prefix import Keys
 from mlxrt.memory.ledger import Ledger, Reservation
@@ -29,6 +29,7 @@ class Scheduler:
         self._queue = JobQueue()
         self.running = self._queue.running
         self._ledger = ledger
+        self._reserver = Reserver(ledger, self.running)
         self._prefix_cache = ledger.prefix_cache
         self._reuse = reuse
         self._sizer = sizer
@@ -56,15 +57,15 @@ class Scheduler:
 
     def add_running(self, jobs: Sequence[Job]) -> None:
         """Start a call's jobs together, or raise OutOfMemory: their caller is not kept waiting."""
-        ledger, before = self._ledger, self._ledger.scratch
-        for job in jobs:
-            if _is_full(job) and not self._extend(job):
-                ledger.set_scratch(before)
-                raise self._shortage(job, "a session")
-        needed = self._step_bytes(jobs=[*self.running, *jobs])
-        if not ledger.set_scratch(needed):
-            ledger.set_scratch(before)
-            raise OutOfMemory("this step", needed, ledger.budget.obtainable + before)
+        try:
+            for job in jobs:
+                while _is_full(job) and not self._reserver.extend(job):
+                    if not (self._reclaim() or (len(jobs) == 1 and self._unshare(job))):
+                        raise self._reserver.shortage(job, "a session")
+            self._reserver.reserve_rows(jobs)
+        except OutOfMemory:
+            self._reserver.shrink_scratch()
+            raise
         for job in jobs:
             self._queue.add_running(job)
 
@@ -100,10 +101,17 @@ class Scheduler:
         plan = replace(plan, decoding=[job for job in plan.decoding if not job.ended])
         if not drafts:
             return plan
-        chunk = max(sum(length for _, length in plan.chunks), MIN_CHUNK)
-        needed = self._step_bytes(chunk, sum(len(draft.tokens) for draft in drafts.values()))
-        needed += len(drafts) * self._ledger.store.snapshot_bytes  # to undo them
-        return replace(plan, drafts=drafts) if self._ledger.set_scratch(needed) else plan
+        lengths = [len(draft.tokens) for draft in drafts.values()]
+        fits = self._reserver.reserve_drafts(lengths, sum(length for _, length in plan.chunks))
+        return replace(plan, drafts=drafts) if fits else plan
+
+    def end_step(self, plan: Plan) -> None:
+        """Give back the step's scratch, and only then take snapshots, which may need that room."""
+        if not plan.overlaps:
+            self._reserver.shrink_scratch()
+        for job, _ in plan.chunks:
+            if job.snapshot_due:
+                self._ledger.snapshot(job.sequence)
 
     def ended(self) -> list[Job]:
         """The jobs that have ended since their turn came, and are yet to be retired."""
@@ -119,11 +127,7 @@ class Scheduler:
                 self._ledger.release(job.sequence)
             else:
                 self._reuse.keep(job.sequence, batch=PRIORITIES[job.priority] == "batch")
-        self.shrink_scratch()
-
-    def shrink_scratch(self) -> None:
-        """Keep only what the smallest step over the running jobs needs."""
-        self._ledger.set_scratch(self._step_bytes() if self.running else 0)
+        self._reserver.shrink_scratch()
 
     def recover(self, culprit: Job | None, error: MlxrtError) -> None:
         """After a fault: drop KV, and fail `culprit`; if none is known, retry each job alone."""
@@ -171,7 +175,7 @@ class Scheduler:
                 self._queue.follow(job, leader, coming.length)
                 return True
             if self._ledger.writes and self._reuse.waits_for_disk(
-                sequence, match, self._reservations(job, 0)[0]
+                sequence, match, self._reserver.options(job, 0)[0]
             ):
                 return False
             if wanted := (match and self._restore(job, match)) or self._restore(job, None):
@@ -180,13 +184,13 @@ class Scheduler:
                 job.task = self._reuse.read_disk(sequence, keys, limit, wanted)
                 if not job.task:
                     job.on_start()
-                self._make_room_for_padding()
+                self._reserver.make_room_for_padding()
                 return True
-            if self._reclaim_copies():
+            if self._reclaim():
                 continue
             if victim := self._queue.victim(below=job.priority):
                 self._preempt(victim)
-            elif self.running or self._others_will_free_memory():
+            elif self.running or self._reserver.others_will_free_memory():
                 return False
             elif not _shed_drafts(job):
                 self._end_for_memory(job)
@@ -195,81 +199,49 @@ class Scheduler:
 
     def _restore(self, job: Job, match: Match | None) -> Reservation | None:
         keys = self._keys[job]
-        for wanted in self._reservations(job, self._reuse.share(match, keys) if match else 0):
+        for wanted in self._reserver.options(job, self._reuse.share(match, keys) if match else 0):
             if self._reuse.restore(job.sequence, keys, match, wanted):
                 return wanted
         return None
 
-    def _reclaim_copies(self) -> bool:
+    def _reclaim(self) -> bool:
+        """Take back memory that costs nobody any KV. Returns whether there was some."""
         requests = [job.sequence for job in self.running if not job.keeps_sequence]
-        return self._reuse.sharing.reclaim(requests)
+        return self._ledger.park_idle_sessions() or self._reuse.sharing.reclaim(requests)
+
+    def _unshare(self, job: Job) -> bool:
+        """Drop a lone session's KV, if a shared prefix that it hardly uses is in its way."""
+        helps = not self.running and job.cache.prefix.length > 0 and self._reserver.fits_anew(job)
+        if helps:
+            self._ledger.drop(job.sequence)
+        return helps
 
     def _grow(self, job: Job) -> None:
         """Make room for a running job's next tokens, or take it out of the running."""
-        while job in self.running and not job.ended and not self._extend(job):
-            if self._reclaim_copies():
+        while job in self.running and not job.ended and not self._reserver.extend(job):
+            if self._reclaim():
                 continue
             victim = self._queue.victim()
             # A lone job that starts anew can do without a shared prefix that it only partly uses.
             frees = len(self.running) > 1 or job.cache.prefix.length
-            if victim and (frees or self._others_will_free_memory()):
+            if victim and (frees or self._reserver.others_will_free_memory()):
                 self._preempt(victim)
             elif not _shed_drafts(job):
                 self._end_for_memory(job)
 
-    def _extend(self, job: Job) -> bool:
-        reservations = self._reservations(job, job.cache.prefix.length)
-        return any(self._ledger.reserve(job.sequence, each) for each in reservations)
-
-    def _reservations(self, job: Job, shared: int) -> list[Reservation]:
-        """For the job's tokens and a margin; then without it, if waiting would not help."""
-        others = [each.footprint for each in self.running if each is not job]
-        lengths, parts = self._ledger.unparked_lengths(besides=job.sequence)
-        reservations = []
-        for margin in [job.margin] if others and not job.keeps_sequence else [job.margin, 1]:
-            tokens = len(job.tokens) + margin
-            scratch = step_bytes(
-                self._ledger, [job.footprint, *others], [tokens, *lengths], shared=[shared, *parts]
-            )
-            drafts = job.drafting.bytes_for(tokens) if job.drafting else 0
-            reservations.append(Reservation(tokens, drafts, scratch, shared))
-        return reservations
-
-    def _make_room_for_padding(self) -> None:
-        """Sequences share a slab only if there are free bytes to pad the shorter ones with."""
-        sizes = [job.sequence.reserved_bytes for job in self.running]
-        self._ledger.evict_stale_prefixes(sum(sizes) - max(sizes))
-
     def _chunks(self, prefill_left: int, alone: Job | None) -> list[ScheduledChunk]:
-        limit = self._affordable_chunk(min(self._sizer.idle, prefill_left))
+        limit = self._reserver.reserve_chunk(
+            min(self._sizer.idle, prefill_left), self._sizer.efficient
+        )
         if alone:
             chunks = [ScheduledChunk(alone, alone.chunk(limit))]
         else:
             chunks = self._queue.chunks(limit, min(limit, self._sizer.streaming))
         for job, length in chunks:
             job.await_spans(length, lane=self)  # there is scratch for one tower at a time
-        return [chunk for chunk in chunks if not chunk.job.task]
-
-    def _affordable_chunk(self, wanted: int) -> int:
-        """Reserve scratch for the largest chunk that fits in free memory.
-
-        A large chunk at a long context takes gigabytes, which are not worth a conversation's KV.
-        """
-        ledger, chunk = self._ledger, max(wanted, MIN_CHUNK)
-        efficient = self._step_bytes(min(chunk, self._sizer.efficient))
-        ledger.evict_stale_prefixes(efficient - ledger.scratch)
-        room = ledger.budget.free + ledger.scratch
-        while (needed := self._step_bytes(chunk)) > room and chunk > MIN_CHUNK:
-            chunk = max(1 << (chunk - 1).bit_length() - 1, MIN_CHUNK)
-        ledger.set_scratch(needed)
-        return min(chunk, wanted)
-
-    def _step_bytes(
-        self, chunk: int = MIN_CHUNK, draft_tokens: int = 0, jobs: Sequence[Job] = ()
-    ) -> int:
-        footprints = [job.footprint for job in jobs or self.running]
-        lengths, shared = self._ledger.unparked_lengths()
-        return step_bytes(self._ledger, footprints, lengths, chunk, draft_tokens, shared)
+        if not (ready := [chunk for chunk in chunks if not chunk.job.task]):
+            self._reserver.shrink_scratch()
+        return ready
 
     def _preempt(self, job: Job) -> None:
         self._totals.preemptions += 1
@@ -279,7 +251,7 @@ class Scheduler:
         self._remove(job)
         self._prefix_cache.remove(job.sequence)
         self._ledger.drop(job.sequence)
-        self.shrink_scratch()
+        self._reserver.shrink_scratch()
         self.add(job)
 
     def _remove(self, job: Job) -> None:
@@ -295,17 +267,7 @@ class Scheduler:
         if job.generated:
             job.finish("length")
         else:
-            job.fail(self._shortage(job, "a prompt"))
-
-    def _shortage(self, job: Job, what: str) -> OutOfMemory:
-        length = len(job.tokens)
-        needed = least_bytes(self._ledger, job.footprint, length + 1)
-        available = self._ledger.budget.obtainable + job.sequence.reserved_bytes
-        return OutOfMemory(f"{what} of {length} tokens", needed, available)
-
-    def _others_will_free_memory(self) -> bool:
-        others = (each for each in self._ledger.budget.tenants if each is not self._ledger)
-        return any(each.scratch for each in others)
+            job.fail(self._reserver.shortage(job, "a prompt"))
 
 
 def _is_full(job: Job) -> bool:

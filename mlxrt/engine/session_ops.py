@@ -11,10 +11,11 @@ from mlxrt.engine.runner import Runner
 from mlxrt.engine.scheduler import Scheduler
 from mlxrt.engine.session_calls import SessionJob, next_step
 from mlxrt.errors import OutOfMemory, SessionClosed
+from mlxrt.kv.prefix import common_length
 from mlxrt.loading.adapters import Adapter
 from mlxrt.memory.ledger import Ledger, Reservation
 from mlxrt.memory.sequence import SequenceState
-from mlxrt.memory.sharing import PrefixSharing
+from mlxrt.memory.sharing import SHORTEST, PrefixSharing
 from mlxrt.sampling.grammar import Matcher
 from mlxrt.sampling.pool import SamplerPool
 from mlxrt.sampling.sampler import Sampler
@@ -105,17 +106,10 @@ class Sessions:
 
     async def fork(self, parent: HeldSession) -> HeldSession:
         await self.refresh(parent)
-        ledger, length = self._ledger, len(parent.tokens)
         child = self.open(parent.tokens, parent.inserts, parent.adapter)
         try:
             with self._using([parent, child]):
-                self._sharing.offer(parent, length)
-                snapshots, shared = ledger.snapshot_bytes(parent.cache), parent.cache.prefix.length
-                if not ledger.reserve(child, Reservation(length, snapshots, shared=shared)):
-                    needed = ledger.sequence_bytes(length, shared) + snapshots
-                    what = f"a session of {length} tokens"
-                    raise OutOfMemory(what, needed, ledger.budget.obtainable)
-                ledger.replace_cache(child, self._store.fork(parent.cache, length))
+                self._branch(parent, child, len(parent.tokens))
             child.sampler = parent.sampler and parent.sampler.fork()
         except BaseException:
             self.close(child)
@@ -194,7 +188,36 @@ class Sessions:
         while stale := [s for s in sessions if s.backlog or (s.tokens and not s.logits)]:
             for session in stale:
                 self._cut_to_tokens(session)
-            await self._run([SessionJob(session) for session in stale if session.tokens])
+            if len(sessions) > 1 and any(session.backlog > SHORTEST for session in stale):
+                await self._feed_prefixes_once(sessions)
+            await self._run([SessionJob(session) for session in stale if session.backlog])
+
+    async def _feed_prefixes_once(self, sessions: list[HeldSession]) -> None:
+        """Forks that have lost their KV may only fit again if they share it again."""
+        left = {each: each.keys() for each in sorted(sessions, key=lambda each: each.cache.length)}
+        while left:
+            leader, keys = left.popitem()
+            common = {each: common_length(keys, own[:-1]) for each, own in left.items()}
+            if followers := [e for e in left if common[e] - e.cache.length >= SHORTEST]:
+                length = min(common[each] for each in followers)
+                leader.snapshot_at.add(length)
+                await self._run([SessionJob(leader)] if leader.backlog else [])
+                self._runner.wait_for_pass()
+                for each in followers:
+                    del left[each]
+                    if (ready := each.reusable(leader.cache, length)) > each.cache.length:
+                        self._branch(leader, each, ready)
+
+    def _branch(self, parent: HeldSession, child: HeldSession, length: int) -> None:
+        """Give `child` the KV of the first `length` tokens, shared if that pays."""
+        ledger = self._ledger
+        self._sharing.offer(parent, length)
+        snapshots = ledger.snapshot_bytes(parent.cache)
+        shared = min(parent.cache.prefix.length, length)
+        if not ledger.reserve(child, Reservation(length, snapshots, shared=shared)):
+            needed = ledger.sequence_bytes(length, shared) + snapshots
+            raise OutOfMemory(f"a session of {length} tokens", needed, ledger.budget.obtainable)
+        ledger.replace_cache(child, self._store.fork(parent.cache, length))
 
     def _cut_to_tokens(self, session: HeldSession) -> None:
         """Take back KV beyond the tokens. Cached KV has no logits, so the last is fed again."""

@@ -33,11 +33,3 @@ class RequestSpec:
     choice: int = 0
     paced: bool = True
     created: float = field(default_factory=time.perf_counter)
-
-    @property
-    def longest_unsplittable(self) -> int:
-        return max((i.end - i.start for i in self.inserts if i.bidirectional), default=0)
-
-    @property
-    def insert_bytes(self) -> int:
-        return max((insert.scratch_bytes for insert in self.inserts), default=0)

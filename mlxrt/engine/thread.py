@@ -16,6 +16,7 @@ import mlx.core as mx
 from mlxrt import tasks
 from mlxrt.errors import ModelClosed
 
+PAUSE_SECONDS = 0.02  # a caller who decodes in a loop is back sooner, and overlaps the last pass
 IDLE_SECONDS = 5
 clock = time.perf_counter
 T = TypeVar("T")
@@ -125,6 +126,9 @@ class EngineThread:
         threading.Event().wait()  # it must never end: see _shut_down
 
     def _wait_for_call(self) -> Callable[[], object]:
+        with contextlib.suppress(queue.Empty):
+            return self._calls.get(timeout=PAUSE_SECONDS)
+        _survive(lambda: self.turn_to(None))  # or the wait would count as the last pass's time
         try:
             return self._calls.get(timeout=IDLE_SECONDS)
         except queue.Empty:

@@ -78,9 +78,9 @@ class MemoryBudget:
         finally:
             self._loading -= nbytes
 
-    def rebalance(self) -> None:
-        """Lend unclaimed bytes to the KV stores, which pad slabs with them to batch better."""
-        share = max(self.free, 0) // max(len(self.tenants), 1)
+    def rebalance(self, held_back: int = 0) -> None:
+        """Lend unclaimed bytes, less `held_back`, to the KV stores, which pad slabs with them."""
+        share = max(self.free - held_back, 0) // max(len(self.tenants), 1)
         for tenant in self.tenants:
             tenant.allow_padding(share)
 

@@ -192,6 +192,14 @@ class Ledger:
         own = self.store.bytes_for(cache.length, cache.prefix.length) + self.snapshot_bytes(cache)
         self._book(sequence, 0, own + logits)
 
+    def park_idle_sessions(self) -> bool:
+        """Take them out of others' slabs, whose passes they make larger. Were there any?"""
+        idle = [each for each in self._unparked if each in self.idle_sessions]
+        guests = [each for each in idle if each.cache.slab and len(each.cache.slab.slots) > 1]
+        for sequence in guests:
+            self.park(sequence)
+        return bool(guests)
+
     def replace_cache(self, sequence: SequenceState, cache: Cache) -> None:
         self.store.release(sequence.cache)
         sequence.cache, sequence.logits = cache, None

@@ -1,6 +1,7 @@
 import gc
 import random
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import mlx.core as mx
@@ -306,3 +307,13 @@ def test_closing_the_model_answers_a_call_that_is_under_way(load, checkpoint, mo
         began.wait(60)
         model.close()
         assert isinstance(call.exception(60), mlxrt.ModelClosed)
+
+
+def test_the_last_pass_is_timed_without_waiting_for_the_next_call(model):
+    session = model.session()
+    model.prefill({session: ids(1, 5)})
+    before, deadline = settled(model).steps, time.monotonic() + 30
+    model.decode(rows(session))
+    while model.stats().steps == before and time.monotonic() < deadline:
+        time.sleep(0.01)
+    assert model.stats().steps == before + 1
