@@ -26,7 +26,7 @@ from mlx.utils import tree_map
 from mlx_lm.generate import maybe_quantize_kv_cache
 from mlx_lm.models.cache import make_prompt_cache
 
-from mlxrt.forward.hooks import Plan
+from mlxrt.forward.hooks import Packing
 from mlxrt.forward.packed import PackedModel
 from mlxrt.forward.segment import Segment
 from mlxrt.forward.structure import ModelStructure
@@ -79,7 +79,7 @@ def build(config: dict[str, Any]) -> Any:
 
 
 def ours(structure: ModelStructure, tier: str, case: Case) -> Pass:
-    packed = PackedModel(structure, Plan(tier, shares=True), kv_bits=case.kv_bits)
+    packed = PackedModel(structure, Packing(tier, shares=True), kv_bits=case.kv_bits)
     caches = [packed.store.new() for _ in case.lengths]
     for cache, length in zip(caches, case.lengths, strict=True):
         packed.run([Segment(cache, length, logits=0)], mx.zeros(length, mx.int32))

@@ -76,7 +76,7 @@ class Engine:
             self._scheduler, ledger, reuse.sharing, self._runner, self._samplers
         )
         ledger.overheads.append(lambda: speculator.reserved_bytes)
-        engine_thread().workers.append(self)
+        engine_thread().engines.append(self)
 
     @property
     def busy(self) -> bool:
@@ -220,7 +220,7 @@ class Engine:
 
     def close(self) -> None:
         engine_thread().turn_to(None)
-        engine_thread().workers.remove(self)
+        engine_thread().engines.remove(self)
         try:
             for request in self._requests.values():
                 if not request.ended:

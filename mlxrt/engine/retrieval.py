@@ -89,14 +89,14 @@ class RetrievalEngine:
         self._totals = Totals()
         self._recent: deque[StepRecord] = deque(maxlen=256)
         self._progressed = time.monotonic()
-        engine_thread().workers.append(self)
+        engine_thread().engines.append(self)
 
     @property
     def busy(self) -> bool:
         return bool(self._jobs) and (self._pass is None or self._pass.done)
 
     def submit(self, job: RowJob) -> None:
-        if self not in engine_thread().workers:
+        if self not in engine_thread().engines:
             fail_future(job.outcome, ModelClosed("the model is closed"))
         elif not job.rows:
             job.outcome.set_result(job.outputs)
@@ -156,7 +156,7 @@ class RetrievalEngine:
 
     def close(self) -> None:
         engine_thread().turn_to(None)
-        engine_thread().workers.remove(self)
+        engine_thread().engines.remove(self)
         if self._pass:
             self._pass.cancel()
         for job in self._jobs:

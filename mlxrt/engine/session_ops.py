@@ -15,7 +15,7 @@ from mlxrt.kv.prefix import common_length
 from mlxrt.loading.adapters import Adapter
 from mlxrt.memory.ledger import Ledger, Reservation
 from mlxrt.memory.sequence import SequenceState
-from mlxrt.memory.sharing import SHORTEST, PrefixSharing
+from mlxrt.memory.sharing import PrefixSharing
 from mlxrt.sampling.grammar import Matcher
 from mlxrt.sampling.pool import SamplerPool
 from mlxrt.sampling.sampler import Sampler
@@ -188,7 +188,7 @@ class Sessions:
         while stale := [s for s in sessions if s.backlog or (s.tokens and not s.logits)]:
             for session in stale:
                 self._cut_to_tokens(session)
-            if len(sessions) > 1 and any(session.backlog > SHORTEST for session in stale):
+            if len(sessions) > 1 and any(self._sharing.is_shareable(s.backlog) for s in stale):
                 await self._feed_prefixes_once(sessions)
             await self._run([SessionJob(session) for session in stale if session.backlog])
 
@@ -198,7 +198,8 @@ class Sessions:
         while left:
             leader, keys = left.popitem()
             common = {each: common_length(keys, own[:-1]) for each, own in left.items()}
-            if followers := [e for e in left if common[e] - e.cache.length >= SHORTEST]:
+            gains = {each: common[each] - each.cache.length for each in left}
+            if followers := [each for each in left if self._sharing.is_shareable(gains[each])]:
                 length = min(common[each] for each in followers)
                 leader.snapshot_at.add(length)
                 await self._run([SessionJob(leader)] if leader.backlog else [])

@@ -23,7 +23,9 @@ T = TypeVar("T")
 log = logging.getLogger("mlxrt")
 
 
-class Worker(Protocol):
+class AnyEngine(Protocol):
+    """A language model's engine, or a retrieval model's."""
+
     @property
     def busy(self) -> bool: ...
 
@@ -36,13 +38,13 @@ class Worker(Protocol):
 
 
 class EngineThread:
-    """Runs calls from other threads, and tasks, between the steps of its workers."""
+    """Runs calls from other threads, and tasks, between the steps of its engines."""
 
     def __init__(self) -> None:
-        self.workers: list[Worker] = []
+        self.engines: list[AnyEngine] = []
         # SimpleQueue.put is re-entrant, so finalisers may post.
         self._calls: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
-        self._last: Worker | None = None
+        self._last: AnyEngine | None = None
         self._owed_to_tasks = 0.0  # seconds
         self._gone: str | None = None  # why no call will be answered any more
         self._answer: Future[Any] | None = None  # of the call that is running
@@ -81,18 +83,18 @@ class EngineThread:
         return future.result()
 
     def call_as_task(self, function: Callable[[], T]) -> T:
-        """Like `call`, for long work: the workers take steps whenever it gives way."""
+        """Like `call`, for long work: the engines take steps whenever it gives way."""
         if self.is_current:
             return function()
         return self.call(lambda: tasks.Task(function)).outcome.result()
 
-    def turn_to(self, worker: Worker | None) -> None:
-        """Let the last worker finish its pass before another begins.
+    def turn_to(self, engine: AnyEngine | None) -> None:
+        """Let the last engine finish its pass before another begins.
 
-        MLX raises a pass's error once, to whoever waits next, and that must be its own worker.
+        MLX raises a pass's error once, to whoever waits next, and that must be its own engine.
         """
-        last, self._last = self._last, worker
-        if last is not None and last is not worker:
+        last, self._last = self._last, engine
+        if last is not None and last is not engine:
             last.pause()
 
     def call_unless_exiting(self, function: Callable[[], object]) -> None:
@@ -117,7 +119,7 @@ class EngineThread:
 
     def _serve(self) -> None:
         while self.is_current:
-            if not (tasks.pending() or self._has_busy_worker()):
+            if not (tasks.pending() or self._has_busy_engine()):
                 _survive(self._wait_for_call())
             # Only the calls already here: a stream of new ones must not hold up the step.
             for _ in range(self._calls.qsize()):
@@ -136,20 +138,20 @@ class EngineThread:
                 mx.clear_cache()  # MLX's pool of free buffers can hold gigabytes
             return self._calls.get()
 
-    def _has_busy_worker(self) -> bool:
-        return any(worker.busy for worker in self.workers)
+    def _has_busy_engine(self) -> bool:
+        return any(engine.busy for engine in self.engines)
 
     def _advance(self) -> None:
-        """Give each worker a step, and the tasks as much time as the steps take."""
+        """Give each engine a step, and the tasks as much time as the steps take."""
         if not tasks.pending():
             self._owed_to_tasks = 0.0  # a new task does not pay for the last one
         start, stepped = clock(), False
-        for worker in list(self.workers):
-            if worker.busy:
-                self.turn_to(worker)
-                stepped |= bool(_survive(worker.advance))
+        for engine in list(self.engines):
+            if engine.busy:
+                self.turn_to(engine)
+                stepped |= bool(_survive(engine.advance))
         if not tasks.pending():
-            if not stepped and self._has_busy_worker():
+            if not stepped and self._has_busy_engine():
                 time.sleep(0.001)  # the memory that the jobs wait for is held elsewhere
             return
         self.turn_to(None)
@@ -160,7 +162,7 @@ class EngineThread:
             self._owed_to_tasks -= clock() - start
 
     def _shut_down(self) -> None:
-        """Close the workers, then leave the thread asleep.
+        """Close the engines, then leave the thread asleep.
 
         The process aborts if the interpreter exits during a pass, or while this thread ends and
         runs MLX's thread-local destructors.
@@ -170,8 +172,8 @@ class EngineThread:
         stopped = threading.Event()
 
         def stop() -> None:
-            for worker in list(self.workers):
-                _survive(worker.close)
+            for engine in list(self.engines):
+                _survive(engine.close)
             self._gone = "the interpreter is exiting"
             tasks.fail_all(ModelClosed(self._gone))
             stopped.set()

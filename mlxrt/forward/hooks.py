@@ -17,7 +17,7 @@ from mlxrt.forward.structure import ModelStructure
 from mlxrt.loading.adapters import Adapter
 
 
-class Plan(NamedTuple):
+class Packing(NamedTuple):
     """One way to run a model."""
 
     tier: str
@@ -31,14 +31,14 @@ class Shadow:
     def __init__(
         self,
         structure: ModelStructure,
-        plan: Plan,
+        packing: Packing,
         current: Current,
         adapters: Sequence[Adapter] = (),
     ) -> None:
         copies = shadow(structure.module)
         # First, so that the other hooks take a projection and its adapters as one.
         current.lora.install(copies[id(structure.module)], adapters)
-        _add_hooks(copies, structure, plan, current)
+        _add_hooks(copies, structure, packing, current)
         self._module, self._current = copies[id(structure.module)], current
         self._ropes = [Switch(copies[rope], partial(_rope, current)) for rope in structure.ropes]
         self._layers = {
@@ -67,26 +67,26 @@ class Shadow:
 
 
 def _add_hooks(
-    copies: dict[int, Any], structure: ModelStructure, plan: Plan, current: Current
+    copies: dict[int, Any], structure: ModelStructure, packing: Packing, current: Current
 ) -> None:
-    if plan.tier in ("routed", "hybrid"):
+    if packing.tier in ("routed", "hybrid"):
         for module in copies.values():
             replace_helper(module, attend)
     for key, recurrent in structure.mixers.items():
-        if plan.tier == "split" or (plan.tier == "hybrid" and recurrent):
+        if packing.tier == "split" or (packing.tier == "hybrid" and recurrent):
             hook(copies[key], partial(mixers.split, current, recurrent))
             for linear in structure.projections(key):
                 hook(copies[linear], partial(mixers.project, current))
     if structure.embedding is not None:
         hook(copies[structure.embedding], partial(_embed, current))
-        if plan.slabs and hasattr(copies[structure.embedding], "as_linear"):
+        if packing.slabs and hasattr(copies[structure.embedding], "as_linear"):
             hook(copies[structure.embedding], partial(_head, current), "as_linear")
     for part, wrapper in (
         (structure.trunk, _trunk),
         (structure.head, _head),
         (structure.last_mlp, partial(_mlp, len(structure.layers) - 1)),
     ):
-        if plan.slabs and part is not None:
+        if packing.slabs and part is not None:
             hook(copies[part], partial(wrapper, current))
 
 

@@ -12,7 +12,7 @@ from mlxrt.forward import probe
 from mlxrt.forward.batch import ForwardBatch
 from mlxrt.forward.heads.base import Head
 from mlxrt.forward.heads.runner import HeadRunner
-from mlxrt.forward.hooks import Plan, Shadow
+from mlxrt.forward.hooks import Packing, Shadow
 from mlxrt.forward.scratch import Scratch
 from mlxrt.forward.segment import EmbeddedSpan, Output, Segment
 from mlxrt.forward.standins import Current, KVStandIn, StateStandIn, View
@@ -42,7 +42,7 @@ def pack(
         raise InvalidArgument(f"kv_bits must be 4 or 8, not {kv_bits!r}")
     try:
         structure = ModelStructure(module)
-        plan, reason = probe.choose(structure, partial(build, structure), fingerprint, agree)
+        packing, reason = probe.choose(structure, partial(build, structure), fingerprint, agree)
     except Exception as error:
         # The probe survives the failure of any tier, so it is the stock model that failed.
         cause = str(error).partition("\n")[0]
@@ -50,46 +50,52 @@ def pack(
         raise LoadError(f"the model does not run on this device: {cause}{cure}") from error
     if kv_bits is not None:
         widths = {
-            part.width for leaf in structure.layout(plan.slabs, None).leaves for part in leaf.plain
+            part.width
+            for leaf in structure.layout(packing.slabs, None).leaves
+            for part in leaf.plain
         }
         if not widths or any(width % 32 or not width for width in widths):
             cause = "it keeps no plain keys and values"
             if widths:
                 cause = f"its head sizes, {sorted(widths)}, are not all positive multiples of 32"
             raise LoadError(f"this model cannot have kv_bits, since {cause}; load it without")
-    return build(structure, plan, reason, kv_bits)
+    return build(structure, packing, reason, kv_bits)
 
 
 class PackedModel:
     """A shadow of one model, with the store that holds its sessions' caches."""
 
     def __init__(
-        self, structure: ModelStructure, plan: Plan, reason: str = "", kv_bits: int | None = None
+        self,
+        structure: ModelStructure,
+        packing: Packing,
+        reason: str = "",
+        kv_bits: int | None = None,
     ) -> None:
-        layout = structure.layout(plan.slabs, kv_bits)
-        self.store = Store(layout, shares=plan.shares)
-        self.tier, self.reason = plan.tier, reason
+        layout = structure.layout(packing.slabs, kv_bits)
+        self.store = Store(layout, shares=packing.shares)
+        self.tier, self.reason = packing.tier, reason
         self.vocab_size: int = structure.vocab_size
         self.hidden_size: int = structure.hidden_size
         self.layer_count = len(structure.layers)
         # A shorter prompt chunk misses Metal's fast kernel for a mixture of experts.
         self.min_prefill_chunk = structure.min_prefill_chunk
         # Only our own attention can read keys that lie in several arrays.
-        self.shares_prefixes = plan.tier in ("routed", "hybrid") and bool(layout.full)
-        self.verifies_trees = plan.tier == "routed" and not layout.rings
+        self.shares_prefixes = packing.tier in ("routed", "hybrid") and bool(layout.full)
+        self.verifies_trees = packing.tier == "routed" and not layout.rings
         kv_heads = min((leaf.plain[0].heads for leaf in layout.leaves if leaf.plain), default=0)
         # Metal's fast attention takes 8 queries at most, and 32 counting the heads that share keys.
         self.max_verify_length = max(min(8, 32 * kv_heads // structure.heads), 1) if kv_heads else 8
-        self.structure, self._plan, self._kv_bits = structure, plan, kv_bits
+        self.structure, self._packing, self._kv_bits = structure, packing, kv_bits
         self.adapters: dict[str, Adapter] = {}
         self._head: HeadRunner | None = None
-        self._scratch = Scratch(structure, plan, layout)
+        self._scratch = Scratch(structure, packing, layout)
         current = self._current = Current()
-        self._shadow = Shadow(structure, plan, current)
+        self._shadow = Shadow(structure, packing, current)
         leaves, states = enumerate(layout.leaves), iter(range(len(layout.blank_state)))
         self._stand_ins = [
             KVStandIn(current, *next(leaves))
-            if slabbed and plan.slabs
+            if slabbed and packing.slabs
             else StateStandIn(current, next(states))
             for slabbed in structure.slabbed
         ]
@@ -107,7 +113,7 @@ class PackedModel:
     def adapt(self, adapters: Sequence[Adapter]) -> None:
         """Let segments have these adapters. A model that cannot mix them raises now."""
         self.adapters = {adapter.name: adapter for adapter in adapters}
-        self._shadow = Shadow(self.structure, self._plan, self._current, adapters)
+        self._shadow = Shadow(self.structure, self._packing, self._current, adapters)
         for adapter in adapters:
             caches = [self.store.new() for _ in range(2)]
             try:  # built, and never evaluated
@@ -169,7 +175,7 @@ class PackedModel:
         for name, (array, width) in arrays.items():
             if tuple(array.shape) != (count, width):
                 raise InvalidArgument(f"a span's {name} are {array.shape}, not {(count, width)}")
-        if span.bidirectional and (self.store.layout.blank_state or not self._plan.slabs):
+        if span.bidirectional and (self.store.layout.blank_state or not self._packing.slabs):
             raise InvalidArgument(
                 "this model reads tokens in order: a span cannot be bidirectional"
             )
@@ -239,7 +245,7 @@ class PackedModel:
         tokens: mx.array,
         taps: Sequence[int],
     ) -> Output:
-        step = ForwardBatch(segments, decoding, self.tier, self._plan.shares)
+        step = ForwardBatch(segments, decoding, self.tier, self._packing.shares)
         step.taps = dict.fromkeys(taps if step.chosen else ())
         caches = self._own_caches(step) if self.tier == "serial" else list(self._caches)
         step.hidden = dict.fromkeys(self._head.taps(step) if self._head else ())

@@ -1,4 +1,4 @@
-"""Picks the fastest plan whose logits match the model's own, and remembers the verdict."""
+"""Picks the fastest packing whose logits match the model's own, and remembers the verdict."""
 
 import contextlib
 import hashlib
@@ -12,7 +12,7 @@ import mlx.core as mx
 import numpy as np
 from mlx_lm.models.cache import make_prompt_cache
 
-from mlxrt.forward.hooks import Plan
+from mlxrt.forward.hooks import Packing
 from mlxrt.forward.segment import Output, Segment
 from mlxrt.forward.structure import ModelStructure, leaves_of, nest
 from mlxrt.kv.state import arrays_in
@@ -20,13 +20,13 @@ from mlxrt.kv.store import Store
 from mlxrt.loading import device, paths
 
 VERSION = 1
-PLANS = {
-    Plan("routed", True): "attention is routed to each session's keys",
-    Plan("hybrid", True): "attention is routed, and recurrent layers are split",
-    Plan("split", True): "mixers run once for each group of sessions",
-    Plan("split", False): "mixers run once for each session",
-    Plan("serial", False): "the model runs once for each session",
-    Plan("serial", False, slabs=False): "the model runs once for each session, on its own caches",
+PACKINGS = {
+    Packing("routed", True): "attention is routed to each session's keys",
+    Packing("hybrid", True): "attention is routed, and recurrent layers are split",
+    Packing("split", True): "mixers run once for each group of sessions",
+    Packing("split", False): "mixers run once for each session",
+    Packing("serial", False): "the model runs once for each session",
+    Packing("serial", False, False): "the model runs once for each session, on its own caches",
 }
 # Tokens by session: a prefill, a mixed step and a decode step. Each session's last token is the
 # same, so the last logits differ by just what a wrong context does.
@@ -50,29 +50,29 @@ class _Runner(Protocol):
 
 def choose(
     structure: ModelStructure,
-    build: Callable[[Plan], _Runner],
+    build: Callable[[Packing], _Runner],
     fingerprint: str | None,
     agree: Callable[[bool], bool] = bool,
-) -> tuple[Plan, str]:
-    """The plan and the reason for it."""
+) -> tuple[Packing, str]:
+    """The packing and the reason for it."""
     if fingerprint is None:
         return _probe(structure, build, agree)[:2]
     path = verdict_path(fingerprint)
     with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
         saved = json.loads(path.read_text())
-        if saved["version"] == VERSION and (plan := Plan(**saved["plan"])) in PLANS:
-            return plan, str(saved["reason"])
-    plan, reason, failures = _probe(structure, build, agree)
+        if saved["version"] == VERSION and (packing := Packing(**saved["plan"])) in PACKINGS:
+            return packing, str(saved["reason"])
+    packing, reason, failures = _probe(structure, build, agree)
     if any(issubclass(failure, _DEVICE_ERRORS) for failure in failures):
-        return plan, reason
-    text = json.dumps({"version": VERSION, "plan": plan._asdict(), "reason": reason})
+        return packing, reason
+    text = json.dumps({"version": VERSION, "plan": packing._asdict(), "reason": reason})
 
     def write(target: Path) -> None:
         target.write_text(text)
 
     with contextlib.suppress(OSError):  # without the file, the next load probes again
         paths.write_atomically(path, write)
-    return plan, reason
+    return packing, reason
 
 
 def verdict_path(fingerprint: str) -> Path:
@@ -81,15 +81,15 @@ def verdict_path(fingerprint: str) -> Path:
 
 
 def _probe(
-    structure: ModelStructure, build: Callable[[Plan], _Runner], agree: Callable[[bool], bool]
-) -> tuple[Plan, str, set[type[Exception]]]:
-    """The plan, the reason for it, and the kinds of error met on the way."""
+    structure: ModelStructure, build: Callable[[Packing], _Runner], agree: Callable[[bool], bool]
+) -> tuple[Packing, str, set[type[Exception]]]:
+    """The packing, the reason for it, and the kinds of error met on the way."""
     failures: set[type[Exception]] = set()
-    *candidates, untouched = PLANS
+    *candidates, untouched = PACKINGS
     unsuited = "routed" if not all(structure.slabbed) else "hybrid"
-    candidates = [plan for plan in candidates if plan.tier != unsuited]
+    candidates = [packing for packing in candidates if packing.tier != unsuited]
     if any(structure.is_index):  # padding could change what it picks
-        candidates = [plan for plan in candidates if plan != Plan("split", True)]
+        candidates = [packing for packing in candidates if packing != Packing("split", True)]
     faults: dict[str, str] = {}
     far = max(min(_FAR, (structure.context or _FAR) - 16), 0)
     if not structure.packable:
@@ -103,20 +103,22 @@ def _probe(
     last = expected[-3:]
     control = min(_distance(last[i], last[i - 1]) for i in range(3))
     bound = control * (0.01 if _is_float32(structure) else 0.25)
-    for plan in candidates:
+    for packing in candidates:
         try:
-            error = _distance(_packed(build(plan), far), expected)
+            error = _distance(_packed(build(packing), far), expected)
         except Exception as failure:
             failures.add(type(failure))
-            faults[plan.tier] = _describe(failure)
+            faults[packing.tier] = _describe(failure)
             continue
         if agree(error <= bound):
             break
-        faults[plan.tier] = f"logits are off by {error:.2g}, and a wrong context by {control:.2g}"
+        faults[packing.tier] = (
+            f"logits are off by {error:.2g}, and a wrong context by {control:.2g}"
+        )
     else:
-        plan = untouched
-    rejected = [f"not {tier} ({why})" for tier, why in faults.items() if tier != plan.tier]
-    return plan, "; ".join([PLANS[plan], *rejected]), failures
+        packing = untouched
+    rejected = [f"not {tier} ({why})" for tier, why in faults.items() if tier != packing.tier]
+    return packing, "; ".join([PACKINGS[packing], *rejected]), failures
 
 
 def _describe(failure: Exception) -> str:

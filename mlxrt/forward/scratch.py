@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import mlx.core as mx
 
 from mlxrt.forward.attention import LONGEST_PRODUCT_QUERY
-from mlxrt.forward.hooks import Plan
+from mlxrt.forward.hooks import Packing
 from mlxrt.forward.structure import ModelStructure
 from mlxrt.kv.layout import KVLayout
 
@@ -20,20 +20,20 @@ _SCAN_BLOCK = 256
 class Scratch:
     """Coefficients in bytes, worked out once: the bound is asked for often, from any thread."""
 
-    def __init__(self, structure: ModelStructure, plan: Plan, layout: KVLayout) -> None:
+    def __init__(self, structure: ModelStructure, packing: Packing, layout: KVLayout) -> None:
         size = structure.dtype.size
         plain = [sum(h * w * t.size for h, w, t in leaf.plain) for leaf in layout.leaves]
         widths = [part.width for leaf in layout.leaves for part in leaf.plain]
         logits = 3 * structure.vocab_size * size
-        self._per_logit_row = logits if plan.slabs else 0
+        self._per_logit_row = logits if packing.slabs else 0
         self._per_token = (
             (8 * structure.widest + 32 * structure.hidden_size) * size
             + sum(plain[index] for index in layout.rings)  # new keys wait to go into their rings
-            + (0 if plan.slabs else logits)
+            + (0 if packing.slabs else logits)
         )
         fused = (
             mx.default_device() == mx.gpu
-            and plan.tier in ("routed", "hybrid")
+            and packing.tier in ("routed", "hybrid")
             and len(set(widths)) == 1
             and widths[0] in _FUSED_WIDTHS
         )
@@ -42,7 +42,7 @@ class Scratch:
         if not (widths or layout.state_bytes_per_token):
             self._per_score = 0
         # Quantised and latent keys are expanded in full, a layer at a time.
-        expanded = 0 if plan.tier in ("routed", "hybrid") else structure.heads * 256 * size
+        expanded = 0 if packing.tier in ("routed", "hybrid") else structure.heads * 256 * size
         quantised = any(leaf.bits for leaf in layout.leaves)
         self._per_key = 2 * (expanded + quantised * max(plain, default=0))
         self._per_shared_score = 4 * structure.heads * size if fused else 0

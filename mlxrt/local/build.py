@@ -272,7 +272,7 @@ def closer(
     afterwards: Callable[[], None],
 ) -> Callable[[], None]:
     def close() -> None:
-        if (engine := engines.pop()) in engine_thread().workers:
+        if (engine := engines.pop()) in engine_thread().engines:
             engine.close()
         del engine
         afterwards()
@@ -285,7 +285,7 @@ def closer(
 
 
 def configure_device(budget: MemoryBudget, wire: bool) -> None:
-    engines = [w for w in engine_thread().workers if isinstance(w, Engine | RetrievalEngine)]
+    engines = [e for e in engine_thread().engines if isinstance(e, Engine | RetrievalEngine)]
     weights = sum(engine.ledger.weights for engine in engines)
     budgets = {engine.ledger.budget for engine in engines} or {budget}
     device.configure(weights, wire=wire, budget=sum(each.limit for each in budgets))

@@ -34,6 +34,9 @@ class PrefixSharing:
         self._mode = mode
         self._patience: dict[SequenceState, int] = {}
 
+    def is_shareable(self, tokens: int) -> bool:
+        return self._mode is not False and tokens >= SHORTEST
+
     def offer(self, source: SequenceState, length: int, *, urgent: bool = False) -> None:
         """Before `source` is forked at `length`: make those tokens shared, if that is worth it."""
         cache = source.cache
@@ -47,7 +50,7 @@ class PrefixSharing:
 
         Requests arrive one by one, so the first may have been given a copy that it now gives up.
         """
-        if self._mode is False or length < SHORTEST:
+        if not self.is_shareable(length):
             return
         common = self._common(keys, length)
         with self._locked(source):
@@ -131,7 +134,7 @@ class PrefixSharing:
         cache = sequence.cache
         gain, own = length - cache.prefix.length, cache.length - cache.prefix.length
         pays = urgent or gain * WORTH_REWRITING >= own
-        return self._mode is not False and gain >= SHORTEST and pays
+        return self.is_shareable(gain) and pays
 
     def _is_roomy(self, nbytes: int) -> bool:
         """Would half of what the weights leave still be there for others?"""

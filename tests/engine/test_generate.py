@@ -175,10 +175,10 @@ def test_closing_ends_requests_and_frees_memory(checkpoint):
 
 
 def test_a_chat_keeps_its_model_alive_and_a_forgotten_model_closes(checkpoint):
-    workers = len(engine_thread().call(lambda: engine_thread().workers))
+    engines = len(engine_thread().call(lambda: engine_thread().engines))
     chat = mlxrt.load(checkpoint()).chat()
     gc.collect()
     assert chat.send("hello", max_tokens=2).tokens
     del chat
     engine_thread().call(gc.collect)
-    assert len(engine_thread().call(lambda: engine_thread().workers)) == workers
+    assert len(engine_thread().call(lambda: engine_thread().engines)) == engines

@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 import mlxrt
-from mlxrt.engine import session_ops
 from mlxrt.memory import sharing
 from tests.engine.support import (
     GREEDY,
@@ -80,8 +79,7 @@ def test_a_chunk_leaves_its_scratch_to_the_snapshot_after_it(roomy, checkpoint, 
 def test_evicted_forks_compute_and_hold_their_prefix_once_again(
     roomy, checkpoint, monkeypatch, architecture
 ):
-    for module in (sharing, session_ops):
-        monkeypatch.setattr(module, "SHORTEST", 64)
+    monkeypatch.setattr(sharing, "SHORTEST", 64)
     model = roomy(folder := checkpoint(architecture))
     parent, stranger = model.session(), model.session()
     model.prefill({parent: ids(1, 200), stranger: ids(2, 70)})

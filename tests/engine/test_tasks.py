@@ -34,7 +34,7 @@ def test_finalisers_take_no_lock(load, checkpoint):
     garbage = [stream, loop, model.session(), dropped]
     garbage.append(garbage)
     locks = [thread._creating, model._backend._closing, dropped._backend._closing]
-    mailbox, workers = stream._mailbox, len(thread.engine_thread().workers)
+    mailbox, engines = stream._mailbox, len(thread.engine_thread().engines)
     del stream, loop, garbage, dropped
 
     def collect():
@@ -48,4 +48,4 @@ def test_finalisers_take_no_lock(load, checkpoint):
         assert not collector.is_alive()
     stats = settled(model)
     assert (stats.running, stats.sessions) == (0, 0)
-    assert len(thread.engine_thread().workers) < workers
+    assert len(thread.engine_thread().engines) < engines

@@ -6,7 +6,7 @@ import mlx.core as mx
 import pytest
 from mlx_lm.models.cache import make_prompt_cache
 
-from mlxrt.forward.hooks import Plan
+from mlxrt.forward.hooks import Packing
 from mlxrt.forward.packed import PackedModel, pack
 from mlxrt.forward.segment import Segment
 from mlxrt.forward.structure import ModelStructure
@@ -91,4 +91,4 @@ def test_work_that_a_model_ties_to_its_cache_is_evaluated_with_the_pass():
 def test_a_chunk_gives_each_expert_four_rows(architecture, overrides, tokens):
     module = importlib.import_module(f"mlx_lm.models.{architecture}")
     model = module.Model(module.ModelArgs.from_dict(config_for(architecture, **overrides)))
-    assert PackedModel(ModelStructure(model), Plan("routed", True)).min_prefill_chunk == tokens
+    assert PackedModel(ModelStructure(model), Packing("routed", True)).min_prefill_chunk == tokens

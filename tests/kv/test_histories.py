@@ -8,7 +8,7 @@ from itertools import takewhile
 import mlx.core as mx
 import pytest
 
-from mlxrt.forward.hooks import Plan
+from mlxrt.forward.hooks import Packing
 from mlxrt.forward.packed import PackedModel, pack
 from mlxrt.forward.segment import Segment
 from mlxrt.forward.structure import ModelStructure
@@ -138,17 +138,17 @@ def test_any_history_gives_the_logits_of_its_tokens(architecture):
 
 
 @pytest.mark.parametrize(
-    ("architecture", "plan"),
+    ("architecture", "packing"),
     [
-        ("gemma3_text", Plan("split", shares=True)),
-        ("gemma3_text", Plan("serial", shares=False)),
-        ("gemma3_text", Plan("serial", shares=False, slabs=False)),
-        ("lfm2", Plan("serial", shares=False)),
+        ("gemma3_text", Packing("split", shares=True)),
+        ("gemma3_text", Packing("serial", shares=False)),
+        ("gemma3_text", Packing("serial", shares=False, slabs=False)),
+        ("lfm2", Packing("serial", shares=False)),
     ],
 )
-def test_the_slower_tiers_keep_the_same_promise(architecture, plan):
+def test_the_slower_tiers_keep_the_same_promise(architecture, packing):
     model = tiny.build_model(architecture)
-    assert World(model, PackedModel(ModelStructure(model), plan), seed=2).live(30) < 1e-3
+    assert World(model, PackedModel(ModelStructure(model), packing), seed=2).live(30) < 1e-3
 
 
 @pytest.mark.parametrize(
