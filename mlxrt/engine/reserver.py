@@ -34,11 +34,15 @@ class Reserver:
         options = self.options(job, job.cache.prefix.length)
         return any(self._ledger.reserve(job.sequence, each) for each in options)
 
-    def reserve_rows(self, jobs: Sequence[Job]) -> None:
-        """Reserve scratch for `jobs` beside the running ones, or raise OutOfMemory."""
+    def reserve_call(self, jobs: Sequence[Job], full: Sequence[Job]) -> OutOfMemory | None:
+        """Extend the `full` jobs of a call, and reserve scratch for all; or say what is short."""
+        for job in full:
+            if not self.extend(job):
+                return self.shortage(job, "a session")
         ledger, needed = self._ledger, self._step_bytes(jobs=[*self._running, *jobs])
-        if not ledger.set_scratch(needed):
-            raise OutOfMemory("this step", needed, ledger.budget.obtainable + ledger.scratch)
+        if ledger.set_scratch(needed):
+            return None
+        return OutOfMemory("this step", needed, ledger.budget.obtainable + ledger.scratch)
 
     def reserve_chunk(self, wanted: int, efficient: int) -> int:
         """Reserve scratch for the largest chunk that fits in free memory.

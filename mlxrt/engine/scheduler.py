@@ -14,7 +14,7 @@ from mlxrt.engine.job import Job
 from mlxrt.engine.plan import Plan, ScheduledChunk
 from mlxrt.engine.queue import JobQueue
 from mlxrt.engine.reserver import Reserver
-from mlxrt.errors import MlxrtError, OutOfMemory
+from mlxrt.errors import MlxrtError
 from mlxrt.kv.prefix import Keys
 from mlxrt.memory.ledger import Ledger, Reservation
 from mlxrt.memory.prefix_cache import Match
@@ -57,15 +57,10 @@ class Scheduler:
 
     def add_running(self, jobs: Sequence[Job]) -> None:
         """Start a call's jobs together, or raise OutOfMemory: their caller is not kept waiting."""
-        try:
-            for job in jobs:
-                while _is_full(job) and not self._reserver.extend(job):
-                    if not (self._reclaim() or (len(jobs) == 1 and self._unshare(job))):
-                        raise self._reserver.shortage(job, "a session")
-            self._reserver.reserve_rows(jobs)
-        except OutOfMemory:
-            self._reserver.shrink_scratch()
-            raise
+        while shortage := self._reserver.reserve_call(jobs, list(filter(_is_full, jobs))):
+            if not (self._reclaim() or (len(jobs) == 1 and self._unshare(jobs[0]))):
+                self._reserver.shrink_scratch()
+                raise shortage
         for job in jobs:
             self._queue.add_running(job)
 

@@ -45,13 +45,16 @@ def roomy(load):
     return lambda folder, **options: load(folder, memory_limit=1 << 30, **options)
 
 
-def test_an_idle_neighbour_in_its_slab_does_not_make_a_session_too_large(roomy, checkpoint):
+@pytest.mark.parametrize(("added", "room"), [(700, 1024), (1, 384)])
+def test_an_idle_neighbour_in_its_slab_does_not_make_a_session_too_large(
+    roomy, checkpoint, added, room
+):
     model = roomy(checkpoint())
     first, second = model.session(), model.session()
     model.prefill({first: ids(1, 300), second: ids(2, 300)})
     decode(model, first, second)
-    leave_room(model, alone(model, 1024))
-    model.prefill({first: ids(3, 700)})
+    leave_room(model, alone(model, room))
+    model.prefill({first: ids(3, added)})
     assert_stock_logits(checkpoint(), first, second)
 
 
