@@ -157,7 +157,7 @@ DIFFERENCES = {
     },
     "glm_moe_dsa": {**LATENT, "rope_parameters": ROPE},
     "gpt2": {"n_embd": 128},
-    "gpt_bigcode": {"n_embd": 128, "num_key_value_heads": 1},
+    "gpt_bigcode": {"n_embd": 128, "activation_function": "gelu", "num_key_value_heads": 1},
     "gpt_neox": {**WIDE, "num_key_value_heads": 4, "rotary_pct": 0.5},
     "gpt_oss": {**SLIDING, "rope_scaling": YARN},
     "gptj": {"n_embd": 128, "rotary_dim": 16},

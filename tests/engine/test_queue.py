@@ -19,6 +19,7 @@ class Job:
     streaming: bool = True
     num_computed: int = 0
     keeps_sequence = ended = False
+    task = None
 
     @property
     def prefill_left(self):

@@ -93,7 +93,7 @@ def _families():
     gemma3 = {"sliding_window": 12, "rope_theta": 1e6, "tie_word_embeddings": True}
     full = {"rope_type": "proportional", "rope_theta": 1e6, "partial_rotary_factor": 0.25}
     by_layer = {"full_attention": full, "sliding_attention": {"rope_theta": 1e4}}
-    gemma4 = {"sliding_window": 96, "rope_parameters": by_layer}
+    gemma4 = {"sliding_window": 96, "rope_parameters": by_layer, "final_logit_softcapping": 30.0}
     rope = {"rope_scaling": {"type": "default", **_SECTIONS}}
     qwen2 = _text("qwen2", hidden_size=128, rope_scaling={"type": "mrope", **_SECTIONS})
     partial = {"rope_theta": 1e4, "partial_rotary_factor": 0.5, "mrope_section": [3, 3, 2]}
