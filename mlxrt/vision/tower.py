@@ -29,7 +29,7 @@ def refusal(source: Source) -> ImageError:
             f"mlxrt runs {source.name} on text only; images need one of these architectures, "
             f"without code of its own: {', '.join(FAMILIES)}"
         )
-    return ImageError("images need the vision extra: pip install 'mlxrt[vision]'")
+    return ImageError("images need the vision extra: pip install '.[vision]'")
 
 
 def load(

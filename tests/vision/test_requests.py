@@ -276,4 +276,4 @@ def test_text_needs_no_extra_and_an_image_names_the_command_for_it(sighted):
     result = subprocess.run(command, capture_output=True, text=True)
     installed, missing = result.stdout.splitlines()
     assert installed == missing and installed.endswith("] False")
-    assert "ImageError: images need the vision extra: pip install 'mlxrt[vision]'" in result.stderr
+    assert "ImageError: images need the vision extra: pip install '.[vision]'" in result.stderr
