@@ -12,6 +12,7 @@ from mlxrt.errors import EngineFailure, InvalidArgument, MlxrtError
 from mlxrt.remote.running import Server
 
 _CONNECT_SECONDS = 5
+_ANSWER_SECONDS = 20
 
 
 class Unreachable(EngineFailure):
@@ -48,7 +49,8 @@ class Response:
         except (OSError, UnicodeError) as error:
             raise Unreachable(f"cannot reach the server at {server.url}: {error}") from None
         self._socket = self._connection.sock
-        self._socket.settimeout(None)  # a model may take minutes to load
+        # A GET never waits for a model. A POST may, for minutes.
+        self._socket.settimeout(_ANSWER_SECONDS if body is None else None)
         headers = {"content-type": b"application/json"}
         if server.api_key:
             headers["authorization"] = f"Bearer {server.api_key}".encode()
@@ -73,6 +75,9 @@ class Response:
             yield
         except BaseException as error:
             self._connection.close()
+            if isinstance(error, TimeoutError):
+                message = f"the server at {self._url} does not answer; is it suspended (Ctrl-Z)?"
+                raise EngineFailure(message) from None
             if isinstance(error, OSError | HTTPException):
                 raise EngineFailure(f"lost the server at {self._url}: {error}") from None
             raise

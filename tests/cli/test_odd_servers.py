@@ -2,13 +2,14 @@
 
 import json
 import os
+import socket
 import threading
 from dataclasses import asdict
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from mlxrt.remote import running
+from mlxrt.remote import http, running
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -51,3 +52,14 @@ def test_a_reply_that_breaks_off_is_an_error(run, stand_in, model, end):
     stand_in.answers["/cli/v1/submit"] = "".join(f"{json.dumps(e)}\n" for e in events) + end
     result = run("generate", "Hi")
     assert (result.code, result.out) == (1, "So\n") and "lost the server" in result.err
+
+
+@pytest.mark.parametrize("command", [["ps"], ["stop"], ["generate", "Hi"]])
+def test_a_frozen_server_is_an_error(run, checkpoint, monkeypatch, command):
+    monkeypatch.setattr(http, "_ANSWER_SECONDS", 0.01)
+    with socket.create_server(("127.0.0.1", 0)) as frozen:
+        url = f"http://127.0.0.1:{frozen.getsockname()[1]}"
+        state = running.Server(url, None, {"m": str(checkpoint())}, "m", pid=os.getpid())
+        with running.announced(state):
+            result = run(*command)
+    assert result.code == 1 and f"{url} does not answer" in result.err
