@@ -27,6 +27,7 @@ class Resumed:
 
     tokens: Sequence[int]
     prompt: PromptLike
+    truncates: bool = True  # the oldest tokens go when the context is nearly full
 
 
 AnyPrompt = PromptLike | Gap | Resumed

@@ -57,8 +57,9 @@ class Preparer:
         self, prompt: AnyPrompt, options: Options, limit: int
     ) -> tuple[Prompt, list[Insert]]:
         earlier: Sequence[int] = ()
+        truncates = False
         if isinstance(prompt, Resumed):
-            earlier, prompt = prompt.tokens, prompt.prompt
+            earlier, truncates, prompt = prompt.tokens, prompt.truncates, prompt.prompt
         if options.images:
             self._require_vision()
         try:
@@ -77,7 +78,7 @@ class Preparer:
             self._require_vision()  # a model that cannot see has the better explanation
             raise
         if earlier:
-            rendered = self._after(checked_tokens(earlier, self.vocab_size), rendered)
+            rendered = self._after(checked_tokens(earlier, self.vocab_size), rendered, truncates)
         if not rendered.images:
             return rendered, []
         return self._require_vision().place(rendered, splitting=options.image_splitting)
@@ -135,11 +136,12 @@ class Preparer:
         markers = self._markers(layout.thinking)
         return ThoughtBudget(markers, budget, "open" if layout.thought == "open" else "possible")
 
-    def _after(self, earlier: list[int], prompt: Prompt) -> Prompt:
+    def _after(self, earlier: list[int], prompt: Prompt, truncates: bool) -> Prompt:
         """If the reply would lack room, the oldest tokens go: many, as a cut costs a prefill."""
         start = self.codec.encode("")
         earlier, own = (t[len(start) * (t[:1] == start) :] for t in (earlier, prompt.tokens))
-        if len(earlier) + len(own) > self.context_length - reply_room(self.context_length, None):
+        most = self.context_length - reply_room(self.context_length, None)
+        if truncates and len(earlier) + len(own) > most:
             earlier = earlier[len(earlier) + len(own) - self.context_length // 2 :]
         tokens = start + earlier + own
         boundaries = tuple(end + len(tokens) - len(prompt.tokens) for end in prompt.boundaries)

@@ -371,6 +371,9 @@ def test_ollamas_context_carries_a_conversation_on(linked, stock):
     )
     long = client.generate("m", "why", context=first.context * 40, options=options)
     assert len(long.context) == 256 + 6 and long.context[:-6][-len(whole) :] == whole
+    request = {"model": "m", "prompt": "why", "context": first.context * 40, "truncate": False}
+    refused = linked.http.post("/api/generate", json=request)
+    assert refused.status_code == 400 and "prompt is too long" in refused.text
 
 
 def test_filling_in_the_middle(several, server):

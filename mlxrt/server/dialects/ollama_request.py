@@ -184,4 +184,4 @@ class GenerateRequest(OllamaRequest):
         messages = [*system, {"role": "user", "content": _content(self.prompt, images)}]
         # A model without a template can take plain text too.
         prompt = messages if self.system or self.images else self.prompt
-        return Resumed(self.context, prompt) if self.context else prompt
+        return Resumed(self.context, prompt, self.truncate) if self.context else prompt
