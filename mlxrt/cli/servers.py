@@ -3,6 +3,7 @@
 import os
 import signal
 import time
+from contextlib import suppress
 from typing import Annotated, Any
 
 from typer import Argument, Option
@@ -87,6 +88,8 @@ def _end(server: running.Server) -> None:
         raise InvalidArgument(f"the server at {server.url} is not yours, so --quit cannot end it")
     if running.is_alive(server):
         os.kill(server.pid, signal.SIGTERM)
+        with suppress(ProcessLookupError):
+            os.kill(server.pid, signal.SIGCONT)  # a suspended server must run to end
     while running.is_alive(server):
         time.sleep(0.05)
     notice(f"Ended the server at {server.url}.")
