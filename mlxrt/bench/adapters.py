@@ -11,6 +11,7 @@ from mlxrt.loading import adapters
 from mlxrt.loading.weights import Module
 
 RANKS = {"rank-8": 8, "rank-16": 16}
+_SPREAD = 0.1  # of the weights: enough to change tokens, which shows that the adapters ran
 
 
 def write(model: Module, parent: Path) -> dict[str, Path]:
@@ -25,7 +26,7 @@ def write(model: Module, parent: Path) -> dict[str, Path]:
     random = np.random.default_rng(0)
     for name, rank in RANKS.items():
         tensors = {
-            f"{path}.lora_{half}": mx.array(random.normal(0, 0.01, shape))
+            f"{path}.lora_{half}": mx.array(random.normal(0, _SPREAD, shape))
             for path, (inputs, outputs) in widths.items()
             for half, shape in (("a", (inputs, rank)), ("b", (rank, outputs)))
         }
