@@ -1,5 +1,6 @@
 """The figures that can be read from a run. Both sides' runs go through the same functions."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from statistics import fmean, median_low
@@ -56,6 +57,12 @@ def _longest_pause(run: Run) -> float:
     return max(times[index] - times[index - 1] for index in range(1, len(times)))
 
 
+def _computed(run: Run) -> float:
+    """Not a number if the server's usage does not tell what was cached."""
+    counts = [trace.computed for trace in run.traces.values()]
+    return math.nan if None in counts else sum(filter(None, counts))
+
+
 def _full_steps(run: Run) -> list[Round]:
     """Steps with every row decoding. Those at either end also begin or finish requests."""
     return [step for step in run.steps if step.tokens == len(run.jobs)][2:-2]
@@ -71,6 +78,7 @@ TOTAL = Figure("total time", "s", _total_time)
 FIRST_TOKEN = Figure("first token", "s", _first_token)
 COLD = Figure("first token, cold", "s", _first_token, cold=True)
 PAUSE = Figure("longest pause", "s", _longest_pause)
+COMPUTED = Figure("prompt tokens computed", "tokens", _computed)
 KV = Figure("KV in use", "MiB", lambda run: run.kv_bytes / 2**20)
 OPS = Figure("graph ops a step", "ops", lambda run: median_low(s.ops for s in _full_steps(run)))
 PYTHON = Figure("Python time a step", "ms", lambda run: _milliseconds(_full_steps(run)))

@@ -22,6 +22,7 @@ class BenchRequest:
     after: tuple[int, int] | None = None  # sent once that job has produced that many tokens
     continues: bool = False  # that job's prompt and reply come before this prompt
     system: int = 0  # the length of the system prompt
+    awaits: tuple[int, ...] = ()  # sent once those jobs are complete
 
 
 @dataclass
@@ -35,6 +36,7 @@ class Trace:
     cached: int = 0
     proposed: int = 0
     accepted: int = 0
+    computed: int | None = None  # prompt tokens that a server says it did not find cached
 
     def receive(self, tokens: Sequence[int]) -> None:
         self.times += [time.perf_counter()] * len(tokens)
@@ -65,11 +67,13 @@ class Run:
         for index in list(self._unsent):
             job = self.jobs[index]
             prompt = job.prompt
+            if not all(self._has(other, self.jobs[other].count) for other in job.awaits):
+                continue
             if job.after:
-                earlier = self.traces.get(job.after[0])
-                if earlier is None or len(earlier.tokens) < job.after[1]:
+                if not self._has(*job.after):
                     continue
                 if job.continues:
+                    earlier = self.traces[job.after[0]]
                     prompt = earlier.prompt + earlier.tokens + prompt
             self._unsent.remove(index)
             self.traces[index] = Trace(prompt)
@@ -82,6 +86,9 @@ class Run:
 
     def produced(self) -> int:
         return sum(len(trace.times) for trace in self.traces.values())
+
+    def _has(self, index: int, count: int) -> bool:
+        return index in self.traces and len(self.traces[index].times) >= count
 
 
 Side = Callable[[Run], None]

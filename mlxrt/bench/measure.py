@@ -12,7 +12,7 @@ from typing import Any
 
 import psutil
 
-from mlxrt.bench import check
+from mlxrt.bench import check, llama
 from mlxrt.bench.figures import Figure
 from mlxrt.bench.jobs import Run, Skipped, perform
 from mlxrt.bench.rig import Rig
@@ -71,7 +71,7 @@ def compare(
         done: dict[str, list[Run]] = {label: [] for label in sides}
         for index in range(runs + 1):
             say(f"  run {index} of {runs}" if index else "  warm-up")
-            jobs = workload.jobs(rig.prompts)
+            jobs = (workload.jobs if index else workload.warm_up or workload.jobs)(rig.prompts)
             for label in reversed(sides) if index % 2 else sides:
                 rig.tidy()
                 done[label].append(perform(label, sides[label], jobs))
@@ -90,6 +90,8 @@ def rows(
         if figure.baseline:
             baselines[figure.baseline[0]] = list(map(figure.baseline[1], runs))
         for label, samples in baselines.items():
+            if any(map(math.isnan, samples)):
+                continue
             yield {
                 "workload": workload.name,
                 "figure": figure.name,
@@ -113,7 +115,7 @@ def summarise(figure: Figure, ours: list[float], theirs: list[float]) -> dict[st
 
 
 def _setting(rig: Rig) -> dict[str, Any]:
-    tuning = ("OPENBLAS_", "OMP_", "VECLIB_", "MLX_", "MLXRT_METAL_SETTINGS")
+    tuning = ("OPENBLAS_", "OMP_", "VECLIB_", "MLX_", "MLXRT_METAL_SETTINGS", "LLAMA_ARG_")
     return {
         "machine": {
             "device": device.name(),
@@ -126,7 +128,8 @@ def _setting(rig: Rig) -> dict[str, Any]:
             },
         },
         "versions": {"python": platform.python_version()}
-        | {name: version(name) for name in ("mlxrt", "mlx", "mlx-lm")},
+        | {name: version(name) for name in ("mlxrt", "mlx", "mlx-lm")}
+        | ({llama.PROGRAM: llama.version()} if rig.gguf else {}),
         "model": rig.source.name,
         "draft_model": rig.draft and rig.draft.name,
         "dtype": rig.dtype,

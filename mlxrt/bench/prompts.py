@@ -6,6 +6,8 @@ from typing import Any
 
 from mlxrt.bench.jobs import BenchRequest
 
+Message = dict[str, str]
+
 _TOPICS = (
     *("lighthouses", "tea", "the bicycle", "glass", "maps", "beekeeping", "bridges", "paper"),
     *("clocks", "the violin", "canals", "salt", "libraries"),
@@ -40,7 +42,7 @@ PEOPLE = {"type": "array", "items": _PERSON, "minItems": len(_NAMES)}
 class Prompts:
     def __init__(self, tokenizer: Any, context: int) -> None:
         self._tokenizer = tokenizer
-        self._context = context
+        self.context = context
         self._random = random.Random(0)
         self._serial = count()
         self._words = self._encode(" ".join([*_TOPICS, *_NAMES, *_CITIES, *_TRADES]))
@@ -49,6 +51,21 @@ class Prompts:
         """Jumbled words, after a first token that no recent prompt began with."""
         first = next(self._serial) % self._tokenizer.vocab_size
         return [first, *self._random.choices(self._words, k=length - 1)]
+
+    def code(self, length: int) -> str:
+        """About `length` tokens of jumbled source code."""
+        words = self._random.choices(_FUNCTION.removesuffix("```").split(), k=length)
+        return str(self._tokenizer.decode(self._encode(" ".join(words))[:length])).strip()
+
+    def system(self, text: str = "") -> Message:
+        # Unseeded, since a user's server may remember an earlier benchmark.
+        number = f"{random.randint(1000, 9999)} is this chat's number."
+        return {"role": "system", "content": f"{number} {text}".strip()}
+
+    def endless(self) -> dict[str, Any]:
+        """Not all servers can ignore the end token, so a bias also keeps it undrawn."""
+        bias = dict.fromkeys(self._tokenizer.eos_token_ids, -100)
+        return {"ignore_eos": True, "logit_bias": bias}
 
     def even(self, rows: int, count: int, length: int = 8) -> list[BenchRequest]:
         return [BenchRequest(self.ids(length), count) for _ in range(rows)]
@@ -75,7 +92,7 @@ class Prompts:
 
     def fan_out(self, shared: int = 4000, count: int = 128) -> list[BenchRequest]:
         """One request that has the prefix computed, and then its eight branches."""
-        system = self.ids(min(shared, self._context - 2 * count))
+        system = self.ids(min(shared, self.context - 2 * count))
         first = BenchRequest(system + self.ids(16), 1, system=len(system))
         prompts = [system + self.ids(16) for _ in range(8)]
         return [first, *(BenchRequest(prompt, count, after=(0, 1)) for prompt in prompts)]
@@ -87,21 +104,6 @@ class Prompts:
         ]
         return self.even(1, 64) + arrivals
 
-    def agents(self) -> list[BenchRequest]:
-        """Each conversation starts part of the way through the first reply of the one before."""
-        system, jobs = self.ids(256), list[BenchRequest]()
-        for index in range(16):
-            turn, reply = self.ids((24, 64, 40)[index % 3]), (16, 24, 12, 20, 16)[index % 5]
-            if index % 4:
-                after = index - 1, jobs[-1].count
-                jobs.append(
-                    BenchRequest(turn, reply, after=after, continues=True, system=len(system))
-                )
-            else:
-                start = (index - 4, 8) if index else None
-                jobs.append(BenchRequest(system + turn, reply, after=start, system=len(system)))
-        return jobs
-
     def mixed(self) -> list[BenchRequest]:
         """Rows of unlike lengths, some of which join while others decode."""
         first = [BenchRequest(self.ids(length), count) for length, count in ((5, 16), (40, 6))]
@@ -110,7 +112,7 @@ class Prompts:
     def long_chat(self) -> list[BenchRequest]:
         """Longer than the usual sliding windows. The second turn finds the first in the cache."""
         turn = BenchRequest(self.ids(16), 8, after=(0, 8), continues=True)
-        return [*self.even(1, 8, min(1100, self._context // 2)), turn]
+        return [*self.even(1, 8, min(1100, self.context // 2)), turn]
 
     def prose(self, rows: int, count: int) -> list[BenchRequest]:
         return [BenchRequest(self._chat(self._essay()), count) for _ in range(rows)]
@@ -137,14 +139,19 @@ class Prompts:
         return [BenchRequest(self._chat(request), 40, {"schema": PEOPLE}) for request in requests]
 
     def chats(self, rows: int = 8, count: int = 32, *, seeded: bool = False) -> list[BenchRequest]:
-        """Messages for servers. Not all can ignore the end token, so a bias keeps it undrawn."""
-        bias = {"logit_bias": dict.fromkeys(self._tokenizer.eos_token_ids, -100)}
+        """Messages for servers."""
+        bias = {"logit_bias": self.endless()["logit_bias"]}
         return [
             BenchRequest(
                 self._messages(self._essay()), count, (bias | _sampling(row)) if seeded else {}
             )
             for row in range(rows)
         ]
+
+    def long_message(self, length: int = 500) -> list[BenchRequest]:
+        """For servers: a prompt of about `length` tokens, with its template."""
+        text = self.code(length - len(self._chat("")))
+        return [BenchRequest(self._messages(text), 1, self.endless())]
 
     def passages(self) -> list[BenchRequest]:
         """Texts to embed, of 4 to 120 words."""
@@ -157,10 +164,8 @@ class Prompts:
     def _essay(self) -> str:
         return f"Write a long essay on the history of {self._topic()}."
 
-    def _messages(self, text: str) -> list[dict[str, str]]:
-        # Unseeded, since a user's server may remember an earlier benchmark.
-        system = f"{random.randint(1000, 9999)} is this chat's number."
-        return [{"role": "system", "content": system}, {"role": "user", "content": text}]
+    def _messages(self, text: str) -> list[Message]:
+        return [self.system(), {"role": "user", "content": text}]
 
     def _chat(self, text: str) -> list[int]:
         if not self._tokenizer.has_chat_template:

@@ -5,9 +5,10 @@ import os
 import socket
 import subprocess
 import tempfile
+import threading
 import time
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing, contextmanager, suppress
 from http.client import HTTPConnection, HTTPException, HTTPResponse, HTTPSConnection
 from typing import IO, Any
@@ -33,28 +34,47 @@ class Server:
         self.model = found[0]
 
     def streams(self, run: Run) -> None:
-        """Streamed chat completions, all at once."""
+        """Streamed chat completions, each sent when it is due."""
+        readers: list[Future[None]] = []
+        lock = threading.Lock()
+
+        def send_due() -> None:
+            with lock:
+                readers.extend(pool.submit(self._read, *each, send_due) for each in run.due())
+
         with ThreadPoolExecutor(len(run.jobs)) as pool:
-            for reader in [pool.submit(self._read, job, trace) for job, trace in run.due()]:
-                reader.result()
+            send_due()
+            while readers:
+                readers.pop(0).result()
 
     def is_up(self) -> bool:
         with suppress(GenerationError), self._request("/health", root=""):
             return True
         return False
 
-    def _read(self, job: BenchRequest, trace: Trace) -> None:
+    def _read(self, job: BenchRequest, trace: Trace, on_tokens: Callable[[], None]) -> None:
         body = {"model": self.model, "messages": trace.prompt, "max_tokens": job.count}
         body |= {"temperature": 0, "stream": True, "stream_options": {"include_usage": True}}
         # Servers differ in what they sample with by default, so the common stages are named.
         body |= {"top_p": 1, "top_k": 0, "min_p": 0, **job.options}
         with self._request("/chat/completions", body) as response:
-            lines = [line[5:] for line in response if line.startswith(b"data:")]
-            ended = time.perf_counter()
-            events = [json.loads(line) for line in lines if line.strip() != b"[DONE]"]
-            if not (counts := [e["usage"]["completion_tokens"] for e in events if e.get("usage")]):
-                raise ValueError(f"its stream gave no usage, and ended with {events[-1:]}")
-            trace.times = [ended] * counts[-1]
+            event, usage = None, None
+            for line in response:
+                if not line.startswith(b"data:") or line[5:].strip() == b"[DONE]":
+                    continue
+                event = json.loads(line[5:])
+                usage = event.get("usage") or usage
+                if _has_text(event):
+                    trace.times.append(time.perf_counter())
+                    on_tokens()
+            if not usage:
+                raise ValueError(f"its stream gave no usage, and ended with {event}")
+            trace.times = _spread(trace.times or [time.perf_counter()], usage["completion_tokens"])
+            if (
+                cached := (usage.get("prompt_tokens_details") or {}).get("cached_tokens")
+            ) is not None:
+                trace.cached, trace.computed = cached, usage["prompt_tokens"] - cached
+        on_tokens()
 
     @contextmanager
     def _request(self, route: str, body: Any = None, root: str = "/v1") -> Iterator[HTTPResponse]:
@@ -73,6 +93,16 @@ class Server:
                 yield response
         except (OSError, HTTPException, ValueError, LookupError, TypeError) as error:
             raise GenerationError(f"cannot use the server at {self.url}: {error}") from error
+
+
+def _has_text(event: dict[str, Any]) -> bool:
+    deltas = (choice.get("delta") or {} for choice in event.get("choices") or ())
+    return any(text for delta in deltas for key, text in delta.items() if key != "role")
+
+
+def _spread(arrivals: list[float], tokens: int) -> list[float]:
+    """A time for each token. An event may hold several, and does not say how many."""
+    return [arrivals[((index + 1) * len(arrivals) - 1) // tokens] for index in range(tokens)]
 
 
 @contextmanager
@@ -103,7 +133,8 @@ def launch(command: list[str], run: Run) -> None:
 @contextmanager
 def _process(command: list[str]) -> Iterator[tuple[subprocess.Popen[bytes], IO[bytes]]]:
     env = {**os.environ, "PYTHONUNBUFFERED": "1"}
-    env.pop("MLXRT_API_KEY", None)
+    for key in ("MLXRT_API_KEY", "LLAMA_API_KEY"):
+        env.pop(key, None)
     with (
         tempfile.TemporaryFile() as log,
         subprocess.Popen(

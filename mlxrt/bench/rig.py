@@ -11,7 +11,7 @@ from typing import Any, Self
 
 import mlx.core as mx
 
-from mlxrt.bench import adapters, embedding, remote
+from mlxrt.bench import adapters, embedding, llama, remote
 from mlxrt.bench.jobs import Side, Skipped
 from mlxrt.bench.ours import Ours
 from mlxrt.bench.peer import PEER_CHUNK, Limits, Peer
@@ -39,7 +39,11 @@ class Rig:
         draft_model: str | None = None,
         peer: str | None = None,
         seconds: float = math.inf,
+        gguf: Path | None = None,
     ) -> None:
+        if gguf:
+            llama.check(gguf)
+        self.gguf = gguf
         self.seconds = seconds  # for the whole benchmark
         self._budget = budget = device.memory_limit()
         self.source = locate(model, budget=budget)
@@ -118,16 +122,23 @@ class Rig:
         self.tidy()
 
     def our_server(self) -> Side:
-        self._make_way(1 if self.peer_server else 2)
+        self._make_way((1 if self.peer_server else 2) + bool(self.gguf))
         # As a flag, since mlx_lm.server would spend time on a request's penalty of 1.
         command = [*self._our_command("serve"), "--speculation", "off", "--repetition-penalty", "1"]
-        return self._open.enter_context(remote.serving(command, str(self.source.path))).streams
+        return self._serve(command, str(self.source.path))
 
     def their_server(self) -> dict[str, Side]:
+        sides: dict[str, Side] = {}
         if self.peer_server:
-            return {self.peer_server.url: self.peer_server.streams}
-        server = remote.serving(self._their_command("server"), "default_model")
-        return {"mlx_lm.server": self._open.enter_context(server).streams}
+            sides[self.peer_server.url] = self.peer_server.streams
+        else:
+            sides["mlx_lm.server"] = self._serve(self._their_command("server"), "default_model")
+        if self.gguf:
+            sides[llama.PROGRAM] = self._serve(llama.command(self.gguf), self.gguf.name)
+        return sides
+
+    def _serve(self, command: list[str], model: str) -> Side:
+        return self._open.enter_context(remote.serving(command, model)).streams
 
     def embedders(self) -> dict[str, Side]:
         return self._open.enter_context(embedding.sides())

@@ -5,10 +5,11 @@ from dataclasses import dataclass, replace
 from functools import partial
 from itertools import cycle
 
-from mlxrt.bench import adapters, check
+from mlxrt.bench import adapters, agents, check
 from mlxrt.bench.figures import (
     ALONE,
     COLD,
+    COMPUTED,
     DECODE,
     FIRST_TOKEN,
     GROWTH,
@@ -36,6 +37,7 @@ class Workload:
     jobs: Callable[[Prompts], list[BenchRequest]]
     sides: Callable[[Rig], Sides]
     figures: tuple[Figure, ...] = (DECODE,)
+    warm_up: Callable[[Prompts], list[BenchRequest]] | None = None  # if `jobs` take long
 
 
 def _stream(rig: Rig, speculation: str = "off", prefill_chunk: int | None = None) -> Sides:
@@ -175,8 +177,6 @@ WORKLOADS = {each.name: each for each in [
              _cached, (TOTAL,)),
     Workload("busy", "a short chat behind four 450-token prompts, and a stream meanwhile",
              Prompts.busy, _cached, (FIRST_TOKEN, PAUSE)),
-    Workload("agents", "4 staggered conversations of 4 turns, one system prompt", Prompts.agents,
-             partial(_batch, cached=True), (TOTAL,)),
     Workload("fan-out", "8 branches of one 4,000-token prompt, 128 tokens each", Prompts.fan_out,
              _fan_out, (DECODE, KV)),
     Workload("score", "4 options' log-probabilities after a 500-token question", Prompts.options,
@@ -200,6 +200,12 @@ WORKLOADS = {each.name: each for each in [
     Workload("server", "8 greedy requests to each server", Prompts.chats, _servers, (TOTAL,)),
     Workload("server-seeded", "8 seeded requests to each server",
              lambda p: p.chats(seeded=True), _servers, (TOTAL,)),
+    Workload("server-stream", "one stream from each server", lambda p: p.chats(1, 64), _servers),
+    Workload("server-8", "8 even rows from each server", lambda p: p.chats(8, 48), _servers),
+    Workload("server-prefill", "one prompt of 500 tokens to each server", Prompts.long_message,
+             _servers, (FIRST_TOKEN,)),
+    Workload("agents", "coding agents, sub-agents and titles, to each server", agents.mix,
+             _servers, (TOTAL, COMPUTED), warm_up=partial(agents.mix, scale=0.05)),
     Workload("embed", "96 uneven texts, with all-MiniLM-L6-v2 whatever the model", Prompts.passages,
              Rig.embedders, (TOTAL,)),
     Workload("start", "from process start to first token", lambda p: p.chats(1, 1), Rig.commands,
@@ -210,16 +216,21 @@ WORKLOADS = {each.name: each for each in [
 # fmt: on
 
 
-def select(names: Sequence[str], *, draft_model: bool, peer: bool) -> list[Workload]:
+def select(
+    names: Sequence[str], *, draft_model: bool, peer: bool, gguf: bool = False
+) -> list[Workload]:
     """The named workloads, or with no names, those that the flags call for."""
     against_server = [name for name, each in WORKLOADS.items() if each.sides is _servers]
     if unknown := [name for name in names if name not in (*WORKLOADS, check.NAME)]:
         raise InvalidArgument(f"no workload is called {unknown[0]!r}: see `mlxrt bench --list`")
     if not names:
         left_out = {"growth"} if draft_model else {"growth", "draft-model"}
-        names = against_server if peer else [name for name in WORKLOADS if name not in left_out]
-    if peer and not set(names) <= set(against_server):
-        raise InvalidArgument(f"--peer goes only with {' and '.join(against_server)}")
+        names = [name for name in WORKLOADS if name not in left_out]
+        # The other workloads ask more of a server than a user's may have been started with.
+        names = against_server if gguf else ["server", "server-seeded"] if peer else names
+    if (peer or gguf) and not set(names) <= set(against_server):
+        flag = "--peer" if peer else "--gguf"
+        raise InvalidArgument(f"{flag} goes only with {', '.join(against_server)}")
     if draft_model != ("draft-model" in names):
         raise InvalidArgument("--draft-model and the draft-model workload need each other")
     return [WORKLOADS[name] for name in dict.fromkeys(names) if name != check.NAME]

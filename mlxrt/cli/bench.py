@@ -42,6 +42,10 @@ def bench(
         str | None,
         Option(help="Compare with the OpenAI-compatible server here instead.", metavar="<url>"),
     ] = None,
+    gguf: Annotated[
+        Path | None,
+        Option(help="Compare servers, with llama-server on these weights too.", metavar="<file>"),
+    ] = None,
     as_json: Annotated[bool, Option("--json", help="Print every sample, as JSON.")] = False,
     list_only: Annotated[bool, Option("--list", help="List the workloads and exit.")] = False,
 ) -> None:
@@ -55,13 +59,15 @@ def bench(
         notice(f"`--only {check.NAME}` will {check.ABOUT}, as a full run does first.")
         return
     names = [name.strip() for given in only or () for name in given.split(",")]
-    chosen = workloads.select(names, draft_model=draft_model is not None, peer=peer is not None)
-    is_full = not names and peer is None
+    chosen = workloads.select(
+        names, draft_model=draft_model is not None, peer=peer is not None, gguf=gguf is not None
+    )
+    is_full = not names and peer is None and gguf is None
     if minutes is None and not names and runs is None:
         minutes = _MINUTES
     seconds = math.inf if minutes is None else 60 * minutes
     model = default_model() if model is None else resolve(model, settings.read().aliases)
-    rig = Rig(model, draft_model, peer, seconds)
+    rig = Rig(model, draft_model, peer, seconds, gguf)
     if minutes:
         notice(f"This takes up to about {minutes} minutes. Ctrl-C keeps what has been measured.")
     checked = is_full or check.NAME in names

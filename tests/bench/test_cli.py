@@ -103,7 +103,10 @@ def test_a_peer_that_is_not_there(bench, folder):
         (["--only", "fast"], "no workload is called 'fast'"),
         (["--only", "draft-model"], "need each other"),
         (["--only", "stream", "--draft-model", "x"], "need each other"),
-        (["--only", "stream", "--peer", "x"], "only with server and server-seeded"),
+        (["--only", "stream", "--peer", "x"], "--peer goes only with server, server-seeded,"),
+        (["--only", "stream", "--gguf", "x"], "--gguf goes only with server, server-seeded,"),
+        (["--gguf", "absent.gguf"], "absent.gguf"),
+        (["--gguf", __file__], "is not a GGUF file"),
         (["--peer", "llama-server"], "write a URL like"),
     ],
 )
@@ -115,12 +118,13 @@ def test_bad_flags_are_refused(bench, folder, flags, words):
 def test_the_list_and_what_runs_by_default(bench):
     assert [line.split()[0] for line in bench("--list")[1].splitlines()] == list(WORKLOADS)
 
-    def chosen(draft_model=False, peer=False):
-        return {each.name for each in select([], draft_model=draft_model, peer=peer)}
+    def chosen(draft_model=False, peer=False, gguf=False):
+        return {each.name for each in select([], draft_model=draft_model, peer=peer, gguf=gguf)}
 
     assert WORKLOADS.keys() - chosen() == {"growth", "draft-model"}
     assert chosen(draft_model=True) - chosen() == {"draft-model"}
     assert chosen(peer=True) == {"server", "server-seeded"}
+    assert chosen(gguf=True) == {"agents", *(name for name in WORKLOADS if "server" in name)}
 
 
 def test_the_chart_draws_ratios_on_a_log_scale():

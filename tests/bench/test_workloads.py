@@ -18,8 +18,9 @@ from mlxrt.errors import GenerationError
 
 OTHER_TOKENS = {"adapters", "sampled", "schema", "speculate-extract"}
 OTHER_PROCESSES = {"http", "server-seeded", "start"}
-TESTED_APART = {"embed", "server", "growth", "long", "long-kv8", "fan-out"}
-REUSING = {"shared-prefix", "agents", "speculate-8", "schema"}  # the last two share a template
+TESTED_APART = {"embed", "server", "growth", "long", "long-kv8", "fan-out", "agents"}
+TESTED_APART |= {"server-stream", "server-8", "server-prefill"}
+REUSING = {"shared-prefix", "speculate-8", "schema"}  # the last two share a template
 
 
 def one_round(rig, name):
@@ -79,17 +80,12 @@ def test_growth_compares_late_steps_with_early_ones(rig):
 
 
 def test_both_prompt_caches_work_within_a_round_and_never_across_rounds(rig):
-    workload = WORKLOADS["agents"]
     with rig:
-        sides = workload.sides(rig)
+        sides = WORKLOADS["busy"].sides(rig)
         for _ in range(2):
-            jobs = workload.jobs(rig.prompts)
+            jobs = rig.prompts.fan_out(256, 2)
             for label, side in sides.items():
-                done = traces(perform(label, side, jobs))
-                assert [trace.cached for trace in done[::4]] == [0, 256, 256, 256]
-                for job, trace in zip(jobs, done, strict=True):
-                    if job.continues:
-                        assert len(trace.prompt) - trace.cached <= len(job.prompt) + 1
+                assert [t.cached for t in traces(perform(label, side, jobs))] == [0] + [256] * 8
 
 
 def test_no_round_shares_a_first_token_with_another(rig):
