@@ -2,7 +2,7 @@
 
 import sys
 from contextlib import suppress
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option, confirm
 
@@ -10,6 +10,9 @@ from mlxrt.cli import names, settings
 from mlxrt.cli.options import LoadFlags, parse_size
 from mlxrt.cli.terminal import notice, print_table, printable
 from mlxrt.errors import InvalidArgument, MlxrtError, OutOfMemory, format_bytes
+
+if TYPE_CHECKING:
+    from mlxrt.loading.source import Source
 
 Yes = Annotated[bool, Option("--yes", "-y", help="Do not ask.")]
 Budget = Annotated[
@@ -19,6 +22,13 @@ Budget = Annotated[
 
 def _budget(given: int | None) -> int:
     return settings.filled(LoadFlags(memory_limit=given), settings.read().defaults).budget()
+
+
+def _locate(name: str, budget: int | None = None) -> "Source":
+    """A checkpoint of any kind. None of its code runs."""
+    from mlxrt.loading.source import locate
+
+    return locate(name, trust_remote_code=True, budget=budget, drafter=True, retrieval=True)
 
 
 def _agreed(question: str) -> bool:
@@ -34,7 +44,7 @@ def models(memory_limit: Budget = None) -> None:
     found = {each.name: each for each in source.on_disk()}
     for name, folder in names.in_lm_studio().items():
         with suppress(MlxrtError):
-            found[f"{name} (LM Studio)"] = source.locate(folder, trust_remote_code=True)
+            found[f"{name} (LM Studio)"] = _locate(folder)
     budget = _budget(memory_limit)
     rows = []
     for name, each in found.items():
@@ -53,19 +63,17 @@ def pull(
     yes: Yes = False,
 ) -> None:
     """Download a model, without loading it."""
-    from mlxrt.loading.source import locate
-
     aliases = settings.read().aliases
     name = names.resolve(model, aliases)
     with names.suggesting([name], aliases):
-        try:  # Downloading runs none of a checkpoint's code.
-            found = locate(name, trust_remote_code=True, budget=_budget(memory_limit))
+        try:
+            found = _locate(name, _budget(memory_limit))
         except OutOfMemory as error:
             needed, budget = format_bytes(error.needed), format_bytes(error.available)
             notice(f"{name} will not fit in memory: it needs {needed}, and the budget is {budget}.")
             if not (yes or _agreed("Download it anyway?")):
                 return
-            found = locate(name, trust_remote_code=True)
+            found = _locate(name)
     notice(f"{found.name} is on disk: {format_bytes(found.disk_bytes)}.")
 
 

@@ -9,6 +9,7 @@ import pytest
 from mlxrt.cli import names
 from mlxrt.loading.hub import cached_repositories
 from tests.loading.test_hub import REPOSITORY, hub  # noqa: F401
+from tests.retrieval.checkpoints import write_embedder
 
 KNOWN = ["Qwen/Qwen3-4B-Instruct", "Qwen/Qwen3-8B", "Qwen/Qwen3-8B-Base", "acme/tiny"]
 
@@ -52,6 +53,14 @@ def test_pull_list_run_and_rm(run, hub, monkeypatch):  # noqa: F811
         result = run("rm", "tin", stdin=answer.encode() + b"\n", typed=True)
         assert f"Delete {REPOSITORY} (" in result.err
         assert cached_repositories() == left
+
+
+def test_an_embedding_model_is_pulled_and_listed(run, hub, tmp_path):  # noqa: F811
+    folder = write_embedder(tmp_path, "bert")
+    paths = [path for path in folder.rglob("*") if path.is_file()]
+    hub.files = {str(path.relative_to(folder)): path.read_bytes() for path in paths}
+    assert f"{REPOSITORY} is on disk: " in run("pull", REPOSITORY).err
+    assert run("list").out.splitlines()[1].split()[:2] == [REPOSITORY, "bert"]
 
 
 def test_what_will_not_fit_is_said_before_the_download(run, hub, monkeypatch):  # noqa: F811
