@@ -81,7 +81,7 @@ class Server:
 
 
 @contextmanager
-def serve(*flags, api_key=None, env=None, launcher=PICKLING):
+def serve(*flags, api_key=None, env=None, launcher=PICKLING, settings=""):
     """Runs `mlxrt serve FLAGS` until the block ends. Only `REAL` starts afresh, with a worker."""
     key = ["--api-key", api_key] if api_key else []
     command = [*launcher, "serve", "--port", "0", *key, *map(str, flags)]
@@ -89,6 +89,7 @@ def serve(*flags, api_key=None, env=None, launcher=PICKLING):
         # A home of its own, so that no other test's command finds it. The cache is slow to make.
         paths.cache_dir().mkdir(parents=True, exist_ok=True)
         Path(folder, "cache").symlink_to(paths.cache_dir())
+        Path(folder, "settings.toml").write_text(settings)
         env = {**(env or os.environ), "MLXRT_HOME": folder}
         start = subprocess.Popen if launcher == REAL else forks.start
         process = start(command, stdout=log, stderr=log, env=env)

@@ -376,6 +376,14 @@ def test_ollamas_context_carries_a_conversation_on(linked, stock):
     assert refused.status_code == 400 and "prompt is too long" in refused.text
 
 
+def test_ollamas_context_is_the_prompt_under_a_models_own_settings(checkpoint, tmp_path):
+    thinker = steering.write_thinker(checkpoint(), tmp_path / "thinker")
+    with serve("-m", thinker, settings="[models.thinker]\nreasoning = false") as running:
+        reply = ollama_client(running).generate("m", "hello", options={"num_predict": 1})
+    prompt = steering.tokenizer().decode(reply.context[: reply.prompt_eval_count])
+    assert prompt.endswith("assistant\n<think></think>")
+
+
 def test_filling_in_the_middle(several, server):
     def raw(prompt):
         return wire.ask(several, wire.COMPLETIONS, prompt)

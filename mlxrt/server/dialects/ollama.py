@@ -13,9 +13,7 @@ from mlxrt.server.dialects import common
 from mlxrt.server.dialects.ollama_request import GenerateRequest, OllamaChatRequest, OllamaRequest
 from mlxrt.server.exchange import respond, service_of
 from mlxrt.server.job import EventWriter, Generation
-from mlxrt.server.parsing import (
-    post,
-)
+from mlxrt.server.parsing import post
 from mlxrt.server.refusal import Json, Refusal, json_response, to_json
 
 router = APIRouter()
@@ -135,4 +133,6 @@ async def ollama_chat(request: Request, body: OllamaChatRequest) -> Response:
 async def ollama_generate(request: Request, body: GenerateRequest) -> Response:
     if not (body.prompt or body.images or body.suffix):
         return await _load_or_unload(request, body, chat=False)
-    return await respond(request, lambda: GenerateWriter(body, service_of(request).defaults))
+    service = service_of(request)
+    defaults = service.defaults_for(service.pool.find(body.model))
+    return await respond(request, lambda: GenerateWriter(body, defaults))
