@@ -7,7 +7,7 @@ from typing import ClassVar, Self, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from mlxrt.api.options import checked_count
+from mlxrt.api.options import check_switch, checked_count
 from mlxrt.api.retrieval import Embedding, Outputs, Ranked, Reranking
 from mlxrt.api.stats import Stats
 from mlxrt.errors import InvalidArgument
@@ -86,7 +86,8 @@ class Embedder(_Handle):
         truncate: bool = False,
     ) -> NDArray[np.float32]:
         """A row for each text, or list of token ids. If any is refused, none is run."""
-        _check_switches(truncate=truncate, normalize=False if normalize is None else normalize)
+        check_switch("truncate", truncate)
+        check_switch("normalize", False if normalize is None else normalize)
         work = Embedding(_listed("texts", texts), prompt_name, dimensions, normalize, truncate)
         return self._run(work).values
 
@@ -106,7 +107,7 @@ class Reranker(_Handle):
         truncate: bool = False,
     ) -> list[Ranked]:
         """Each document's position and score, the most relevant first."""
-        _check_switches(truncate=truncate)
+        check_switch("truncate", truncate)
         listed = _listed("documents", documents)
         if not all(isinstance(text, str) for text in (query, instruction or "", *listed)):
             raise InvalidArgument("the query, the instruction and each document must be a string")
@@ -118,9 +119,3 @@ def _listed(name: str, given: Iterable[T]) -> list[T]:
     if isinstance(given, str | bytes | Mapping) or not isinstance(given, Iterable):
         raise InvalidArgument(f"{name} must be a list, even of one")
     return list(given)
-
-
-def _check_switches(**switches: object) -> None:
-    for name, value in switches.items():
-        if not isinstance(value, bool):
-            raise InvalidArgument(f"{name} must be True or False, not {value!r:.40}")

@@ -142,6 +142,11 @@ def checked_count(name: str, value: object, low: int = 0, high: int | None = Non
     raise InvalidArgument(f"{name} must be a whole number {bounds}, not {value!r:.40}")
 
 
+def check_switch(name: str, value: object) -> None:
+    if not isinstance(value, bool):
+        raise InvalidArgument(f"{name} must be True or False, not {value!r:.40}")
+
+
 def checked_path(path: object) -> Path:
     if not isinstance(path, str | os.PathLike) or "\0" in str(path):
         raise InvalidArgument(f"expected a path, not {path!r:.40}")
@@ -163,8 +168,8 @@ def checked_tokens(tokens: object, vocab_size: int) -> list[int]:
 
 
 def _checked(name: str, value: Any) -> Any:
-    if name in _SWITCHES and not isinstance(value, bool):
-        raise InvalidArgument(f"{name} must be True or False, not {value!r:.40}")
+    if name in _SWITCHES:
+        check_switch(name, value)
     if name in _WORDS and not isinstance(value, str | bool | Mapping):
         raise InvalidArgument(f"{name} cannot be {value!r:.40}")
     if name == "priority" and value not in PRIORITIES:

@@ -13,6 +13,7 @@ from mlxrt.api.backend import Backend
 from mlxrt.api.options import Options
 from mlxrt.api.reply import Reply
 from mlxrt.cli import journal as journals
+from mlxrt.cli.names import in_full
 from mlxrt.cli.row_requests import (
     RowReader,
     RowRequest,
@@ -27,6 +28,7 @@ from mlxrt.cli.tally import Tally
 from mlxrt.cli.terminal import notice, write
 from mlxrt.errors import EngineFailure, InvalidArgument, MlxrtError, ModelClosed
 from mlxrt.sampling.given_schemas import unwrapped
+from mlxrt.text.schemas import target_of
 
 _ASKED_BY = {"tools": "tool_calls", "logprobs": "logprobs", "prompt_logprobs": "prompt_logprobs"}
 _SEPARATORS = {".csv": ",", ".tsv": "\t"}
@@ -118,12 +120,10 @@ def run(
 
 
 def _settings(backend: Backend, reader: RowReader, adapter: object) -> Record:
-    model = Path(backend.name).resolve() if Path(backend.name).is_dir() else backend.name
-    template = reader.template and reader.template.text
     shared = {
-        "model": model,
+        "model": in_full(backend.name),
         "adapter_path": adapter,
-        "template": template,
+        "template": reader.template and reader.template.text,
         "system": reader.system,
     }
     return {name: value for name, value in (shared | reader.defaults).items() if value is not None}
@@ -153,9 +153,7 @@ def _properties(schema: object) -> list[str]:
         if not isinstance(node, dict):
             continue
         names += fields if isinstance(fields := node.get("properties"), dict) else ()
-        target: object = root
-        for key in str(node.get("$ref", "#")).split("/")[1:]:
-            target = target.get(key) if isinstance(target, dict) else None
+        target = target_of(node.get("$ref"), root)
         lists = (node.get(keyword) for keyword in ("allOf", "anyOf", "oneOf"))
         branches = [each for listed in lists if isinstance(listed, list) for each in listed]
         nodes += [each for each in (target, *branches) if each not in nodes]

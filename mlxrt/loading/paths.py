@@ -13,26 +13,26 @@ import platformdirs
 
 def cache_dir() -> Path:
     """For what can be made again. The folder may not exist yet."""
-    home = os.environ.get("MLXRT_HOME")
-    return Path(home, "cache").expanduser() if home else platformdirs.user_cache_path("mlxrt")
+    return _in_home("cache") or platformdirs.user_cache_path("mlxrt")
 
 
 def data_dir() -> Path:
     """For what the user would miss. The folder may not exist yet."""
-    home = os.environ.get("MLXRT_HOME")
-    return Path(home, "data").expanduser() if home else platformdirs.user_data_path("mlxrt")
+    return _in_home("data") or platformdirs.user_data_path("mlxrt")
 
 
 def state_dir() -> Path:
     """For what concerns running processes. The folder may not exist yet."""
-    home = os.environ.get("MLXRT_HOME")
-    return Path(home, "state").expanduser() if home else platformdirs.user_state_path("mlxrt")
+    return _in_home("state") or platformdirs.user_state_path("mlxrt")
 
 
 def settings_path() -> Path:
+    return (_in_home("") or platformdirs.user_config_path("mlxrt")) / "settings.toml"
+
+
+def _in_home(name: str) -> Path | None:
     home = os.environ.get("MLXRT_HOME")
-    folder = Path(home).expanduser() if home else platformdirs.user_config_path("mlxrt")
-    return folder / "settings.toml"
+    return Path(home, name).expanduser() if home else None
 
 
 def write_atomically(path: Path, write: Callable[[Path], object]) -> None:

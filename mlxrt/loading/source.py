@@ -36,6 +36,11 @@ class Source:
         return str(self.config.get("model_type"))
 
     @property
+    def is_judge(self) -> bool:
+        """Whether it is a language model that reranks by answering yes or no."""
+        return self.task == "rerank" and self.architecture in recipe.DECODERS
+
+    @property
     def context_length(self) -> int:
         if self.task != "generate":
             return recipe.max_tokens(self.path, self.config)

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from mlxrt.api.options import checked_count, checked_path
+from mlxrt.api.options import check_switch, checked_count, checked_path
 from mlxrt.errors import InvalidArgument
 from mlxrt.loading.adapters import weights_file
 from mlxrt.memory.budget import MemoryBudget
@@ -53,8 +53,7 @@ class LoadOptions:
             raise InvalidArgument(f"kv_bits must be 4 or 8, not {self.kv_bits!r}")
         if self.cache_dir_limit is not None and self.cache_dir is None:
             raise InvalidArgument("cache_dir_limit needs a cache_dir")
-        if not isinstance(self.trust_remote_code, bool):
-            raise InvalidArgument("trust_remote_code must be True or False")
+        check_switch("trust_remote_code", self.trust_remote_code)
         if not isinstance(self.share_prefixes, bool | None):
             raise InvalidArgument("share_prefixes must be True, False or None")
         if self.sharding not in (None, "tensor", "pipeline"):

@@ -12,7 +12,7 @@ import mlx.core as mx
 from mlxrt.api.backend import Backend
 from mlxrt.api.loader import Abilities, Listing, LoaderStatus
 from mlxrt.errors import ModelClosed
-from mlxrt.loading import device, recipe, source
+from mlxrt.loading import device, source
 from mlxrt.loading.tokenizer import load_tokenizer
 from mlxrt.local.backend import LocalBackend
 from mlxrt.local.build import build
@@ -82,7 +82,6 @@ class LocalLoader:
 
 def _listing(found: source.Source) -> Listing:
     sampling = asdict(Sampling.for_chat(found.generation_config))
-    judges = found.task == "rerank" and found.architecture in recipe.DECODERS
     return Listing(
         name=found.name.rstrip("/"),
         path=found.path,
@@ -93,6 +92,6 @@ def _listing(found: source.Source) -> Listing:
         disk_bytes=found.disk_bytes,
         modified=found.modified,
         chat_sampling={name: value for name, value in sampling.items() if value is not None},
-        task="generate" if judges else found.task,
-        also_reranks=judges,
+        task="generate" if found.is_judge else found.task,
+        also_reranks=found.is_judge,
     )

@@ -110,9 +110,8 @@ def load_retriever(name: str | Path, task: str, options: LoadOptions) -> LocalRe
     build.check_max_context(source, options)
     recipe = recipes.read(source.name, source.path, source.config)
     recipe = replace(recipe, max_tokens=options.max_context or recipe.max_tokens)
-    judge = task == "rerank" and source.architecture in recipes.DECODERS
     vocab_size = text_section(source.config).get("vocab_size", 0)
-    rows = RowMaker(load_tokenizer(source).backend_tokenizer, recipe, vocab_size, judge)
+    rows = RowMaker(load_tokenizer(source).backend_tokenizer, recipe, vocab_size, source.is_judge)
     modules.package_for(source)
 
     def load() -> LocalRetriever:

@@ -9,12 +9,7 @@ import mlx.core as mx
 from mlxrt.errors import LoadError
 from mlxrt.kv.store import Cache
 from mlxrt.ranks.link import BEAT, Link
-from mlxrt.ranks.shard import PassRefused, Shard, rebuild
-
-_STORE_CALLS = (
-    *("new", "fork", "cut", "share", "adopt", "snapshot"),
-    *("accept", "park", "release", "discard", "fit"),
-)
+from mlxrt.ranks.shard import STORE_CALLS, PassRefused, Shard, rebuild
 
 
 class Follower:
@@ -58,7 +53,7 @@ class Follower:
             mx.eval(output.logits, output.state, output.taps)
 
     def _change(self, call: str, arguments: list[Any]) -> None:
-        if call not in _STORE_CALLS:
+        if call not in STORE_CALLS:
             raise ValueError(f"rank 0 asked for {call!r}")
         if made := getattr(self._shard.store, call)(*arguments):
             self._caches[made.id] = made

@@ -13,7 +13,7 @@ from mlxrt.errors import InvalidArgument, MlxrtError, ModelClosed
 from mlxrt.forward.segment import Output, Segment
 from mlxrt.kv.store import Cache
 from mlxrt.ranks.link import BEAT, Link
-from mlxrt.ranks.shard import Shard, describe, rebuild
+from mlxrt.ranks.shard import STORE_CALLS, Shard, describe, rebuild
 
 
 class Leader:
@@ -112,15 +112,11 @@ class Leader:
 class _JournalledStore:
     """Passes for a `Store`."""
 
-    _CHANGES = frozenset(
-        {"new", "fork", "cut", "share", "adopt", "snapshot", "park", "release", "fit"}
-    )
-
     def __init__(self, leader: Leader, shard: Shard) -> None:
         self._leader, self._shard = leader, shard
 
     def __getattr__(self, name: str) -> Any:
-        if name in self._CHANGES:
+        if name in STORE_CALLS:
             return lambda *arguments: self._leader.change(name, *arguments)
         return getattr(self._shard.store, name)
 

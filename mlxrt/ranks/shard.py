@@ -16,6 +16,12 @@ from mlxrt.kv.state import arrays_in
 from mlxrt.kv.store import Cache
 from mlxrt.ranks.link import Link
 
+# The calls that change a store, which every rank must repeat.
+STORE_CALLS = (
+    *("new", "fork", "cut", "share", "adopt", "snapshot"),
+    *("accept", "park", "release", "discard", "fit"),
+)
+
 
 class PassRefused(Exception):
     """Some rank could not build a pass, so no rank ran it. Its caches are empty on all."""

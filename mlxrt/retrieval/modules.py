@@ -14,7 +14,7 @@ from mlxrt.errors import LoadError
 from mlxrt.loading import files, tensors
 from mlxrt.loading.config import Config
 from mlxrt.loading.normalise import FULL, normalise
-from mlxrt.loading.recipe import ENCODERS, Recipe
+from mlxrt.loading.recipe import Recipe
 from mlxrt.loading.source import Source
 from mlxrt.loading.weights import Module
 from mlxrt.vision.processor import mlx_vlm
@@ -61,7 +61,7 @@ def config_for(source: Source) -> Config:
 def build(source: Source, config: Config, recipe: Recipe, dtype: str, answers: list[int]) -> Module:
     """Its weights are left unread. `dense` holds the projections that follow the pooling."""
     package, stored = package_for(source), tensors.read(source)
-    classifies = source.task == "rerank" and source.architecture in ENCODERS
+    classifies = source.task == "rerank" and not source.is_judge
     kind = package.SequenceClassificationModel if classifies else package.Model
     module = kind(package.ModelConfig.from_dict(config))
     arrays = module.sanitize(stored)

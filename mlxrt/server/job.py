@@ -136,6 +136,15 @@ class EventWriter(ABC):
         )
 
 
+class LineWriter(EventWriter):
+    """Sends each event as a line of JSON."""
+
+    media_type = "application/x-ndjson"
+
+    def frame(self, event: Json) -> str:
+        return to_json(event) + "\n"
+
+
 def check_countable(text: object, backend: Backend) -> None:
     """Counting past the context is allowed, but tokenising a whole body could take gigabytes."""
     size = len(json.dumps(text, ensure_ascii=False, default=lambda image: ""))

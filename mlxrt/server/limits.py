@@ -1,5 +1,7 @@
 """The server's limits and intervals. docs/server.md lists them."""
 
+from mlxrt.api.options import MAX_TOP_LOGPROBS
+
 BODY_BYTES = 64 * 2**20
 JSON_DEPTH = 128
 # The JSON parser holds the interpreter lock, and its time goes by values, not bytes.
@@ -10,7 +12,7 @@ TOOLS = 512
 SCHEMA_BYTES = 2**20
 CHOICES = 32
 STOP_STRINGS = 64
-TOP_LOGPROBS = 20
+TOP_LOGPROBS = MAX_TOP_LOGPROBS
 COUNTED_CHARACTERS = 16  # for each token of context, on the routes that only count
 WAITING = 1024
 STORED_BYTES = 128 * 2**20  # of responses, with their input

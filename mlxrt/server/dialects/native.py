@@ -16,7 +16,7 @@ from mlxrt.api.reply import Chunk, Progress
 from mlxrt.server import limits
 from mlxrt.server.dialects.common import Image, Settings
 from mlxrt.server.exchange import respond, service_of
-from mlxrt.server.job import EventWriter, Generation, Started, check_countable
+from mlxrt.server.job import Generation, LineWriter, Started, check_countable
 from mlxrt.server.parsing import (
     Body,
     Count,
@@ -29,7 +29,7 @@ from mlxrt.server.parsing import (
     Unsupported,
     post,
 )
-from mlxrt.server.refusal import Json, Refusal, json_response, to_json
+from mlxrt.server.refusal import Json, Refusal, json_response
 
 router = APIRouter(include_in_schema=False)
 _IMAGE = TypeAdapter[Any](Image)
@@ -121,9 +121,7 @@ class _Job(Generation):
         return Started(streams, (), dropped)
 
 
-class _Writer(EventWriter):
-    media_type = "application/x-ndjson"
-
+class _Writer(LineWriter):
     def __init__(self, body: SubmitRequest) -> None:
         job = _Job(body.model, [body.prompt], body.options.keywords(), True, body.n, turn=body.turn)
         super().__init__(job)
@@ -150,9 +148,6 @@ class _Writer(EventWriter):
 
     def result(self) -> Json:
         raise AssertionError("these replies always stream")
-
-    def frame(self, event: Json) -> str:
-        return to_json(event) + "\n"
 
 
 def _event(**content: Any) -> Json:

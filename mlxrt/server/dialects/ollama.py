@@ -12,16 +12,14 @@ from mlxrt.api.reply import Chunk
 from mlxrt.server.dialects import common
 from mlxrt.server.dialects.ollama_request import GenerateRequest, OllamaChatRequest, OllamaRequest
 from mlxrt.server.exchange import respond, service_of
-from mlxrt.server.job import EventWriter, Generation
+from mlxrt.server.job import Generation, LineWriter
 from mlxrt.server.parsing import post
-from mlxrt.server.refusal import Json, Refusal, json_response, to_json
+from mlxrt.server.refusal import Json, Refusal, json_response
 
 router = APIRouter()
 
 
-class OllamaWriter(EventWriter):
-    media_type = "application/x-ndjson"
-
+class OllamaWriter(LineWriter):
     def __init__(self, job: Generation, *, chat: bool) -> None:
         super().__init__(job)
         self._chat = chat
@@ -52,9 +50,6 @@ class OllamaWriter(EventWriter):
         if reply.logprobs:
             line["logprobs"] = common.logprob_entries(reply.logprobs)
         return line | self._ending()
-
-    def frame(self, event: Json) -> str:
-        return to_json(event) + "\n"
 
     def _with_calls(self, line: Json) -> Json:
         if calls := self.replies[0].tool_calls:

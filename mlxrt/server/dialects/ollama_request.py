@@ -9,19 +9,9 @@ from mlxrt.sampling.host import Mirostat
 from mlxrt.server import durations, history
 from mlxrt.server.dialects import common
 from mlxrt.server.job import Generation
-from mlxrt.server.parsing import (
-    Body,
-    Many,
-    Messages,
-    Schema,
-    Stops,
-    Tools,
-    TopCount,
-    Unsupported,
-)
+from mlxrt.server.parsing import Body, Many, Messages, Schema, Stops, Tools, TopCount, Unsupported
 from mlxrt.server.refusal import Json, Refusal
 
-_PENALTY = {"repeat_penalty", "repetition_context_size"}
 _REPEAT_LAST_N = 64  # Ollama's default
 
 
@@ -41,12 +31,9 @@ class OllamaOptions(common.Settings):
         """Ollama reads every number as a float, so its clients may write 40.0 for 40."""
         floats = {name: value for name, value in given.items() if isinstance(value, float)}
         whole = {name: int(value) for name, value in floats.items() if value.is_integer()}
-        window = (
-            {"repeat_last_n": _REPEAT_LAST_N}
-            if given.keys() & _PENALTY == {"repeat_penalty"}
-            else {}
-        )
-        return super().relevant(window | given | whole)
+        if "repeat_penalty" in given and "repetition_context_size" not in given:
+            given = {"repeat_last_n": _REPEAT_LAST_N} | given
+        return super().relevant(given | whole)
 
     def settings(self) -> Json:
         options = super().settings() | {
@@ -59,19 +46,23 @@ class OllamaOptions(common.Settings):
 
 
 # Ollama itself passes over a setting in the wrong place, and its clients rely on that.
-_SETTINGS = frozenset(
-    (
-        *OllamaOptions.model_fields,
-        *common.Settings.unsupported,
-        *common.SPELLINGS,
-        "num_ctx",
-        "num_keep",
-        "penalize_newline",
-    )
-) | {"shift", "truncate"}
+_SETTINGS = {
+    *OllamaOptions.model_fields,
+    *common.Settings.unsupported,
+    *common.SPELLINGS,
+    *("num_ctx", "num_keep", "penalize_newline", "shift", "truncate"),
+}
 
 
-class OllamaRequest(Body):
+class KeepAlive(Body):
+    keep_alive: Annotated[float | str, AfterValidator(durations.seconds)] | None = None
+
+    @property
+    def keep_seconds(self) -> float | None:
+        return None if self.keep_alive is None else float(self.keep_alive)
+
+
+class OllamaRequest(KeepAlive):
     model_config = ConfigDict(extra="allow")
 
     model: str = ""
@@ -82,11 +73,6 @@ class OllamaRequest(Body):
     truncate: bool = True
     logprobs: bool = False
     top_logprobs: TopCount | None = None
-    keep_alive: Annotated[float | str, AfterValidator(durations.seconds)] | None = None
-
-    @property
-    def keep_seconds(self) -> float | None:
-        return None if self.keep_alive is None else float(self.keep_alive)
 
     def job_for(self, prompt: AnyPrompt, extra: Json, ignored: tuple[str, ...] = ()) -> Generation:
         options = self.options.settings() | {

@@ -8,12 +8,13 @@ from typing import Annotated, ClassVar, Literal, TypeVar
 import numpy as np
 from fastapi import APIRouter
 from numpy.typing import NDArray
-from pydantic import AfterValidator, Field
+from pydantic import Field
 from starlette.requests import Request
 from starlette.responses import Response, StreamingResponse
 
 from mlxrt.api.retrieval import Embedding, Reranking
-from mlxrt.server import durations, limits
+from mlxrt.server import limits
+from mlxrt.server.dialects.ollama_request import KeepAlive
 from mlxrt.server.exchange import service_of
 from mlxrt.server.job import new_id
 from mlxrt.server.parsing import Body, Count, Many, Unsupported, post
@@ -26,7 +27,6 @@ _ROWS_AT_ONCE = 16  # JSON is written under the interpreter lock, which replies 
 T = TypeVar("T")
 Inputs = Annotated[list[T], Field(fail_fast=True, max_length=limits.INPUTS)]
 Positive = Annotated[int, Field(ge=1)]
-KeepAlive = Annotated[float | str, AfterValidator(durations.seconds)]
 
 
 class EmbeddingSettings(Body):
@@ -53,21 +53,13 @@ class EmbeddingsRequest(EmbeddingSettings):
         return given
 
 
-class OllamaSettings(EmbeddingSettings):
-    keep_alive: KeepAlive | None = None
-
-    @property
-    def keep_seconds(self) -> float | None:
-        return None if self.keep_alive is None else float(self.keep_alive)
-
-
-class OllamaEmbedRequest(OllamaSettings):
+class OllamaEmbedRequest(EmbeddingSettings, KeepAlive):
     input: str | Inputs[str] = ""
     dimensions: Count = 0
     truncate: bool = True
 
 
-class OllamaEmbeddingsRequest(OllamaSettings):
+class OllamaEmbeddingsRequest(EmbeddingSettings, KeepAlive):
     prompt: str = ""
 
     unsupported: ClassVar[Unsupported] = {**EmbeddingSettings.unsupported, "input": ()}
