@@ -204,7 +204,7 @@ class Model:
         chunks: Mapping[Session, Sequence[int]],
         spans: Mapping[Session, Sequence[Span]] | None = None,
     ) -> None:
-        """Append tokens to each session, in one pass."""
+        """Append tokens to each session, in shared passes."""
         session.prefill(self._backend, chunks, spans or {})
 
     def decode(self, rows: Iterable[DecodeInput]) -> list[int]:

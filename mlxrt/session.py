@@ -49,10 +49,10 @@ class Pending:
 class Session:
     """One sequence's tokens, KV cache and pending pair. Made by `Model.session`."""
 
-    def __init__(self, client: LocalBackend, state: HeldSession) -> None:
-        self._client = client
+    def __init__(self, backend: LocalBackend, state: HeldSession) -> None:
+        self._backend = backend
         self._state = state
-        self._release = weakref.finalize(self, client.post, partial(_close, state))
+        self._release = weakref.finalize(self, backend.post, partial(_close, state))
         self._release.atexit = False
 
     @property
@@ -75,12 +75,12 @@ class Session:
             return np.array(found.batch[found.row].astype(mx.float32))
 
         return (
-            Pending(tokens[-1], lambda: self._client.call_with([state], read)) if tokens else None
+            Pending(tokens[-1], lambda: self._backend.call_with([state], read)) if tokens else None
         )
 
     def fork(self) -> "Session":
         """An independent copy, grammar state included."""
-        return Session(self._client, self._call(lambda sessions, state: sessions.fork(state)))
+        return Session(self._backend, self._call(lambda sessions, state: sessions.fork(state)))
 
     def rewind(self, count: int) -> None:
         """Drop the last `count` tokens."""
@@ -104,7 +104,7 @@ class Session:
     ) -> None:
         """Decode under a grammar from here, and afresh after each prefill. No argument lifts it."""
         constraint = Constraint.of(schema=schema, regex=regex, grammar=grammar, choices=choices)
-        matcher = self._client.grammars.matcher(constraint, None)
+        matcher = self._backend.grammars.matcher(constraint, None)
 
         async def attach(sessions: Sessions, state: HeldSession) -> None:
             state.matcher, state.grammar = matcher, constraint.lark if constraint else None
@@ -113,11 +113,11 @@ class Session:
         self._call(attach)
 
     def save(self, path: str | Path) -> None:
-        saving.save_session(self._client, self._state, checked_path(path))
+        saving.save_session(self._backend, self._state, checked_path(path))
 
     def close(self) -> None:
         self._release()
-        self._client.call_if_open(lambda _: None)  # wait for it
+        self._backend.call_if_open(lambda _: None)  # wait for it
 
     def __enter__(self) -> Self:
         return self
@@ -130,7 +130,7 @@ class Session:
             self._state.check_open()
             return await work(engine.sessions, self._state)
 
-        return self._client.call_with([self._state], run)
+        return self._backend.call_with([self._state], run)
 
 
 @dataclass(frozen=True)
@@ -143,7 +143,7 @@ class DecodeInput:
 
 
 def prefill(
-    client: LocalBackend,
+    backend: LocalBackend,
     chunks: Mapping[Session, Sequence[int]],
     spans: Mapping[Session, Sequence[Span]],
 ) -> None:
@@ -151,27 +151,27 @@ def prefill(
         raise InvalidArgument("prefill takes dicts keyed by session")
     if spans.keys() - chunks.keys():
         raise InvalidArgument("spans names a session that has no tokens in this prefill")
-    states = _states(client, chunks)
+    states = _states(backend, chunks)
 
     async def run(engine: Engine) -> None:
         work = {}
         for state, (session, chunk) in zip(states, chunks.items(), strict=True):
             state.check_open()
-            if not (tokens := checked_tokens(chunk, client.vocab_size)):
+            if not (tokens := checked_tokens(chunk, backend.vocab_size)):
                 raise InvalidArgument("a session's chunk is empty")
-            _check_context(client, state, len(tokens))
+            _check_context(backend, state, len(tokens))
             inserts = _inserts(engine, spans.get(session, ()), len(state.tokens), len(tokens))
             work[state] = (tokens, inserts)
         await engine.sessions.prefill(work)
 
-    client.call_with(states, run)
+    backend.call_with(states, run)
 
 
-def decode(client: LocalBackend, inputs: Iterable[DecodeInput]) -> list[int]:
+def decode(backend: LocalBackend, inputs: Iterable[DecodeInput]) -> list[int]:
     rows = list(inputs) if isinstance(inputs, Iterable) else [inputs]
     if not isinstance(inputs, Iterable) or not all(isinstance(row, DecodeInput) for row in rows):
         raise InvalidDecodeBatch("decode takes a list of DecodeInput")
-    states = _states(client, [row.session for row in rows])
+    states = _states(backend, [row.session for row in rows])
 
     async def run(engine: Engine) -> list[int]:
         settings: dict[HeldSession, Sampling] = {}
@@ -183,17 +183,17 @@ def decode(client: LocalBackend, inputs: Iterable[DecodeInput]) -> list[int]:
                 raise PendingTokenMismatch(state.tokens[-1], row.token)
             if not isinstance(row.sampling, Sampling):
                 raise InvalidDecodeBatch("a row's sampling must be an mlxrt.Sampling")
-            _check_context(client, state, 1)
-            settings[state] = client.settings(row.sampling)
+            _check_context(backend, state, 1)
+            settings[state] = backend.settings(row.sampling)
         return await engine.sessions.decode(settings)
 
-    return client.call_with(states, run)
+    return backend.call_with(states, run)
 
 
-def _states(client: LocalBackend, sessions: Iterable[Session]) -> list[HeldSession]:
+def _states(backend: LocalBackend, sessions: Iterable[Session]) -> list[HeldSession]:
     states = []
     for session in sessions:
-        if not isinstance(session, Session) or session._client is not client:
+        if not isinstance(session, Session) or session._backend is not backend:
             raise InvalidDecodeBatch("the batch holds something that is not this model's session")
         states.append(session._state)
     if not states:
@@ -203,9 +203,9 @@ def _states(client: LocalBackend, sessions: Iterable[Session]) -> list[HeldSessi
     return states
 
 
-def _check_context(client: LocalBackend, state: HeldSession, added: int) -> None:
-    if (length := len(state.tokens) + added) > client.context_length:
-        raise ContextOverflow(length, client.context_length)
+def _check_context(backend: LocalBackend, state: HeldSession, added: int) -> None:
+    if (length := len(state.tokens) + added) > backend.context_length:
+        raise ContextOverflow(length, backend.context_length)
 
 
 def _inserts(engine: Engine, spans: Sequence[Span], offset: int, length: int) -> list[Insert]:

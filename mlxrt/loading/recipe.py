@@ -143,10 +143,8 @@ def _dense(name: str, folder: Path) -> Dense:
 
 def max_tokens(folder: Path, config: configs.Config) -> int:
     positions = configs.context_length(config)
-    if "roberta" in str(
-        config.get("model_type")
-    ):  # Its positions begin after the padding token's id.
-        positions -= config.get("pad_token_id", 1) + 1
+    if "roberta" in str(config.get("model_type")):
+        positions -= config.get("pad_token_id", 1) + 1  # they begin after the padding token's id
     settings = files.read_json(folder / "sentence_bert_config.json")
     tokenizer = files.read_json(folder / "tokenizer_config.json")
     stated = settings.get("max_seq_length") or tokenizer.get("model_max_length")

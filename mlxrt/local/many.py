@@ -14,13 +14,11 @@ from mlxrt.engine.spec import RequestSpec
 from mlxrt.errors import InvalidArgument, MlxrtError
 from mlxrt.local.backend import LocalBackend
 
-Keywords = Mapping[str, Any]
-
 
 def generate(
     backend: LocalBackend,
-    rows: Sequence[tuple[PromptLike, Keywords]],
-    shared: Keywords,
+    rows: Sequence[tuple[PromptLike, Mapping[str, Any]]],
+    shared: Mapping[str, Any],
     return_errors: bool,
     progress: bool,
 ) -> list[Reply | MlxrtError]:
@@ -53,7 +51,7 @@ def generate(
     return replies
 
 
-def rows_of(prompts: Any, row_options: Any) -> list[tuple[PromptLike, Keywords]]:
+def rows_of(prompts: Any, row_options: Any) -> list[tuple[PromptLike, Mapping[str, Any]]]:
     if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable):
         raise InvalidArgument("generate_many takes a list of prompts")
     prompts = list(prompts)
@@ -65,7 +63,7 @@ def rows_of(prompts: Any, row_options: Any) -> list[tuple[PromptLike, Keywords]]
     return list(zip(prompts, own, strict=True))
 
 
-def _without_system(keywords: Keywords) -> Keywords:
+def _without_system(keywords: Mapping[str, Any]) -> Mapping[str, Any]:
     return {name: value for name, value in keywords.items() if name != "system"}
 
 

@@ -22,7 +22,7 @@ from mlxrt.memory.sequence import SequenceState
 from mlxrt.sampling.grammar import Constraint
 
 
-def save_session(client: EngineHandle, state: HeldSession, path: Path) -> None:
+def save_session(handle: EngineHandle, state: HeldSession, path: Path) -> None:
     async def gather(engine: Engine) -> Contents:
         state.check_open()
         await engine.sessions.refresh(state)
@@ -41,39 +41,39 @@ def save_session(client: EngineHandle, state: HeldSession, path: Path) -> None:
         if state.logits and engine.store.exportable:
             logits = state.logits.batch[state.logits.row]
             contents.tensors["logits"] = np.array(logits.astype(mx.float32))
-            contents.add_cache(engine.store, state.cache, _identity(client, state))
+            contents.add_cache(engine.store, state.cache, _identity(handle, state))
         return contents
 
-    contents = client.call_with([state], gather)
-    contents.record["vocabulary"] = _vocabulary(client, contents.tensors["tokens"].tolist())
+    contents = handle.call_with([state], gather)
+    contents.record["vocabulary"] = _vocabulary(handle, contents.tensors["tokens"].tolist())
     contents.write(path, "session")
 
 
-def load_session(client: EngineHandle, path: Path) -> HeldSession:
+def load_session(handle: EngineHandle, path: Path) -> HeldSession:
     file = StoredFile(path, "session")
     tokens = file.vector("tokens", np.int32).tolist()
-    if file.entry("vocabulary", str) != _vocabulary(client, tokens):
+    if file.entry("vocabulary", str) != _vocabulary(handle, tokens):
         raise StorageError(f"{path} holds another tokenizer's tokens: open it with that model")
-    if len(checked_tokens(tokens, client.vocab_size)) > client.context_length:
-        raise ContextOverflow(len(tokens), client.context_length)
+    if len(checked_tokens(tokens, handle.vocab_size)) > handle.context_length:
+        raise ContextOverflow(len(tokens), handle.context_length)
     places = file.entry("spans", list[tuple[int, int, bool, list[str]]])
     inserts = [_span(file, index, *place) for index, place in enumerate(places)]
     reply_start, grammar = file.entry("reply_start", int), file.entry("grammar", str | None)
     if not 0 <= reply_start <= len(tokens):
         raise file.damaged("its reply starts beyond its tokens")
     name = adapter_in(file)
-    loaded = client.engine.packed.adapters
+    loaded = handle.engine.packed.adapters
     if name is not None and name not in loaded:
         raise StorageError(f"{path} uses the adapter {name!r}: load the model with it in adapters=")
     adapter = None if name is None else loaded[name]
-    matcher = client.grammars.matcher(Constraint(grammar), None) if grammar else None
+    matcher = handle.grammars.matcher(Constraint(grammar), None) if grammar else None
 
     def restore(engine: Engine) -> HeldSession:
         for insert in inserts:
             engine.packed.check_span(insert.span())
         state = engine.sessions.open(tokens, inserts, adapter)
         state.reply_start, state.grammar, state.matcher = reply_start, grammar, matcher
-        if _restore_cache(engine, client, file, state):
+        if _restore_cache(engine, handle, file, state):
             try:
                 state.logits = Logits(mx.array(file.vector("logits", np.float32))[None], 0)
             except StorageError:
@@ -81,10 +81,10 @@ def load_session(client: EngineHandle, path: Path) -> HeldSession:
             engine.sessions.park(state)
         return state
 
-    return client.call(restore)
+    return handle.call(restore)
 
 
-def add_prefix(client: EngineHandle, contents: Contents, keys: Keys) -> None:
+def add_prefix(handle: EngineHandle, contents: Contents, keys: Keys) -> None:
     """Add as much KV for `keys` as the prefix cache still has."""
 
     def gather(engine: Engine) -> None:
@@ -98,14 +98,14 @@ def add_prefix(client: EngineHandle, contents: Contents, keys: Keys) -> None:
                 return
             cache = engine.store.fork(cache, length)
         contents.tensors["keys"] = source.keys()[: cache.length]
-        contents.add_cache(engine.store, cache, client.identity)
+        contents.add_cache(engine.store, cache, handle.identity)
         if cache is not source.cache:
             engine.store.release(cache)
 
-    client.call(gather)
+    handle.call(gather)
 
 
-def load_prefix(client: EngineHandle, file: StoredFile) -> Keys | None:
+def load_prefix(handle: EngineHandle, file: StoredFile) -> Keys | None:
     """Put the file's KV, if it is this model's and is whole, into the prefix cache."""
     try:
         keys = file.vector("keys", np.int64)
@@ -114,22 +114,22 @@ def load_prefix(client: EngineHandle, file: StoredFile) -> Keys | None:
 
     def restore(engine: Engine) -> None:
         state = SequenceState(keys.tolist(), engine.store.new())
-        _restore_cache(engine, client, file, state)
+        _restore_cache(engine, handle, file, state)
         engine.reuse.keep(state)
 
-    client.call(restore)
+    handle.call(restore)
     return keys
 
 
-def _identity(client: EngineHandle, state: SequenceState) -> str:
+def _identity(handle: EngineHandle, state: SequenceState) -> str:
     """A cached prefix has its adapter in its keys, but a session's file has only tokens."""
-    return f"{client.identity} {state.adapter.fingerprint}" if state.adapter else client.identity
+    return f"{handle.identity} {state.adapter.fingerprint}" if state.adapter else handle.identity
 
 
 def _restore_cache(
-    engine: Engine, client: EngineHandle, file: StoredFile, state: SequenceState
+    engine: Engine, handle: EngineHandle, file: StoredFile, state: SequenceState
 ) -> bool:
-    if not file.has_cache(_identity(client, state)):
+    if not file.has_cache(_identity(handle, state)):
         return False
     reserved = engine.ledger.reserve(state, Reservation(0, file.nbytes))
     if reserved and (cache := file.cache(engine.store)):
@@ -150,8 +150,8 @@ def _span(
     return SpanInsert(Span(start, end, embeddings, bidirectional, positions, additions))
 
 
-def _vocabulary(client: EngineHandle, tokens: list[int]) -> str:
+def _vocabulary(handle: EngineHandle, tokens: list[int]) -> str:
     """A hash of what these ids mean, so that another tokenizer never reads them as other text."""
-    tokenizer = client.codec.hf_tokenizer
+    tokenizer = handle.codec.hf_tokenizer
     pieces = [tokenizer.convert_ids_to_tokens(token) for token in sorted(set(tokens))]
     return hashlib.sha256(json.dumps(pieces).encode()).hexdigest()[:32]

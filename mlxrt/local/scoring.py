@@ -43,11 +43,8 @@ def start(
         if isinstance(continuation, str) and continuation:
             space = " " * (base.prompt.layout.leading_space and not continuation[0].isspace())
             continuation = backend.codec.encode_after(opening, space + continuation)
-        if not (
-            own := checked_tokens(
-                [] if isinstance(continuation, str) else continuation, backend.vocab_size
-            )
-        ):
+        ids = [] if isinstance(continuation, str) else continuation
+        if not (own := checked_tokens(ids, backend.vocab_size)):
             raise InvalidArgument(f"continuation {len(specs)} is empty")
         if len(tokens := opening + own) > backend.context_length:
             raise ContextOverflow(len(tokens), backend.context_length)

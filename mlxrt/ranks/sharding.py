@@ -23,7 +23,7 @@ class _Unsuited(Exception):
 
 
 class Split:
-    """Finds the first of `methods` that fits, before any weight is read."""
+    """Finds the first method that fits, before any weight is read."""
 
     def __init__(self, source: Source, group: Any, method: str | None, adapted: bool) -> None:
         self.method = ""
@@ -50,9 +50,7 @@ class Split:
         self.whole_bytes = _bytes(module)
         try:
             (self._by_tensor if self.method == "tensor" else self._by_layer)(module)
-            structure = ModelStructure(
-                module
-            )  # a call that is never evaluated, which finds bad shapes
+            structure = ModelStructure(module)  # its call, never evaluated, finds bad shapes
         except _Unsuited:
             raise
         except Exception as error:

@@ -44,11 +44,8 @@ class RowMaker:
             opening, closing, yes, no = self._plain([_JUDGE_OPENING, _JUDGE_CLOSING, "yes", "no"])
             if len(yes + no) != 2:
                 raise LoadError('this reranker has no single tokens for "yes" and "no"')
-            self._around_two, self._has_types, self.answers = (
-                [opening, [], closing],
-                False,
-                yes + no,
-            )
+            self._around_two, self._has_types = [opening, [], closing], False
+            self.answers = yes + no
         else:
             pair = tokenizer.encode("a", "b")
             self._around_two, self._has_types = _around(pair), any(pair.type_ids)

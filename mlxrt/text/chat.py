@@ -28,13 +28,13 @@ class ChatEncoder:
 
     def __init__(self, tokenizer: Any, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary
-        self._renderer = template = Renderer(tokenizer)
-        self._template = Template(template, tokenizer)
+        self._renderer = renderer = Renderer(tokenizer)
+        self._template = Template(renderer, tokenizer)
         own = tokenizer.has_thinking and Thinking(tokenizer.think_start, tokenizer.think_end)
-        self.reasoning = Reasoning(template, own or None)
+        self.reasoning = Reasoning(renderer, own or None)
 
-        turn = template.probe([ASKED, ANSWERED])
-        opening = template.probe([ASKED], add_generation_prompt=True)
+        turn = renderer.probe([ASKED, ANSWERED])
+        opening = renderer.probe([ASKED], add_generation_prompt=True)
         self._leading_space = turn.startswith(f"{opening} {ANSWER}")
         calls = self._template.call_format(forced=False)
         self.end_tokens = self._control_after(ANSWER, turn)
@@ -47,9 +47,9 @@ class ChatEncoder:
         self._header = self._find_header()
         self._footer = self._find_footer(turn.partition(ANSWER)[2].lstrip(), calls)
         self.end_tokens -= {vocabulary.controls.get(self._footer)}
-        turns = template.probe([ASKED, ANSWERED, ASKED])
+        turns = renderer.probe([ASKED, ANSWERED, ASKED])
         self._message_ends = (
-            self._control_after(SYSTEM, template.probe([Message("system", (SYSTEM,)), ASKED]))
+            self._control_after(SYSTEM, renderer.probe([Message("system", (SYSTEM,)), ASKED]))
             | self._control_after(QUESTION, turns)
             | self._control_after(ANSWER, turns)
         )

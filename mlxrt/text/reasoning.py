@@ -32,15 +32,15 @@ _DIALS = ("reasoning_effort", "reasoning_strength")
 class Reasoning:
     """`markers` is None for a model that never writes reasoning."""
 
-    def __init__(self, template: Renderer, own: Thinking | None) -> None:
-        self._template = template
+    def __init__(self, renderer: Renderer, own: Thinking | None) -> None:
+        self._renderer = renderer
         self._switches = [
             name
             for name, (off, on) in _SWITCHES.items()
             if self._opening(**{name: on}) != self._opening(**{name: off})
         ]
         on = self._switched(True)
-        turn = template.probe([ASKED, replace(ANSWERED, reasoning=THOUGHT)], **on)
+        turn = renderer.probe([ASKED, replace(ANSWERED, reasoning=THOUGHT)], **on)
         self.sample_turn = turn.partition(QUESTION)[2]
         self.markers = self._find_markers(own, on)
 
@@ -52,7 +52,7 @@ class Reasoning:
             return True
         # Non-reasoning models often inherit a template that can show reasoning in the history.
         # One that only knows how to cut it out belongs to a model that writes it unasked.
-        return self.markers.close in self._template.source and THOUGHT not in self.sample_turn
+        return self.markers.close in self._renderer.source and THOUGHT not in self.sample_turn
 
     def options(self, setting: object) -> dict[str, Any]:
         """The template variables for True, False or an effort."""
@@ -90,13 +90,13 @@ class Reasoning:
         return self.markers.open + self.markers.close + self.markers.gap
 
     def _opening(self, **options: Any) -> str:
-        return self._template.probe([ASKED], add_generation_prompt=True, **options)
+        return self._renderer.probe([ASKED], add_generation_prompt=True, **options)
 
     def _switched(self, on: bool) -> dict[str, Any]:
         return {name: _SWITCHES[name][on] for name in self._switches}
 
     def _find_markers(self, own: Thinking | None, on: dict[str, Any]) -> Thinking | None:
-        evidence = self._template.source + self.sample_turn + self._opening(**on)
+        evidence = self._renderer.source + self.sample_turn + self._opening(**on)
         for markers in filter(None, (*THINKING, own, self._derive_markers(on))):
             if markers.open.strip() in evidence or (
                 markers.close in evidence and not markers.headers
@@ -107,9 +107,9 @@ class Reasoning:
 
     def _derive_markers(self, on: dict[str, Any]) -> Thinking | None:
         """The markers that the template writes round reasoning, or at which it cuts it off."""
-        template = self._template
-        calling = template.probe_calls(answered(replace(CALLED, reasoning=THOUGHT)), **on)
-        plain = template.probe([ASKED, ANSWERED], **on).partition(QUESTION)[2].partition(ANSWER)[0]
+        renderer = self._renderer
+        calling = renderer.probe_calls(answered(replace(CALLED, reasoning=THOUGHT)), **on)
+        plain = renderer.probe([ASKED, ANSWERED], **on).partition(QUESTION)[2].partition(ANSWER)[0]
         cue = self._opening(**on).partition(QUESTION)[2]
         around = rf"({MARKER.pattern})\s*{THOUGHT}\s*({MARKER.pattern})"
         if found := re.search(around, self.sample_turn + calling):
@@ -118,7 +118,7 @@ class Reasoning:
                 return Thinking(start, end)
             if cue.startswith(plain) and cue[len(plain) :].strip():  # The prompt opens it in words.
                 return Thinking(cue[len(plain) :], end)
-        cut = _CUT_AT_THOUGHT.search(template.source)
+        cut = _CUT_AT_THOUGHT.search(renderer.source)
         return Thinking(f"<{cut[1]}>", f"</{cut[1]}>") if cut else None
 
     @cached_property
@@ -130,7 +130,7 @@ class Reasoning:
                 return {dial: ["low", "medium", "high"]}
             texts = {word: text for word in EFFORTS if (text := self._opening(**{dial: word}))}
             if len(set(texts.values())) > 1:
-                named = re.findall(r"""['"](low|medium|x?high|max)['"]""", self._template.source)
+                named = re.findall(r"""['"](low|medium|x?high|max)['"]""", self._renderer.source)
                 return {dial: [w for w, text in texts.items() if text != unknown or w in named]}
         return {}
 
