@@ -3,7 +3,7 @@
 mlx-lm scores each of our replies, so every token is judged, also those after a near tie.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -50,13 +50,17 @@ def run_cases(rig: Rig) -> Iterator[dict[str, Any]]:
             with rig:
                 peer = rig.peer(options.get("kv_bits"))
                 run = perform("mlxrt", rig.ours(**options).streams, jobs(rig.prompts))
-            verdicts = [v for trace in run.traces.values() for v in _judge(peer, trace, rig.dtype)]
+            judged = judge_all(peer, run.traces.values(), rig.dtype)
         except Skipped as reason:
             yield {"case": name, "result": "skipped", "detail": str(reason)}
         except Exception as error:  # mlx-lm may raise anything
             yield {"case": name, "result": "failed", "detail": str(error) or repr(error)}
         else:
-            yield {"case": name, **_summary(verdicts)}
+            yield {"case": name, **judged}
+
+
+def judge_all(peer: Peer, traces: Iterable[Trace], dtype: str) -> dict[str, Any]:
+    return _summary([verdict for trace in traces for verdict in _judge(peer, trace, dtype)])
 
 
 def _judge(peer: Peer, trace: Trace, dtype: str) -> Iterator[tuple[float, float]]:

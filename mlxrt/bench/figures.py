@@ -3,7 +3,8 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from statistics import fmean, median_low
+from statistics import fmean, median, median_low
+from typing import Any
 
 from mlxrt.bench.jobs import Round, Run
 
@@ -21,6 +22,16 @@ class Figure:
     def ratio(self, ours: float, theirs: float) -> float:
         """Above 1 is better for mlxrt."""
         return ours / theirs if self.unit == "tok/s" else theirs / ours
+
+    def summarise(self, ours: list[float], theirs: list[float]) -> dict[str, Any]:
+        """Each round gives a ratio, so that a drift in the machine's speed cancels."""
+        ratios = [self.ratio(*pair) for pair in zip(ours, theirs, strict=True)]
+        return {
+            "ratio": median(ratios),
+            "spread": [min(ratios), max(ratios)],
+            "subject_samples": ours,
+            "baseline_samples": theirs,
+        }
 
 
 def _rate(times: list[float], start: float, end: float) -> float:

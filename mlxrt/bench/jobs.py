@@ -7,6 +7,8 @@ from typing import Any
 
 from mlxrt.errors import GenerationError
 
+OUT_OF_TIME = "out of time; raise --minutes, or name it with --only"
+
 
 class Skipped(Exception):
     """This model or machine cannot do that work, which is no fault."""

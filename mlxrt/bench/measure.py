@@ -5,16 +5,15 @@ import os
 import platform
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from importlib.metadata import version
-from statistics import median
 from typing import Any
 
 import psutil
 
-from mlxrt.bench import check, llama
+from mlxrt.bench import check, llama, tuning
 from mlxrt.bench.figures import Figure
-from mlxrt.bench.jobs import Run, Skipped, perform
+from mlxrt.bench.jobs import OUT_OF_TIME, Run, Skipped, perform
 from mlxrt.bench.rig import Rig
 from mlxrt.bench.workloads import Workload
 from mlxrt.loading import blas, device
@@ -22,18 +21,40 @@ from mlxrt.loading import blas, device
 FORMAT = 1
 INTERRUPTED = "interrupted"
 Progress = Callable[[str], None]
+summarise = Figure.summarise  # its released name
 
 
 def report(
-    rig: Rig, workloads: Sequence[Workload], runs: int, say: Progress, *, checked: bool = False
+    rig: Rig,
+    workloads: Sequence[Workload],
+    runs: int,
+    say: Progress,
+    *,
+    checked: bool = False,
+    tuned: bool = False,
 ) -> dict[str, Any]:
-    """What `--json` prints. It has `check` and `skipped` only if there is something in them."""
+    """What `--json` prints. `check`, `settings` and `skipped` are left out if they are empty."""
     setting, deadline = _setting(rig), time.monotonic() + rig.seconds
     cases: list[dict[str, Any]] = []
     results: list[dict[str, Any]] = []
     failures: dict[str, str] = {}
     names = [check.NAME] * checked + [workload.name for workload in workloads]
-    skipped = dict.fromkeys(names, INTERRUPTED)
+    skipped = dict.fromkeys(names + [tuning.NAME] * tuned, INTERRUPTED)
+    tried: dict[str, Any] = {}
+
+    @contextmanager
+    def noting(name: str) -> Iterator[None]:
+        try:
+            yield
+        except Skipped as reason:
+            skipped[name] = str(reason)
+            say(f"  skipped: {reason}")
+            return
+        except Exception as error:  # mlx-lm may raise anything; other figures are still good
+            failures[name] = str(error) or repr(error)
+            say(f"  failed: {failures[name]}")
+        del skipped[name]
+
     with suppress(KeyboardInterrupt):  # what was measured until then is kept
         if checked:
             say(f"{check.NAME}: {check.ABOUT}")
@@ -45,18 +66,15 @@ def report(
             del skipped[check.NAME]
         for number, workload in enumerate(workloads, 1):
             say(f"[{number}/{len(workloads)}] {workload.name}: {workload.about}")
-            try:
+            with noting(workload.name):
                 results += compare(rig, workload, runs, say, deadline)
-            except Skipped as reason:
-                skipped[workload.name] = str(reason)
-                say(f"  skipped: {reason}")
-                continue
-            except Exception as error:  # mlx-lm may raise anything; other figures are still good
-                failures[workload.name] = str(error) or repr(error)
-                say(f"  failed: {failures[workload.name]}")
-            del skipped[workload.name]
+        if tuned:
+            say(f"{tuning.NAME}: {tuning.ABOUT}")
+            with noting(tuning.NAME):
+                tried = tuning.tune(rig, runs, say, deadline)
     made = {"format": FORMAT, **setting, "runs": runs, "results": results, "failures": failures}
-    return made | {key: value for key, value in (("check", cases), ("skipped", skipped)) if value}
+    optional = {"check": cases, "settings": tried, "skipped": skipped}
+    return made | {key: value for key, value in optional.items() if value}
 
 
 def compare(
@@ -64,7 +82,7 @@ def compare(
 ) -> list[dict[str, Any]]:
     """A warm-up round, then `runs` rounds in alternating order. Each has prompts of its own."""
     if time.monotonic() >= deadline:
-        raise Skipped("out of time; raise --minutes, or name it with --only")
+        raise Skipped(OUT_OF_TIME)
     rig.tidy()
     with rig:
         sides = workload.sides(rig)
@@ -98,24 +116,13 @@ def rows(
                 "unit": figure.unit,
                 "subject": subject,
                 "baseline": label,
-                **summarise(figure, list(map(figure.read, runs)), samples),
+                **figure.summarise(list(map(figure.read, runs)), samples),
                 **drafts,
             }
 
 
-def summarise(figure: Figure, ours: list[float], theirs: list[float]) -> dict[str, Any]:
-    """Each round gives a ratio, so that a drift in the machine's speed cancels."""
-    ratios = [figure.ratio(*pair) for pair in zip(ours, theirs, strict=True)]
-    return {
-        "ratio": median(ratios),
-        "spread": [min(ratios), max(ratios)],
-        "subject_samples": ours,
-        "baseline_samples": theirs,
-    }
-
-
 def _setting(rig: Rig) -> dict[str, Any]:
-    tuning = ("OPENBLAS_", "OMP_", "VECLIB_", "MLX_", "MLXRT_METAL_SETTINGS", "LLAMA_ARG_")
+    prefixes = ("OPENBLAS_", "OMP_", "VECLIB_", "MLX_", "MLXRT_METAL_SETTINGS", "LLAMA_ARG_")
     return {
         "machine": {
             "device": device.name(),
@@ -124,7 +131,7 @@ def _setting(rig: Rig) -> dict[str, Any]:
             "cores": os.cpu_count(),
             "memory": psutil.virtual_memory().total,
             "environment": {
-                key: text for key, text in os.environ.items() if key.startswith(tuning)
+                key: text for key, text in os.environ.items() if key.startswith(prefixes)
             },
         },
         "versions": {"python": platform.python_version()}

@@ -117,6 +117,9 @@ class Prompts:
     def prose(self, rows: int, count: int) -> list[BenchRequest]:
         return [BenchRequest(self._chat(self._essay()), count) for _ in range(rows)]
 
+    def after_reading(self, length: int, count: int) -> list[BenchRequest]:
+        return [BenchRequest(self._chat(f"{self.code(length)}\n\n{self._essay()}"), count)]
+
     def edit(self) -> list[BenchRequest]:
         """The reply is begun as far as its first change, and gets the tokens to close its fence."""
         task = "Rename `minimum` to `limit` in this function. Change nothing else."

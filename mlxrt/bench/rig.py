@@ -18,7 +18,7 @@ from mlxrt.bench.peer import PEER_CHUNK, Limits, Peer
 from mlxrt.bench.prompts import Prompts
 from mlxrt.errors import OutOfMemory, format_bytes
 from mlxrt.forward.structure import ModelStructure
-from mlxrt.loading import device
+from mlxrt.loading import device, paths
 from mlxrt.loading.source import Source, locate
 from mlxrt.loading.tokenizer import load_tokenizer
 from mlxrt.loading.weights import Weights, lending, load_weights
@@ -114,7 +114,7 @@ class Rig:
     def _weights(self) -> Weights:
         return self.load(self.source)
 
-    def _make_way(self, copies: int) -> None:
+    def make_way(self, copies: int) -> None:
         """Other processes cannot share our weights: drop them, for this many copies in all."""
         if (needed := copies * self._weight_bytes) > 0.9 * self._budget:
             raise Skipped(f"it needs {format_bytes(needed)} for the weights of separate processes")
@@ -122,7 +122,7 @@ class Rig:
         self.tidy()
 
     def our_server(self) -> Side:
-        self._make_way((1 if self.peer_server else 2) + bool(self.gguf))
+        self.make_way((1 if self.peer_server else 2) + bool(self.gguf))
         # As a flag, since mlx_lm.server would spend time on a request's penalty of 1.
         command = [*self._our_command("serve"), "--speculation", "off", "--repetition-penalty", "1"]
         return self._serve(command, str(self.source.path))
@@ -144,7 +144,7 @@ class Rig:
         return self._open.enter_context(embedding.sides())
 
     def commands(self) -> dict[str, Side]:
-        self._make_way(1)
+        self.make_way(1)
         flags = ["--max-tokens", "1", "--temp", "0"]
         theirs = [*self._their_command("generate"), *flags, "--verbose", "False"]
         return {
@@ -153,8 +153,12 @@ class Rig:
         }
 
     def _our_command(self, name: str) -> list[str]:
+        # A home of its own, or the user's settings and running servers would change one side.
+        home = Path(self._open.enter_context(TemporaryDirectory()))
+        if paths.cache_dir().is_dir():
+            (home / "cache").symlink_to(paths.cache_dir().resolve())
         flags = ["--model", str(self.source.path), "--dtype", self.dtype]
-        return [sys.executable, "-m", "mlxrt", name, *flags]
+        return ["/usr/bin/env", f"MLXRT_HOME={home}", sys.executable, "-m", "mlxrt", name, *flags]
 
     def _their_command(self, name: str) -> list[str]:
         dtype = "stored" if self.dtype == self.source.stored_dtype else self.dtype

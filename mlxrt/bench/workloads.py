@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from itertools import cycle
 
-from mlxrt.bench import adapters, agents, check
+from mlxrt.bench import adapters, agents, check, tuning
 from mlxrt.bench.figures import (
     ALONE,
     COLD,
@@ -221,7 +221,7 @@ def select(
 ) -> list[Workload]:
     """The named workloads, or with no names, those that the flags call for."""
     against_server = [name for name, each in WORKLOADS.items() if each.sides is _servers]
-    if unknown := [name for name in names if name not in (*WORKLOADS, check.NAME)]:
+    if unknown := [name for name in names if name not in (*WORKLOADS, check.NAME, tuning.NAME)]:
         raise InvalidArgument(f"no workload is called {unknown[0]!r}: see `mlxrt bench --list`")
     if not names:
         left_out = {"growth"} if draft_model else {"growth", "draft-model"}
@@ -233,4 +233,4 @@ def select(
         raise InvalidArgument(f"{flag} goes only with {', '.join(against_server)}")
     if draft_model != ("draft-model" in names):
         raise InvalidArgument("--draft-model and the draft-model workload need each other")
-    return [WORKLOADS[name] for name in dict.fromkeys(names) if name != check.NAME]
+    return [WORKLOADS[name] for name in dict.fromkeys(names) if name in WORKLOADS]

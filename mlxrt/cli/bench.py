@@ -10,9 +10,10 @@ from typing import Annotated, Any
 from typer import Exit, Option
 
 from mlxrt.cli import settings
-from mlxrt.cli.names import resolve
+from mlxrt.cli.names import in_full, resolve
 from mlxrt.cli.options import ModelName
 from mlxrt.cli.terminal import complain, notice, print_table, write
+from mlxrt.loading.paths import settings_path
 
 _RUNS, _MINUTES = 3, 30
 
@@ -50,13 +51,14 @@ def bench(
     list_only: Annotated[bool, Option("--list", help="List the workloads and exit.")] = False,
 ) -> None:
     """Check mlxrt's tokens against mlx-lm's, measure both, and write a report to share."""
-    from mlxrt.bench import check, measure, sharing, workloads
+    from mlxrt.bench import check, measure, sharing, tuning, workloads
     from mlxrt.bench.rig import Rig
     from mlxrt.loading.device import default_model
 
     if list_only:
         print_table([(each.name, each.about) for each in workloads.WORKLOADS.values()])
         notice(f"`--only {check.NAME}` will {check.ABOUT}, as a full run does first.")
+        notice(f"`--only {tuning.NAME}` will {tuning.ABOUT}, as it does last.")
         return
     names = [name.strip() for given in only or () for name in given.split(",")]
     chosen = workloads.select(
@@ -70,8 +72,8 @@ def bench(
     rig = Rig(model, draft_model, peer, seconds, gguf)
     if minutes:
         notice(f"This takes up to about {minutes} minutes. Ctrl-C keeps what has been measured.")
-    checked = is_full or check.NAME in names
-    report = measure.report(rig, chosen, runs or _RUNS, notice, checked=checked)
+    checked, tuned = (is_full or name in names for name in (check.NAME, tuning.NAME))
+    report = measure.report(rig, chosen, runs or _RUNS, notice, checked=checked, tuned=tuned)
     if as_json:
         write(sys.stdout, json.dumps(report, indent=2) + "\n")
     else:
@@ -108,6 +110,24 @@ def _print_report(report: dict[str, Any]) -> None:
     for reason in dict.fromkeys(skipped.values()):
         names = ", ".join(name for name in skipped if skipped[name] == reason)
         write(sys.stdout, f"Skipped {names}: {reason}\n")
+    if tried := report.get("settings"):
+        _print_settings(tried, report["model"])
+
+
+def _print_settings(tried: dict[str, Any], model: str) -> None:
+    from mlxrt.bench.tuning import as_toml
+
+    write(sys.stdout, "\nSettings, against the defaults. A ratio above 1 is faster.\n\n")
+    print_table([(_inline(r["settings"]), r["result"], r["detail"]) for r in tried["trials"]])
+    if tried["won"]:
+        toml = as_toml(tried["won"], in_full(model))
+        write(sys.stdout, f"\n# Add this to {settings_path()}\n{toml}")
+    else:
+        write(sys.stdout, "\nThe defaults stand.\n")
+
+
+def _inline(values: dict[str, Any]) -> str:
+    return ", ".join(f"{key} = {json.dumps(value)}" for key, value in values.items())
 
 
 def _cells(row: dict[str, Any]) -> tuple[str, ...]:

@@ -134,6 +134,7 @@ class ModelSlot(ExitStack):
     def open(self, typed: str | None) -> Opened:
         """If this fails, `is_empty` tells whether the last model was closed for it."""
         kept, url, flag = settings.read(), self._where.server, self._local_flag
+        kept.export_limits()
         servers = [] if self._where.local or is_launched() else find_servers(url)
         # A flag such as --adapter is meant for the default model, not for what a server has.
         model, offers = choose(typed, kept, [] if flag and typed is None else servers)

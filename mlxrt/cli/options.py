@@ -123,6 +123,7 @@ class LoadFlags:
     sharding: Annotated[
         Literal["tensor", "pipeline"] | None, _flag("Under mlx.launch, how to split the model.")
     ] = None
+    overlap: Annotated[bool | None, _flag("Submit a pass while the last one runs.")] = None
 
     def keywords(self) -> dict[str, Any]:
         given = asdict(self) | {"adapter": None, "adapters": None}

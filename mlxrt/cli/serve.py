@@ -99,6 +99,7 @@ def serve(
 
     defaults = sampling.keywords() | {"show_schema": show_schema}
     kept = settings.read()
+    kept.export_limits()
     wanted = _wanted(models or [], cached_models, kept)
     flags = [for_loading(loading, name, kept) for name in wanted]
     if is_launched():

@@ -3,6 +3,7 @@
 import difflib
 import inspect
 import json
+import os
 import re
 import tomllib
 from collections.abc import Callable, Mapping
@@ -17,6 +18,7 @@ from mlxrt.cli import names
 from mlxrt.cli.files import read_text
 from mlxrt.cli.options import LoadFlags, ModelName, SamplingFlags, SystemFlags, split_adapter
 from mlxrt.errors import InvalidArgument
+from mlxrt.loading.device import BUFFER_LIMITS
 from mlxrt.loading.paths import settings_path
 
 VERSION = 1
@@ -24,6 +26,8 @@ Values = dict[str, Any]
 Flags = TypeVar("Flags", LoadFlags, SamplingFlags)
 _FOR_A_MODEL = SamplingFlags.__annotations__ | LoadFlags.__annotations__
 _FOR_A_MODEL["system"] = SystemFlags.__annotations__["system"]
+_LIMIT = Annotated[int, typer.Option(min=1, max=2**31 - 1)]  # MLX reads it into a C int
+_FOR_THE_PROCESS = dict.fromkeys(BUFFER_LIMITS, _LIMIT)
 # What rich-text editors and web pages put into a pasted file.
 _SLIPS = {
     "[\\u201c\\u201d\\u2018\\u2019]": "make its curly quotes straight",
@@ -41,6 +45,12 @@ class Settings:
     aliases: dict[str, str] = field(default_factory=dict)  # by lower-case name
     models: dict[str, Values] = field(default_factory=dict)
     serve: Values = field(default_factory=dict)
+    buffer_limits: dict[str, int] = field(default_factory=dict)
+
+    def export_limits(self) -> None:
+        """Call it before MLX opens the GPU. Workers inherit them, and the user's variables win."""
+        for key, limit in self.buffer_limits.items():
+            os.environ.setdefault(BUFFER_LIMITS[key], str(limit))
 
     def of(self, model: str) -> Values:
         """The defaults, under each table that names this model or a part of it."""
@@ -53,17 +63,25 @@ class Settings:
     def rows(self) -> list[tuple[str, str]]:
         """Each value under its full key, for a person to read."""
         tables: dict[str, Values] = {
-            "": {"model": self.model} | self.defaults,
+            "": {"model": self.model} | self.defaults | self.buffer_limits,
             "aliases.": self.aliases,
         }
         tables |= {f"models.{name}.": table for name, table in self.models.items()}
         show = partial(json.dumps, default=str, ensure_ascii=False)
         return [
-            (prefix + key, "(hidden)" if key == "api_key" else show(value))
+            (
+                prefix + key,
+                "(hidden)" if key == "api_key" else show(value) + _overruled(prefix + key),
+            )
             for prefix, table in (tables | {"serve.": self.serve}).items()
             for key, value in table.items()
             if value is not None
         ]
+
+
+def _overruled(key: str) -> str:
+    name = BUFFER_LIMITS.get(key, "")
+    return f", but {name}={os.environ[name]} wins" if name in os.environ else ""
 
 
 def filled(flags: Flags, values: Mapping[str, Any]) -> Flags:
@@ -93,7 +111,8 @@ def _parse(content: Values) -> Settings:
     for name, target in aliases.items():
         if not isinstance(target, str):
             raise InvalidArgument(f"the alias {name} must be a model's name in quotes; {_DOTS}")
-    defaults = _checked(top, _FOR_A_MODEL | {"model": ModelName}, "")
+    defaults = _checked(top, _FOR_A_MODEL | _FOR_THE_PROCESS | {"model": ModelName}, "")
+    limits = {key: defaults.pop(key) for key in BUFFER_LIMITS if key in defaults}
     return Settings(
         defaults.pop("model", None),
         defaults,
@@ -103,6 +122,7 @@ def _parse(content: Values) -> Settings:
             for name, table in models.items()
         },
         _checked(served, _flags_of_serve(), " in [serve]"),
+        limits,
     )
 
 
@@ -149,7 +169,7 @@ def _checked(table: Values, flags: Mapping[str, Any], where: str) -> Values:
 
 
 def _advice(key: str, value: object, known: Mapping[str, str]) -> str:
-    if key in _FOR_A_MODEL:
+    if key in _FOR_A_MODEL | _FOR_THE_PROCESS:
         return "; move it above the first table"
     if key in _flags_of_serve():
         return "; move it under [serve]"

@@ -6,6 +6,11 @@ from pathlib import Path
 
 # MLX is imported inside the functions, so that `mlxrt --help` can name the default model.
 
+# Keys of the settings file, and the variables that MLX reads when it first opens the GPU.
+BUFFER_LIMITS = {
+    "max_ops_per_buffer": "MLX_MAX_OPS_PER_BUFFER",
+    "max_mb_per_buffer": "MLX_MAX_MB_PER_BUFFER",
+}
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 _SMALLEST_FREE_POOL = 256 << 20
 # The share of Metal's recommended working set at which MLX itself starts to free buffers.

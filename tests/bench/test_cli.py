@@ -56,7 +56,7 @@ def test_a_full_run_checks_first_and_writes_a_report_to_share(bench, folder, tmp
     monkeypatch.chdir(tmp_path)
     code, out, err = bench("-m", folder, "--runs", 2)
     (file,) = tmp_path.iterdir()
-    assert code == 130 and file.name in err and "Skipped stream: interrupted" in out
+    assert code == 130 and file.name in err and "Skipped stream, settings: interrupted" in out
     report = json.loads(text := file.read_text())
     assert report["model"] == "tiny-llama" and str(Path(folder).parent) not in text
     assert [case["result"] for case in report["check"]] == ["passed"] * 5
@@ -67,8 +67,8 @@ def test_a_full_run_checks_first_and_writes_a_report_to_share(bench, folder, tmp
 
 
 def test_no_workload_starts_once_the_time_is_up(bench, folder):
-    code, out, _ = bench("-m", folder, "--only", "stream,rows-8", "--minutes", 0)
-    assert code == 0 and "Skipped stream, rows-8: out of time" in out
+    code, out, _ = bench("-m", folder, "--only", "stream,rows-8,settings", "--minutes", 0)
+    assert code == 0 and "Skipped stream, rows-8, settings: out of time" in out
 
 
 def test_a_failed_workload_leaves_the_others_in_the_table(bench, checkpoint):

@@ -16,6 +16,7 @@ from mlxrt.bench.remote import Server
 from mlxrt.bench.rig import Rig
 from mlxrt.bench.workloads import WORKLOADS
 from mlxrt.errors import InvalidArgument
+from mlxrt.loading import paths
 from mlxrt.loading.tokenizer import load_tokenizer
 
 SERVER_WORKLOADS = ("server-stream", "server-8", "server-prefill")
@@ -38,7 +39,10 @@ def rendered(rig, jobs):
     return [tokenizer.apply_chat_template(job.prompt, add_generation_prompt=True) for job in jobs]
 
 
-def test_both_servers_answer_in_order_and_tell_what_they_computed(rig):
+def test_both_servers_answer_in_order_and_tell_what_they_computed(rig, tmp_path, monkeypatch):
+    (tmp_path / "cache").symlink_to(paths.cache_dir())
+    (tmp_path / "settings.toml").write_text("max_context = 16")  # which must not reach our server
+    monkeypatch.setenv("MLXRT_HOME", str(tmp_path))
     with rig:
         sides = WORKLOADS["agents"].sides(rig)
         jobs = agents.mix(rig.prompts, 0.1)

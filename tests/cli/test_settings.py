@@ -1,7 +1,10 @@
 """The settings file, and the sampling that a person gets without one."""
 
 import json
+import re
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -9,6 +12,7 @@ import pytest
 from mlxrt.cli import settings
 from mlxrt.cli.options import LoadFlags
 from tests.cli.test_machine import facts
+from tests.server.process import REAL, Server, until
 
 FIXTURE = Path(__file__).parents[1] / "fixtures/settings-v1.toml"
 
@@ -33,6 +37,52 @@ def test_flags_win_over_a_models_table_and_that_over_the_defaults(run, home, che
     found = facts(run("doctor", "-m", checkpoint()))
     assert (found["Context length"], found["aliases.small"]) == ("512 tokens", '"tiny-llama"')
     assert found["models.small.max_tokens"] == "5" and "sesame" not in str(found)
+
+
+WATCHED = """
+import os, sys
+
+def note(event, details):
+    if event == "import" and details[0] == "mlx.core":
+        limits = (os.environ.get(f"MLX_MAX_{unit}_PER_BUFFER") for unit in ("OPS", "MB"))
+        print("limits", *limits, file=sys.stderr, flush=True)
+
+sys.addaudithook(note)
+from mlxrt.cli import main
+main()
+"""
+
+
+@pytest.fixture
+def limits(write, monkeypatch):
+    write("max_ops_per_buffer = 100\nmax-mb-per-buffer = 200\ntemperature = 0\noverlap = true")
+    monkeypatch.delenv("MLX_MAX_OPS_PER_BUFFER", raising=False)
+    monkeypatch.setenv("MLX_MAX_MB_PER_BUFFER", "7")
+
+
+@pytest.mark.parametrize("command", ["generate", "chat"])
+def test_buffer_limits_are_set_before_mlx_is_imported(limits, checkpoint, command):
+    line = [sys.executable, "-c", WATCHED, command, "-m", checkpoint(), "--max-tokens", "1"]
+    ended = subprocess.run(line, input="Hi", capture_output=True, text=True, check=True)
+    assert re.findall("limits .*", ended.stderr)[0] == "limits 100 7"
+
+
+def test_the_servers_worker_starts_with_the_buffer_limits(limits, checkpoint, home):
+    line, log = [*REAL, "serve", "--port", "0", "-m", checkpoint()], home / "log"
+    with log.open("w") as file, subprocess.Popen(line, stderr=file) as process:
+        try:
+            server = Server(process, log, None)
+            with server.http:
+                found = until(server.worker).environ()
+        finally:
+            process.terminate()
+    assert (found["MLX_MAX_OPS_PER_BUFFER"], found["MLX_MAX_MB_PER_BUFFER"]) == ("100", "7")
+
+
+def test_doctor_tells_which_limit_is_overruled(limits, run):
+    found = facts(run("doctor"))
+    assert (found["max_ops_per_buffer"], found["overlap"]) == ("100", "true")
+    assert found["max_mb_per_buffer"] == "200, but MLX_MAX_MB_PER_BUFFER=7 wins"
 
 
 def test_a_flag_that_repeats_its_default_still_wins():
@@ -78,6 +128,8 @@ def test_a_file_as_people_type_it(write, home, encoding):
         ("port = 9000", "under [serve]"),
         ("[serve]\nport = 99999", "65535"),
         ('models = ["a"]', "must be a table"),
+        ("max_ops_per_buffer = 0", "greater than or equal to 1"),
+        ("[models.a]\nmax_mb_per_buffer = 100", "above the first table"),
         ("version = 2", "upgrade"),
     ],
 )
