@@ -24,6 +24,7 @@ def check(gguf: Path) -> None:
 
 def command(gguf: Path) -> list[str]:
     flags = ["--model", str(gguf), "--parallel", str(_SLOTS), "--ctx-size", str(_SLOTS * CONTEXT)]
+    flags.append("--kv-unified")  # its default, which naming the slots would turn off
     if device.is_cpu():
         flags += ["--threads", _blas_threads(), "--gpu-layers", "0"]
     return [PROGRAM, *flags]

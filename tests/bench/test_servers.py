@@ -139,4 +139,5 @@ def test_llama_server_is_started_from_the_path(folder, tmp_path, monkeypatch):
         rig.peer_server = Server("unused")  # which spares starting mlx-lm's
         side = rig.their_server()[llama.PROGRAM]
         perform("llama", side, rig.prompts.chats(1, 2))
-    assert f"--model {gguf} --parallel 8 --ctx-size 32768 --threads 1" in noted.read_text()
+    assert f"--model {gguf} --parallel 8 --ctx-size 32768" in noted.read_text()
+    assert "--kv-unified --threads 1" in noted.read_text()
