@@ -14,6 +14,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
+from unittest.mock import patch
 
 import mlxrt  # noqa: F401 (binds the BLAS, which must come before MLX)
 
@@ -78,8 +79,13 @@ def build(config: dict[str, Any]) -> Any:
     return model.eval()
 
 
+def _stacked_zeros(weights: Sequence[mx.array]) -> mx.array:
+    shape = sum(map(len, weights)), *weights[0].shape[1:]
+    return mx.broadcast_to(mx.zeros((), weights[0].dtype), shape)
+
+
 def ours(structure: ModelStructure, tier: str, case: Case) -> Pass:
-    packed = PackedModel(structure, Packing(tier, shares=True), kv_bits=case.kv_bits)
+    packed = PackedModel(structure, Packing(tier, shares=True, compiles=True), kv_bits=case.kv_bits)
     caches = [packed.store.new() for _ in case.lengths]
     for cache, length in zip(caches, case.lengths, strict=True):
         packed.run([Segment(cache, length, logits=0)], mx.zeros(length, mx.int32))
@@ -138,6 +144,9 @@ def count(name: str, quick: bool) -> Iterator[dict[str, Any]]:
     model = build(config | ({"num_hidden_layers": QUICK_LAYERS} if quick else {}))
     with as_on_metal():
         structure = ModelStructure(model)
+    with patch.object(mx, "concatenate", _stacked_zeros):
+        structure.fuse()
+    with as_on_metal():
         for case in QUICK_CASES if quick else CASES:
             if quantises or not case.kv_bits:
                 mine, peer = measure([ours(structure, tier, case), theirs(model, case)])

@@ -308,14 +308,17 @@ class Engine:
         if not self._scheduler:
             self._progressed = time.monotonic()
 
-    def _record(self, rows: int, prefill: int, drafts: int, seconds: float) -> None:
+    def _record(
+        self, rows: int, prefill: int, drafts: int, seconds: float, is_typical: bool
+    ) -> None:
         step = StepRecord(self._totals.steps, rows, prefill, drafts, seconds)
         self._totals.steps += 1
         self._progressed = time.monotonic()
         self._recent.append(step)
-        self._sizer.observe(step)
-        self.reuse.sharing.trials.observe(step)
-        self.speculator.observe(rows, prefill, drafts, seconds)
+        if is_typical:
+            self._sizer.observe(step)
+            self.reuse.sharing.trials.observe(step)
+            self.speculator.observe(rows, prefill, drafts, seconds)
 
 
 def _is_refusal(error: BaseException) -> bool:

@@ -26,16 +26,22 @@ class StepResult:
 
 
 class Runner:
-    """Tells `report` each pass's decode rows, prefill tokens, draft tokens and seconds."""
+    """Tells `report` each pass's decode rows, prefill tokens, draft tokens and seconds, and
+    whether that time is typical of such a pass.
+    """
 
     def __init__(
-        self, packed: PackedModel, overlap: bool, report: Callable[[int, int, int, float], None]
+        self,
+        packed: PackedModel,
+        overlap: bool,
+        report: Callable[[int, int, int, float, bool], None],
     ) -> None:
         self._packed = packed
         self._overlap = overlap
         self._report = report
         self._in_flight: tuple[tuple[int, int, int], mx.array | None] | None = None
         self._started = 0.0
+        self._untimed = 0  # passes whose times will include a trace
         self.passes = 0
 
     def run(self, plan: Plan, taps: Sequence[int] = ()) -> StepResult:
@@ -58,6 +64,8 @@ class Runner:
             parts.insert(0, draws.tokens[: len(lazy)] if plan.drawing else draws.tokens)
         tokens = parts[0] if len(parts) == 1 else mx.concatenate(parts)
         output = self._packed.run(list(segments.values()), tokens, taps)
+        if output.was_traced:
+            self._untimed = 1 + bool(self._in_flight)
 
         # 3. Submit the tokens and the pass apart, so that the tokens arrive while it runs.
         if draws:
@@ -95,7 +103,8 @@ class Runner:
     def _record_last_pass(self) -> None:
         if self._in_flight:
             now = time.perf_counter()
-            self._report(*self._in_flight[0], now - self._started)
+            self._report(*self._in_flight[0], now - self._started, not self._untimed)
+            self._untimed = max(self._untimed - 1, 0)
             self._in_flight, self._started = None, now
 
 

@@ -5,7 +5,7 @@ from typing import Any
 import mlx.core as mx
 
 from mlxrt.forward.products import attend_alone, attend_together
-from mlxrt.forward.standins import Handle, Mask
+from mlxrt.forward.standins import KVStandIn, Mask
 from mlxrt.kv.shared import joined
 from mlxrt.loading import device
 
@@ -25,12 +25,18 @@ def attend(
     sinks: mx.array | None = None,
 ) -> mx.array:
     """Attention for queries [T, heads, 1, width], with one call for each group of rows."""
-    if type(keys) is not Handle or values is not keys or not (mask is None or type(mask) is Mask):
+    is_ours = isinstance(keys, KVStandIn) and values is keys
+    if not is_ours or not (mask is None or type(mask) is Mask):
         raise TypeError("the model builds its own keys, values or mask")
-    leaf = keys.leaf
+    if keys.current.trace:
+        output: mx.array = keys.current.trace.call(
+            attend, queries, keys, keys, None, scale, mask, sinks
+        )
+        return output
+    leaf, fetched = keys.leaf, keys.fetch()
     window = (mask and mask.window) or leaf.window
     outputs = []
-    for group, shared, parts in zip(keys.groups, keys.shared, keys.parts, strict=True):
+    for group, shared, parts in zip(fetched.groups, fetched.shared, fetched.parts, strict=True):
         own, is_short = group.take(queries, 2), group.length <= LONGEST_PRODUCT_QUERY
         if shared and not is_short:
             parts = joined([*shared, parts])

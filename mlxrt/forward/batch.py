@@ -43,6 +43,9 @@ class ForwardBatch:
         self.state_groups: Sequence[Rows] = self.groups
         if stacked and decoding:
             self.state_groups = [Rows(0, len(decoding), decoding), *self.runs]
+        first_rows, *other_rows = self.state_groups
+        # All rows decode, on recurrent state that is stacked and so has one shape at any length.
+        self.is_one_stack = bool(first_rows.state) and not (other_rows or self.runs)
 
         self._rows: list[int] = []  # the row of each token, in the caller's order
         self.chosen: list[int] = []
@@ -64,9 +67,10 @@ class ForwardBatch:
         if self.runs:
             self.positions = self._positions(self.positions[0])
         first_axis = self.positions[0]
-        self.offset = first_axis[0] if self.size == 1 or self.axis else mx.array(first_axis)
+        self.offset: Any = first_axis[0] if self.size == 1 or self.axis else mx.array(first_axis)
         self.kept: list[mx.array] = []  # what the model tied to its cache to have it evaluated
-        self.handles: dict[int, Any] = {}
+        self.was_traced = False
+        self.fetched: dict[int, Any] = {}  # by attention cache
 
     def arrange(self, tokens: mx.array) -> mx.array:
         """The model's input, from tokens in the caller's order."""

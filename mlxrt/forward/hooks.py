@@ -10,6 +10,7 @@ import numpy as np
 from mlxrt.forward import mixers
 from mlxrt.forward.attention import attend
 from mlxrt.forward.batch import ForwardBatch
+from mlxrt.forward.compiled import Compiler
 from mlxrt.forward.mixers import Method
 from mlxrt.forward.shadow import Switch, hook, replace_helper, shadow
 from mlxrt.forward.standins import Current
@@ -23,6 +24,7 @@ class Packing(NamedTuple):
     tier: str
     shares: bool  # decoding sessions share slabs and stack their state
     slabs: bool = True  # or else the model runs untouched, on its own cache objects
+    compiles: bool = False  # decode steps run as compiled stretches
 
 
 class Shadow:
@@ -36,10 +38,16 @@ class Shadow:
         adapters: Sequence[Adapter] = (),
     ) -> None:
         copies = shadow(structure.module)
-        # First, so that the other hooks take a projection and its adapters as one.
+        if structure.fusion and packing.slabs:
+            structure.fusion.install(copies)
+        # Before the other hooks, so that they take a projection and its adapters as one.
         current.lora.install(copies[id(structure.module)], adapters)
         _add_hooks(copies, structure, packing, current)
         self._module, self._current = copies[id(structure.module)], current
+        self._compiler = Compiler(current) if packing.compiles else None
+        for layer in set(structure.layers):
+            if self._compiler and layer is not None and callable(copies[layer]):
+                hook(copies[layer], self._compiler.call)
         self._ropes = [Switch(copies[rope], partial(_rope, current)) for rope in structure.ropes]
         self._layers = {
             index: Switch(copies[layer], partial(_layer, current, index))
@@ -53,6 +61,8 @@ class Shadow:
         switches += self._ropes if step.axes else ()
         self._current.step = step
         try:
+            if self._compiler:
+                self._compiler.begin(step)
             self._current.lora.begin(step.adapters)
             for switch in switches:
                 switch.turn(on=True)

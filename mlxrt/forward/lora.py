@@ -4,12 +4,12 @@ Their factors are stacked along the rank, and a gate keeps only each row's own c
 That is two plain products, whatever the order of the rows or the quantisation of the base.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 import mlx.core as mx
-import numpy as np
 
 from mlxrt.forward.shadow import hook
 from mlxrt.loading.adapters import Adapter, Factors
@@ -20,16 +20,17 @@ _Stack = tuple[Factors, tuple[Adapter, ...]]  # and whose each column is
 class RowAdapters:
     """The adapter of each row on the first axis of a projection's input."""
 
-    def __init__(self, rows: Sequence[Adapter | None]) -> None:
+    def __init__(self, rows: Sequence[Adapter | None], names: mx.array | None = None) -> None:
         self.rows = rows
         self.distinct = frozenset(rows)
+        # The rows as an array, so that one compiled pass serves any order of them.
+        self.names = _names(rows) if names is None else names
         self._gates: dict[tuple[Adapter, ...], mx.array] = {}
 
     def gate(self, columns: tuple[Adapter, ...]) -> mx.array:
         """[rows, columns]: whether a column belongs to the row's adapter."""
         if columns not in self._gates:
-            own = np.equal.outer([*map(id, self.rows)], [*map(id, columns)])
-            self._gates[columns] = mx.array(own)
+            self._gates[columns] = mx.equal(self.names[:, None], _names(columns))
         return self._gates[columns]
 
 
@@ -60,6 +61,21 @@ class Lora:
         if len(mixed) > 1 and (adapters := set(filter(None, mixed))) != self._stacked:
             self._stacked, self._stacks = set(), {}  # so that two are never held
             self._stacked, self._stacks = adapters, _stacked(adapters)
+
+    @property
+    def inputs(self) -> list[mx.array]:
+        """What a compiled layer must be given anew for each pass."""
+        return [self.rows.names] if self.rows else []
+
+    @contextmanager
+    def reading(self, inputs: Sequence[mx.array]) -> Iterator[None]:
+        """Meanwhile, the first of these stand for `inputs`."""
+        rows = self.rows
+        self.rows = rows and RowAdapters(rows.rows, inputs[0])
+        try:
+            yield
+        finally:
+            self.rows = rows
 
     def select(self, rows: Iterable[int] | None) -> None:
         """From here on, inputs have only these rows of the pass; with None, all."""
@@ -100,6 +116,10 @@ class Lora:
             gate = gate[mx.argsort(self._experts.flatten()) // self._experts.shape[-1]]
         product = partial(mx.gather_mm, rhs_indices=args[0], sorted_indices=is_sorted)
         return y + product(_gated(product(x, a), gate, path), b).astype(y.dtype)
+
+
+def _names(adapters: Sequence[Adapter | None]) -> mx.array:
+    return mx.array([*map(id, adapters)], mx.int64)
 
 
 def _stacked(adapters: Iterable[Adapter]) -> dict[str, _Stack]:

@@ -1,6 +1,7 @@
 """Split mixers: a module that mixes tokens runs once a group, and its projections once in all."""
 
 from collections.abc import Callable, Sequence
+from copy import copy
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -86,6 +87,11 @@ def split(
     current: Current, recurrent: bool, method: Method, mixer: Any, *args: Any, **kwargs: Any
 ) -> Any:
     step = current.step
+    if current.trace:
+        if recurrent and step.is_one_stack and not any(map(is_list, (*args, *kwargs.values()))):
+            return _trace_recurrent(current, partial(method, mixer), args, kwargs)
+        again = partial(split, current, recurrent, method, mixer)
+        return current.trace.call(again, *args, **kwargs)
     groups = step.state_groups if recurrent else step.groups
     call = _Call(method, mixer, args, kwargs, step.size, step.offset, current.lora)
     for run in step.runs if recurrent else ():
@@ -105,6 +111,25 @@ def split(
         project, module = endings[0][:2]
         return project(module, _join(groups, [ending[2] for ending in endings]))
     return _join(groups, outputs)
+
+
+def _trace_recurrent(
+    current: Current, mixer: Method, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
+    """Compile the mixer too: only reading and writing its state are left out of the trace."""
+    copies = {}
+
+    def localise(value: Any) -> Any:
+        if not isinstance(value, StateStandIn):
+            return value
+        copies[value] = copy(value.real)
+        copies[value].cache = list(current.trace.call(value.read))
+        return copies[value]
+
+    output = mixer(*map(localise, args), **{key: localise(x) for key, x in kwargs.items()})
+    for stand_in, cache in copies.items():
+        current.trace.defer(stand_in.write, *cache.cache)
+    return output
 
 
 def project(current: Current, method: Method, module: Any, *args: Any, **kwargs: Any) -> Any:

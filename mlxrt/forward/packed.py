@@ -33,7 +33,7 @@ def pack(
     build: "Callable[..., PackedModel] | None" = None,
     agree: Callable[[bool], bool] = bool,
 ) -> "PackedModel":
-    """Find the fastest tier that gives `module`'s own logits. The module is left as it is.
+    """Find the fastest tier that gives `module`'s own logits. It goes on working by itself.
 
     Ranks `build` a subclass, and take a tier only if all of them `agree` that it passed.
     """
@@ -42,6 +42,7 @@ def pack(
         raise InvalidArgument(f"kv_bits must be 4 or 8, not {kv_bits!r}")
     try:
         structure = ModelStructure(module)
+        structure.fuse()
         packing, reason = probe.choose(structure, partial(build, structure), fingerprint, agree)
     except Exception as error:
         # The probe survives the failure of any tier, so it is the stock model that failed.
@@ -261,7 +262,7 @@ class PackedModel:
             return Output(None, {}, state)
         logits = logits if step.narrowed else step.choose(logits)
         tapped = {layer: rows for layer, rows in step.taps.items() if rows is not None}
-        return Output(logits.squeeze(1 - step.axis), tapped, state)
+        return Output(logits.squeeze(1 - step.axis), tapped, state, step.was_traced)
 
     def _unread_kv(self, step: ForwardBatch) -> list[mx.array]:
         """The slabs' arrays that the logits may not depend on.

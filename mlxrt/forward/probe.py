@@ -3,7 +3,7 @@
 import contextlib
 import hashlib
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from importlib import metadata
 from pathlib import Path
 from typing import Any, Protocol
@@ -19,7 +19,7 @@ from mlxrt.kv.state import arrays_in
 from mlxrt.kv.store import Store
 from mlxrt.loading import device, paths
 
-VERSION = 1
+VERSION = 2
 PACKINGS = {
     Packing("routed", True): "attention is routed to each session's keys",
     Packing("hybrid", True): "attention is routed, and recurrent layers are split",
@@ -28,11 +28,15 @@ PACKINGS = {
     Packing("serial", False): "the model runs once for each session",
     Packing("serial", False, False): "the model runs once for each session, on its own caches",
 }
-# Tokens by session: a prefill, a mixed step and a decode step. Each session's last token is the
-# same, so the last logits differ by just what a wrong context does.
+# Tokens by session: a prefill, a mixed step, and decode steps. Each size of those comes twice, to
+# show what a trace has wrongly taken for a constant. Each session's last token is the same, so the
+# last logits differ by just what a wrong context does.
 _SCRIPT = (
     {0: (41, 97, 58), 1: (112, 73)},
     {0: (66,), 1: (105,), 2: (84, 35, 120, 49)},
+    {1: (52,)},
+    {0: (77,)},
+    {0: (38,), 1: (91,), 2: (63,)},
     {0: (101,), 1: (101,), 2: (101,)},
 )
 # Session 0 starts here, since faults in positions hide at small ones.
@@ -58,11 +62,17 @@ def choose(
     if fingerprint is None:
         return _probe(structure, build, agree)[:2]
     path = verdict_path(fingerprint)
+    known = None
     with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
         saved = json.loads(path.read_text())
-        if saved["version"] == VERSION and (packing := Packing(**saved["plan"])) in PACKINGS:
-            return packing, str(saved["reason"])
-    packing, reason, failures = _probe(structure, build, agree)
+        packing, reason = Packing(**saved["plan"]), str(saved["reason"])
+        if packing._replace(compiles=False) in PACKINGS:
+            if saved["version"] == VERSION:
+                return packing, reason
+            if saved["version"] == 1:  # which does not say whether the tier compiles
+                known = packing
+    found, why, failures = _probe(structure, build, agree, known)
+    packing, reason = found, reason if found._replace(compiles=False) == known else why
     if any(issubclass(failure, _DEVICE_ERRORS) for failure in failures):
         return packing, reason
     text = json.dumps({"version": VERSION, "plan": packing._asdict(), "reason": reason})
@@ -81,11 +91,14 @@ def verdict_path(fingerprint: str) -> Path:
 
 
 def _probe(
-    structure: ModelStructure, build: Callable[[Packing], _Runner], agree: Callable[[bool], bool]
+    structure: ModelStructure,
+    build: Callable[[Packing], _Runner],
+    agree: Callable[[bool], bool],
+    fastest: Packing | None = None,
 ) -> tuple[Packing, str, set[type[Exception]]]:
     """The packing, the reason for it, and the kinds of error met on the way."""
     failures: set[type[Exception]] = set()
-    *candidates, untouched = PACKINGS
+    *candidates, untouched = [*PACKINGS][[*PACKINGS].index(fastest) if fastest else 0 :]
     unsuited = "routed" if not all(structure.slabbed) else "hybrid"
     candidates = [packing for packing in candidates if packing.tier != unsuited]
     if any(structure.is_index):  # padding could change what it picks
@@ -103,7 +116,7 @@ def _probe(
     last = expected[-3:]
     control = min(_distance(last[i], last[i - 1]) for i in range(3))
     bound = control * (0.01 if _is_float32(structure) else 0.25)
-    for packing in candidates:
+    for packing in _compiled_first(candidates):
         try:
             error = _distance(_packed(build(packing), far), expected)
         except Exception as failure:
@@ -118,11 +131,18 @@ def _probe(
     else:
         packing = untouched
     rejected = [f"not {tier} ({why})" for tier, why in faults.items() if tier != packing.tier]
-    return packing, "; ".join([PACKINGS[packing], *rejected]), failures
+    return packing, "; ".join([PACKINGS[packing._replace(compiles=False)], *rejected]), failures
+
+
+def _compiled_first(packings: Sequence[Packing]) -> Iterator[Packing]:
+    for packing in packings:
+        if packing.tier != "serial":
+            yield packing._replace(compiles=True)
+        yield packing
 
 
 def _describe(failure: Exception) -> str:
-    for stand_in, what in (("Handle", "keys and values"), ("Mask", "mask")):
+    for stand_in, what in (("KVStandIn", "keys and values"), ("Mask", "mask")):
         if stand_in in str(failure):
             return f"the model works on its {what} itself"
     return f"{type(failure).__name__}: {failure}".splitlines()[0][:100]

@@ -52,3 +52,4 @@ class Output:
     logits: mx.array | None
     taps: dict[int, mx.array]
     state: list[mx.array]
+    was_traced: bool = False  # as the first of its shape, so its time says nothing of the next

@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import Any, Self
 
 import mlx.core as mx
 
@@ -17,6 +18,7 @@ class Current:
 
     step: ForwardBatch
     hoist: Any = None
+    trace: Any = None  # while a layer is being compiled, uses of the caches go to it
 
     def __init__(self) -> None:
         self.lora = Lora()
@@ -32,21 +34,20 @@ class Mask:
 
 
 @dataclass(slots=True)
-class Handle:
-    """Keys and values by group. Not an array, so a model that touches them raises."""
+class Fetched:
+    """The keys and values of one attention cache, by group."""
 
-    leaf: Leaf
     groups: Sequence[Group]
     shared: list[list[Sequence[mx.array]]]  # the pieces that come before each group's own parts
     parts: list[Sequence[mx.array]]
 
     @classmethod
-    def read(cls, groups: Sequence[Group], index: int, leaf: Leaf) -> "Handle":
+    def read(cls, groups: Sequence[Group], index: int, leaf: Leaf) -> "Fetched":
         shared = [group.slab.prefix.read(index) for group in groups]
-        return cls(leaf, groups, shared, [group.read(index, leaf) for group in groups])
+        return cls(groups, shared, [group.read(index, leaf) for group in groups])
 
 
-class _Anchor:
+class StandIn:
     """Models tie work that must run, such as a pipeline's send, to `cache.keys` or `cache[0]`."""
 
     def __init__(self, current: Current, index: int) -> None:
@@ -58,14 +59,27 @@ class _Anchor:
 
     @keys.setter
     def keys(self, value: mx.array) -> None:
-        if hasattr(self.current, "step"):
+        if self.current.trace:
+            self.current.trace.defer(partial(setattr, self, "keys"), value)
+        elif hasattr(self.current, "step"):
             self.current.step.kept.append(value)
 
     values = keys
 
 
-class StateStandIn(_Anchor):
+class StateStandIn(StandIn):
     """Stands for recurrent state, until a split mixer swaps the real thing in."""
+
+    @property
+    def real(self) -> Any:
+        """The model's own cache object, in a step that `is_one_stack`."""
+        return self.current.step.state_groups[0].state[self.index]
+
+    def read(self) -> tuple[mx.array | None, ...]:
+        return tuple(self.real.cache)
+
+    def write(self, *arrays: mx.array | None) -> None:
+        self.real.cache = list(arrays)
 
     def make_mask(self, *args: Any, **kwargs: Any) -> None:
         return None
@@ -77,8 +91,11 @@ class StateStandIn(_Anchor):
         self.keys = value
 
 
-class KVStandIn(_Anchor):
-    """Stands for one attention cache of every row in the step."""
+class KVStandIn(StandIn):
+    """Stands for one attention cache of every row in the step, and for its keys and values.
+
+    It is no array, so a model that touches those raises.
+    """
 
     def __init__(self, current: Current, index: int, leaf: Leaf) -> None:
         super().__init__(current, index)
@@ -91,7 +108,17 @@ class KVStandIn(_Anchor):
     def make_mask(self, n: int, return_array: bool = False, window_size: int | None = None) -> Mask:
         return Mask(self.leaf, window_size, return_array)
 
-    def update_and_fetch(self, keys: mx.array, values: mx.array) -> tuple[Handle, Handle]:
+    def update_and_fetch(self, keys: mx.array, values: mx.array) -> tuple[Self, Self]:
+        if self.current.trace:
+            self.current.trace.defer(self.update, keys, values)
+        else:
+            self.update(keys, values)
+        return self, self
+
+    def keys_and_values(self) -> tuple[Self, Self]:
+        return self, self
+
+    def update(self, keys: mx.array, values: mx.array) -> None:
         step, index, leaf = self.current.step, self.index, self.leaf
         groups, parts = step.groups, leaf.encode(keys, values)
         if len(groups) == 1 and not step.runs:
@@ -100,15 +127,14 @@ class KVStandIn(_Anchor):
             # All writes come before any read: a write to an array that is being read copies it.
             for group in groups:
                 group.write(index, leaf, [group.cut(part, 2) for part in parts])
-        handle = step.handles[index] = Handle.read(groups, index, leaf)
-        return handle, handle
+        step.fetched[index] = Fetched.read(groups, index, leaf)
 
-    def keys_and_values(self) -> tuple[Handle, Handle]:
-        handle = self.current.step.handles[self.index]
-        return handle, handle
+    def fetch(self) -> Fetched:
+        fetched: Fetched = self.current.step.fetched[self.index]
+        return fetched
 
 
-class View(_Anchor):
+class View(StandIn):
     """One attention cache of one group, behaving as mlx-lm's own does."""
 
     def __init__(self, stand_in: KVStandIn, group: Group) -> None:

@@ -1,6 +1,7 @@
 """What a model is made of, learnt by tracing one call that is never evaluated."""
 
 import math
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -10,15 +11,12 @@ from typing import Any
 import mlx.core as mx
 from mlx_lm.models.cache import make_prompt_cache
 
+from mlxrt.forward.fusion import Fusion, rows_to_fill
 from mlxrt.forward.shadow import hook, shadow
 from mlxrt.kv.layout import KVLayout, Leaf, Part
 from mlxrt.kv.state import arrays_in, detached
 
 _TOKENS = 3
-# mlx-lm sorts a pass's rows by expert from this many on. Metal then reads each expert once for
-# all its rows, provided that it has this many on average.
-_SORTED_ROWS = 64
-_ROWS_PER_EXPERT = 4
 _HEADS = ("num_attention_heads", "n_heads", "n_head", "num_heads")
 _CONTEXT = ("max_position_embeddings", "n_positions", "max_seq_len", "max_sequence_length")
 
@@ -29,6 +27,7 @@ class _Call:
     parent: "_Call | None"
     caches: list[Any]
     simple: bool  # given one array and nothing else
+    inputs: tuple[Any, ...]
     shape: tuple[int, ...] = ()
 
 
@@ -85,6 +84,9 @@ class ModelStructure:
         ends_in_head = self._is(last.module, "Linear") and last.shape == logits.shape
         self.head = last.module if ends_in_head else None
         self.last_mlp = self._last_mlp(calls, in_layers)
+        self._siblings = _siblings(calls)
+        self._simple = {c.module for c in calls} - {c.module for c in calls if not c.simple}
+        self.fusion: Fusion | None = None
         self.slabbed = [_leaf(cache, None) is not None for cache in self._used]
         self.packable = all(
             fits or _is_recurrent(cache)
@@ -95,6 +97,12 @@ class ModelStructure:
             for slabs, bits in ((False, None), (True, None), (True, 8), (True, 4))
         }
         del self._used
+
+    def fuse(self) -> None:
+        """Prepare the weights, so that later shadows take fewer dispatches."""
+        siblings = ([self._modules[key] for key in keys] for keys in self._siblings)
+        simple = (self._modules[key] for key in self._simple)
+        self.fusion = Fusion(self._modules.values(), siblings, simple)
 
     def layout(self, slabs: bool, bits: int | None) -> KVLayout:
         return self._layouts[slabs, bits]
@@ -113,8 +121,7 @@ class ModelStructure:
         if not type(module).__name__.endswith("SwitchLinear") or "weight" not in module:
             return 1
         experts_per_token = math.prod(call.shape[:-1]) / _TOKENS
-        rows = max(_SORTED_ROWS, _ROWS_PER_EXPERT * len(module.weight))
-        return math.ceil(rows / experts_per_token)
+        return math.ceil(rows_to_fill(module) / experts_per_token)
 
     def _setting(self, names: Sequence[str]) -> Any:
         for module in self._modules.values():
@@ -132,7 +139,7 @@ class ModelStructure:
         def record(key: int, original: Callable[..., Any], me: Any, *args: Any, **kw: Any) -> Any:
             given = [leaf for leaf in leaves_of([*args, *kw.values()]) if id(leaf) in known]
             simple = not kw and len(args) == 1 and isinstance(args[0], mx.array)
-            call = _Call(key, active[-1] if active else None, given, simple)
+            call = _Call(key, active[-1] if active else None, given, simple, args)
             calls.append(call)
             active.append(call)
             result = original(me, *args, **kw)
@@ -179,6 +186,16 @@ class ModelStructure:
         shapes = [(tuple(array.shape), array.dtype) for array in arrays_in(used)]
         fixed, growing = sum(size[0] for size in sizes), sum(size[1] for size in sizes)
         return KVLayout(leaves, detached(blank), shapes, fixed, growing)
+
+
+def _siblings(calls: Sequence[_Call]) -> list[list[int]]:
+    """Modules that run once, by the caller and the inputs that they have in common."""
+    counts = Counter(call.module for call in calls)
+    groups: dict[tuple[int, ...], list[int]] = {}
+    for call in calls:
+        if call.inputs and counts[call.module] == 1:
+            groups.setdefault((id(call.parent), *map(id, call.inputs)), []).append(call.module)
+    return [group for group in groups.values() if len(group) > 1]
 
 
 def _is_recurrent(cache: Any) -> bool:

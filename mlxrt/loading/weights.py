@@ -37,7 +37,7 @@ _lent: dict[str, Module] = {}  # by fingerprint
 
 @contextmanager
 def lending(weights: Weights) -> Iterator[None]:
-    """Meanwhile, a load of the same model takes these arrays instead of reading its own."""
+    """Meanwhile, a load of the same model takes this module instead of reading its own."""
     _lent[weights.fingerprint] = weights.module
     try:
         yield
@@ -67,7 +67,7 @@ def load_weights(
         _cast(module, getattr(mx, dtype))
     fingerprint = _fingerprint(source, corrected, dtype, adapter)
     if prepare is None and fingerprint in _lent:
-        module.update(_lent[fingerprint].parameters())
+        module = _lent[fingerprint]
     try:
         nbytes = read_parameters(module.parameters())
     except RuntimeError as error:

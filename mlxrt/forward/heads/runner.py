@@ -18,7 +18,7 @@ from mlxrt.forward.batch import ForwardBatch
 from mlxrt.forward.heads.base import Head
 from mlxrt.forward.segment import EmbeddedSpan, Segment
 from mlxrt.forward.shadow import replace_helper
-from mlxrt.forward.standins import Current, Handle, KVStandIn
+from mlxrt.forward.standins import Current, Fetched, KVStandIn
 from mlxrt.kv.cache import Cache
 from mlxrt.kv.layout import KVLayout, Leaf, Part
 from mlxrt.kv.slab import cells_before
@@ -168,18 +168,17 @@ class _Writer:
 
 
 class _FromSecondCell(KVStandIn):
-    def update_and_fetch(self, keys: mx.array, values: mx.array) -> tuple[Handle, Handle]:
-        handle, _ = super().update_and_fetch(keys, values)
-        for group, shared in enumerate(handle.shared):
-            pieces, first = (shared, 0) if shared else (handle.parts, group)
+    def update(self, keys: mx.array, values: mx.array) -> None:
+        super().update(keys, values)
+        fetched = self.fetch()
+        for group, shared in enumerate(fetched.shared):
+            pieces, first = (shared, 0) if shared else (fetched.parts, group)
             pieces[first] = [part[:, :, 1:] for part in pieces[first]]
-        return handle, handle
 
 
 class _Reader(KVStandIn):
-    def keys_and_values(self) -> tuple[Handle, Handle]:
-        handle = Handle.read(self.current.step.groups, self.index, self.leaf)
-        return handle, handle
+    def fetch(self) -> Fetched:
+        return Fetched.read(self.current.step.groups, self.index, self.leaf)
 
 
 def _attend(queries: mx.array, keys: Any, *args: Any, **kwargs: Any) -> mx.array:
