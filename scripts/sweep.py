@@ -19,7 +19,7 @@ sys.path.insert(0, str(ROOT))
 
 from mlxrt.errors import LoadError  # noqa: E402
 from mlxrt.forward.packed import pack  # noqa: E402
-from tests import architectures, tiny  # noqa: E402
+from tests import architectures, kernels, tiny  # noqa: E402
 from tests.forward.harness import compare  # noqa: E402
 
 TOLERANCE = 1e-4
@@ -32,6 +32,7 @@ class Result(NamedTuple):
     tier: str
     error: float
     control: float
+    compiles: bool
     kv_bits: bool
 
     @property
@@ -40,7 +41,8 @@ class Result(NamedTuple):
 
     def row(self) -> str:
         error = f"{self.error:.0e}" if self.error else "0"
-        cells = [f"`{self.architecture}`", self.tier, "yes" if self.kv_bits else "no", error]
+        answers = ("yes" if answer else "no" for answer in (self.compiles, self.kv_bits))
+        cells = [f"`{self.architecture}`", self.tier, *answers, error]
         return f"| {' | '.join(cells)} | {self.control:.1f}{'' if self.passed else ' FAILED'} |"
 
 
@@ -51,8 +53,8 @@ def measure(architecture: str) -> Result:
     try:
         pack(model, fingerprint=None, kv_bits=8)
     except LoadError:
-        return Result(architecture, packed.tier, error, control, kv_bits=False)
-    return Result(architecture, packed.tier, error, control, kv_bits=True)
+        return Result(architecture, packed.tier, error, control, packed.compiles, kv_bits=False)
+    return Result(architecture, packed.tier, error, control, packed.compiles, kv_bits=True)
 
 
 def report(results: list[Result]) -> str:
@@ -62,8 +64,8 @@ def report(results: list[Result]) -> str:
     lines = [
         f"With {versions}, {tiers.total()} of {len(results)} architectures match: {counts}.",
         "",
-        "| Architecture | Tier | `kv_bits` | Error | Control |",
-        "|---|---|---|---|---|",
+        "| Architecture | Tier | Compiled | `kv_bits` | Error | Control |",
+        "|---|---|---|---|---|---|",
         *(result.row() for result in results),
         "",
         "Not swept:",
@@ -74,6 +76,7 @@ def report(results: list[Result]) -> str:
 
 
 def main(names: list[str]) -> int:
+    kernels.precompile_header()
     results = []
     for name in names or tiny.ARCHITECTURES:
         results.append(measure(name))

@@ -46,7 +46,8 @@ def attend(
         elif leaf.bits is not None and is_short:
             output = attend_alone(own * scale, parts, leaf, group.mask(leaf, window, True), sinks)
         elif isinstance(visible := group.mask(leaf, window), str):
-            output = _causal(own, *leaf.decode(parts), window, scale=scale, sinks=sinks)
+            keys, values = leaf.decode(parts)
+            output = _causal(own, keys, values, window, scale=scale, sinks=sinks)
         else:
             output = mx.fast.scaled_dot_product_attention(
                 own, *leaf.decode(parts), scale=scale, mask=visible, sinks=sinks

@@ -67,7 +67,7 @@ class ForwardBatch:
         if self.runs:
             self.positions = self._positions(self.positions[0])
         first_axis = self.positions[0]
-        self.offset: Any = first_axis[0] if self.size == 1 or self.axis else mx.array(first_axis)
+        self.offset = first_axis[0] if self.size == 1 or self.axis else mx.array(first_axis)
         self.kept: list[mx.array] = []  # what the model tied to its cache to have it evaluated
         self.was_traced = False
         self.fetched: dict[int, Any] = {}  # by attention cache

@@ -86,7 +86,7 @@ class Compiler:
         if self._layers is None:
             return method(module, *args, **kwargs)
         current = self.current
-        arrays = [current.step.offset, *current.lora.inputs]
+        arrays: list[Any] = [current.step.offset, *current.lora.inputs]
         try:
             inputs = _Arguments.of(args, kwargs, arrays)
         except _Untraceable:

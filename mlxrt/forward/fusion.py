@@ -94,7 +94,7 @@ class _Stack:
 
     def _run(self, x: mx.array, experts: mx.array | None = None) -> list[mx.array]:
         if experts is None:
-            return mx.split(self._module(x), self._cuts, axis=-1)
+            return [*mx.split(self._module(x), self._cuts, axis=-1)]
         output = self._module(x, experts + self._first_experts.reshape(-1, *[1] * experts.ndim))
         return [part.squeeze(0) for part in mx.split(output, len(self.members))]
 

@@ -44,10 +44,10 @@ class Shadow:
         current.lora.install(copies[id(structure.module)], adapters)
         _add_hooks(copies, structure, packing, current)
         self._module, self._current = copies[id(structure.module)], current
-        self._compiler = Compiler(current) if packing.compiles else None
+        self.compiler = Compiler(current) if packing.compiles else None
         for layer in set(structure.layers):
-            if self._compiler and layer is not None and callable(copies[layer]):
-                hook(copies[layer], self._compiler.call)
+            if self.compiler and layer is not None and callable(copies[layer]):
+                hook(copies[layer], self.compiler.call)
         self._ropes = [Switch(copies[rope], partial(_rope, current)) for rope in structure.ropes]
         self._layers = {
             index: Switch(copies[layer], partial(_layer, current, index))
@@ -61,8 +61,8 @@ class Shadow:
         switches += self._ropes if step.axes else ()
         self._current.step = step
         try:
-            if self._compiler:
-                self._compiler.begin(step)
+            if self.compiler:
+                self.compiler.begin(step)
             self._current.lora.begin(step.adapters)
             for switch in switches:
                 switch.turn(on=True)

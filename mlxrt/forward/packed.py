@@ -105,6 +105,11 @@ class PackedModel:
         self._unread_leaves = {each.index for each in indexes if isinstance(each, KVStandIn)}
         self._unread_states = {each.index for each in indexes if isinstance(each, StateStandIn)}
 
+    @property
+    def compiles(self) -> bool:
+        """Do decode steps run as compiled stretches?"""
+        return bool(self._shadow.compiler and not self._shadow.compiler.gave_up)
+
     def attach(self, head: Head) -> HeadRunner:
         """Have every pass keep a trained drafter up to date. This replaces the store."""
         self._head = HeadRunner(head, self.store, self._kv_bits)

@@ -71,7 +71,7 @@ def test_a_model_that_cannot_run_here_is_refused_with_the_cure():
 def test_the_probe_is_small_and_runs_once_a_checkpoint():
     sizes = []
     first = pack(counted_model(sizes), fingerprint="probed-once")
-    assert 4 < len(sizes) <= 12
+    assert 4 < len(sizes) <= 18
     assert max(sizes) <= 6
     sizes.clear()
     again = pack(counted_model(sizes), fingerprint="probed-once")
@@ -93,14 +93,17 @@ def test_a_verdict_reached_through_a_device_error_is_not_remembered(monkeypatch)
     ("text", "tier"),
     [
         (FIXTURE.read_text(), "split"),
+        (FIXTURE.with_stem("probe-v2").read_text(), "split"),
         (FIXTURE.read_text().replace('"version": 1', '"version": 99'), "routed"),
         (FIXTURE.read_text().replace("split", "warp"), "routed"),
         ("[", "routed"),
     ],
-    ids=["version 1", "newer", "unknown tier", "damaged"],
+    ids=["version 1", "version 2", "newer", "unknown tier", "damaged"],
 )
 def test_only_a_sound_verdict_is_believed(text, tier):
     path = probe.verdict_path("stored")
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(text)
-    assert pack(tiny.build_model(), fingerprint="stored").tier == tier
+    packed = pack(tiny.build_model(), fingerprint="stored")
+    assert packed.tier == tier
+    assert packed.compiles == ('"compiles": false' not in text)
