@@ -42,6 +42,8 @@ def _bound() -> tuple[str, str | None]:
     """The BLAS in use and, if it is the slow one, the cure."""
     if platform.system() == "Darwin":
         return "Accelerate", None
+    # OpenBLAS's idle threads would spin, and take a core from the thread that builds the next pass.
+    os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")
     if "mlx.core" in sys.modules:
         if hasattr(ctypes.CDLL(None), "cblas_sgemm"):
             return "a preloaded BLAS", None
