@@ -116,11 +116,10 @@ def serve(
         with closing(_loader(shared.memory_limit, trusted)) as loader:
             with names.suggesting(wanted, kept.aliases):
                 listings = _find(loader, wanted, cached_models)
-            known = {listing.name: listing.name for listing in listings}
             pool = ModelPool(
                 loader,
                 _served(listings, loading, kept),
-                default=default_model and (names.pick(default_model, known) or default_model),
+                default=default_model and _default(default_model, listings, kept),
                 idle_unload=math.inf if idle_unload is None else idle_unload,
                 pinned=is_launched(),
             )
@@ -134,6 +133,12 @@ def _wanted(typed: list[str], cached: bool, kept: settings.Settings) -> list[str
 
     typed = typed or ([] if cached else [kept.model or default_model()])
     return [names.resolve(name, kept.aliases) for name in typed]
+
+
+def _default(typed: str, listings: Sequence["Listing"], kept: settings.Settings) -> str:
+    """The pool knows aliases and adapters, but not parts of names."""
+    known = {listing.name: listing.name for listing in listings}
+    return typed if typed.lower() in kept.aliases else names.pick(typed, known) or typed
 
 
 def _url(listener: socket.socket) -> str:

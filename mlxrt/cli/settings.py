@@ -111,12 +111,14 @@ def _parse(content: Values) -> Settings:
     for name, target in aliases.items():
         if not isinstance(target, str):
             raise InvalidArgument(f"the alias {name} must be a model's name in quotes; {_DOTS}")
+    aliases = {name.lower(): target for name, target in aliases.items()}
+    _check_one_table_a_model(aliases, models)
     defaults = _checked(top, _FOR_A_MODEL | _FOR_THE_PROCESS | {"model": ModelName}, "")
     limits = {key: defaults.pop(key) for key in BUFFER_LIMITS if key in defaults}
     return Settings(
         defaults.pop("model", None),
         defaults,
-        {name.lower(): target for name, target in aliases.items()},
+        aliases,
         {
             name: _checked(_table(table, f"models.{name}"), _FOR_A_MODEL, f" in [models.{name}]")
             for name, table in models.items()
@@ -124,6 +126,17 @@ def _parse(content: Values) -> Settings:
         _checked(served, _flags_of_serve(), " in [serve]"),
         limits,
     )
+
+
+def _check_one_table_a_model(aliases: Mapping[str, str], tables: Values) -> None:
+    """Two aliases with a table each look like two profiles, but both would get both tables."""
+    seen: dict[str, str] = {}
+    for name in (name for name in tables if name.lower() in aliases):
+        if (other := seen.setdefault(aliases[name.lower()].lower(), name)) != name:
+            raise InvalidArgument(
+                f"{other} and {name} are aliases of one model, which has one set of settings: "
+                f"merge [models.{other}] and [models.{name}]"
+            )
 
 
 def _flags_of_serve() -> dict[str, Any]:

@@ -124,6 +124,7 @@ def test_a_file_as_people_type_it(write, home, encoding):
         ('dtype = "int4"', "float16"),
         ("[models.Qwen3-0.6B]\nseed = 1", "needs quotes"),
         ('[aliases]\ngpt-4.1 = "x"', "needs quotes"),
+        ('aliases = {a = "m", b = "m"}\nmodels = {a.seed = 1, B.seed = 2}', "merge [models.a] and"),
         ("[serve]\ntemperature = 1", "above the first table"),
         ("port = 9000", "under [serve]"),
         ("[serve]\nport = 99999", "65535"),

@@ -7,7 +7,7 @@ from unittest import mock
 import pytest
 from starlette.datastructures import Headers
 
-from mlxrt.cli import main
+from mlxrt.cli import main, settings
 from mlxrt.server.guard import Access
 from mlxrt.server.refusal import refusal_for
 from tests.server import steering, wire
@@ -96,6 +96,12 @@ def test_a_port_in_use_and_a_wrong_default_are_one_line_errors(capsys, checkpoin
         assert "another --host or --port" in refused_at_start(capsys, *flags)
     flags = ["--model", checkpoint(), "--default-model", "other"]
     assert "'other' is not served" in refused_at_start(capsys, *flags)
+
+
+def test_the_default_is_an_alias_before_it_is_a_part_of_a_name(capsys, checkpoint, monkeypatch):
+    monkeypatch.setattr(settings, "read", lambda: settings.Settings(aliases={"tiny": "acme/other"}))
+    flags = ["--model", checkpoint(), "--default-model", "tiny"]
+    assert "'tiny' is not served" in refused_at_start(capsys, *flags)
 
 
 def test_a_fault_shows_the_client_nothing_of_itself():
