@@ -8,9 +8,8 @@ from mlxrt.forward.attention import LONGEST_PRODUCT_QUERY
 from mlxrt.forward.hooks import Packing
 from mlxrt.forward.structure import ModelStructure
 from mlxrt.kv.layout import KVLayout
+from mlxrt.loading.device import FUSED_HEAD_SIZES
 
-# With other head sizes, Metal may prefill without its fused attention.
-_FUSED_WIDTHS = frozenset({64, 72, 80, 96, 128})
 # MLX runs this far ahead of a recurrence, so this many of its steps can be alive together.
 _LIVE_STATES = 32
 # Mamba-2 relates each token to every other in a block of this many, in about 16 float32 arrays.
@@ -35,7 +34,7 @@ class Scratch:
             mx.default_device() == mx.gpu
             and packing.tier in ("routed", "hybrid")
             and len(set(widths)) == 1
-            and widths[0] in _FUSED_WIDTHS
+            and widths[0] in FUSED_HEAD_SIZES
         )
         # Fused attention builds only masks; otherwise there are scores, masked scores and weights.
         self._per_score = 4 if fused else 4 + 4 * structure.heads * size

@@ -11,6 +11,8 @@ BUFFER_LIMITS = {
     "max_ops_per_buffer": "MLX_MAX_OPS_PER_BUFFER",
     "max_mb_per_buffer": "MLX_MAX_MB_PER_BUFFER",
 }
+# With other head sizes, Metal may attend to a long run of queries without its fused kernel.
+FUSED_HEAD_SIZES = frozenset({64, 72, 80, 96, 128})
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 _SMALLEST_FREE_POOL = 256 << 20
 # The share of Metal's recommended working set at which MLX itself starts to free buffers.

@@ -21,7 +21,6 @@ from mlxrt.loading.source import Source
 from mlxrt.retrieval import modules
 from mlxrt.retrieval.rows import Row
 from mlxrt.tasks import give_way
-from mlxrt.vision.encoder import FUSED_HEAD_SIZES
 
 
 class Network:
@@ -45,7 +44,7 @@ class Network:
         both_ways = config.get("use_bidirectional_attention") or config.get("is_causal") is False
         self._is_causal = self._family in DECODERS and not both_ways
         head = config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]
-        self._is_fused = device.is_metal() and head in FUSED_HEAD_SIZES
+        self._is_fused = device.is_metal() and head in device.FUSED_HEAD_SIZES
         dense = self._module.dense
         self.width: int = dense[-1].weight.shape[0] if dense else config["hidden_size"]
         if source.task == "rerank":

@@ -21,7 +21,6 @@ from mlxrt.vision.processor import Processed, mlx_vlm
 
 # Hidden states that are alive at once in a tower's layer, the wide ones of its MLP included.
 _ACTIVATIONS = 32
-FUSED_HEAD_SIZES = (64, 80, 128)  # those for which Metal surely keeps no attention scores
 
 
 class Encoder:
@@ -80,7 +79,7 @@ class Encoder:
         per_pair = 3 * heads  # Scores, masked scores and weights.
         if self._on_metal and "image_grid_thw" in image.inputs:
             per_pair = 0  # Qwen's towers all reach the fused kernel, and use no mask.
-        elif self._on_metal and width // heads in FUSED_HEAD_SIZES:
+        elif self._on_metal and width // heads in device.FUSED_HEAD_SIZES:
             per_pair = 2
         values = patches * (per_pair * tile + _ACTIVATIONS * width)
         values += (
