@@ -3,8 +3,8 @@
     python scripts/counts.py [MODEL ...] [--quick] [--json]
 
 Graphs are built as they would be for Metal, and never evaluated, so no weights are needed. These
-are counts, not Metal timings. The exit status is 1 if a decode step at one row has over 5% more
-dispatches than mlx-lm's, or more unfused attention calls.
+are counts, not Metal timings. The exit status is 1 if a decode step at one row has over 85% of
+mlx-lm's dispatches (90% with quantised KV), or more unfused attention calls.
 """
 
 import argparse
@@ -154,15 +154,18 @@ def count(name: str, quick: bool) -> Iterator[dict[str, Any]]:
                 yield setting | {"context": case.context, "mlxrt": mine, "mlx-lm": peer}
 
 
-def is_behind(row: dict[str, Any]) -> bool:
+def misses_target(row: dict[str, Any]) -> bool:
+    if row["rows"] > 1 or not row["pass"].startswith("decode"):
+        return False
     mine, peer = row["mlxrt"], row["mlx-lm"]
-    return mine["dispatches"] > 1.05 * peer["dispatches"] or mine["unfused"] > peer["unfused"]
+    share = 0.9 if "8-bit" in row["pass"] else 0.85
+    return mine["dispatches"] > share * peer["dispatches"] or mine["unfused"] > peer["unfused"]
 
 
 def _line(row: dict[str, Any]) -> str:
     pairs = (f"{row['mlxrt'][key]:,} / {row['mlx-lm'][key]:,}" for key in row["mlxrt"])
     cells = [row["model"], row["pass"], str(row["rows"]), f"{row['context']:,}", *pairs]
-    return f"| {' | '.join(cells)} |{' behind' * is_behind(row)}"
+    return f"| {' | '.join(cells)} |"
 
 
 def main() -> int:
@@ -183,7 +186,7 @@ def main() -> int:
     for name in flags.models or MODELS:
         for row in count(name, flags.quick):
             print(json.dumps(row) if flags.json else _line(row), flush=True)
-            failed |= row["rows"] == 1 and row["pass"].startswith("decode") and is_behind(row)
+            failed |= misses_target(row)
     return int(failed)
 
 

@@ -1,4 +1,4 @@
-"""At full width and context, a decode step gives Metal no more to do than mlx-lm's does."""
+"""At full width and context, a decode step gives Metal less to do than mlx-lm's does."""
 
 import json
 import subprocess
@@ -19,11 +19,12 @@ def rows():
     return [json.loads(line) for line in done.stdout.splitlines()]
 
 
-def test_one_row_is_level_with_mlx_lm(rows):
+def test_one_row_takes_fewer_dispatches_than_mlx_lm(rows):
     alone = [row for row in rows if row["rows"] == 1]
     assert len({row["model"] for row in alone}) == 6
     for row in alone:
-        assert row["mlxrt"]["dispatches"] <= 1.05 * row["mlx-lm"]["dispatches"], row
+        share = {"decode": 0.85, "decode, 8-bit KV": 0.9}[row["pass"]]
+        assert row["mlxrt"]["dispatches"] <= share * row["mlx-lm"]["dispatches"], row
         assert row["mlxrt"]["unfused"] <= row["mlx-lm"]["unfused"], row
 
 

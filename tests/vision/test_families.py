@@ -6,6 +6,7 @@ import pytest
 from scipy.special import log_softmax
 
 import mlxrt
+from mlxrt import tasks
 from mlxrt.forward.packed import pack
 from mlxrt.forward.segment import Segment
 from mlxrt.loading.source import locate
@@ -13,6 +14,7 @@ from mlxrt.loading.tokenizer import load_tokenizer
 from mlxrt.text.codec import Codec
 from mlxrt.vision import tower
 from mlxrt.vision.families import FAMILIES
+from tests.engine.support import held_engine
 from tests.vision.seeing import Reference, asking, picture
 
 PROMPTS = [
@@ -41,11 +43,19 @@ def assert_same_logprobs(reply, reference, messages, tolerance=2e-4):
 
 
 @pytest.mark.parametrize("architecture", FAMILIES)
-def test_replies_in_shared_passes_have_mlx_vlms_logprobs(sighted, architecture):
+def test_replies_in_shared_passes_have_mlx_vlms_logprobs(sighted, architecture, monkeypatch):
+    def finish_tasks(resume=tasks.resume_next):
+        """Or a reply could be over before the next image is encoded, and share no pass."""
+        while tasks.pending():
+            resume()
+
+    monkeypatch.setattr(tasks, "resume_next", finish_tasks)
     folder = sighted(architecture)
     with mlxrt.load(folder, prefill_chunk=24) as model:
         assert model.info.vision
-        replies = model.generate_many(PROMPTS, max_tokens=6, temperature=0, logprobs=20)
+        with held_engine():
+            streams = [model.stream(p, max_tokens=6, temperature=0, logprobs=20) for p in PROMPTS]
+        replies = [stream.result() for stream in streams]
         assert any(step.decode_rows and step.prefill_tokens for step in model.stats().recent)
     reference = Reference(folder)
     for reply, messages in zip(replies, PROMPTS, strict=True):
