@@ -178,7 +178,7 @@ WORKLOADS = {each.name: each for each in [
     Workload("busy", "a short chat behind four 450-token prompts, and a stream meanwhile",
              Prompts.busy, _cached, (FIRST_TOKEN, PAUSE)),
     Workload("fan-out", "8 branches of one 4,000-token prompt, 128 tokens each", Prompts.fan_out,
-             _fan_out, (DECODE, KV)),
+             _fan_out, (DECODE, KV), warm_up=lambda p: p.fan_out(1100, 4)),
     Workload("score", "4 options' log-probabilities after a 500-token question", Prompts.options,
              _score, (TOTAL,)),
     Workload("schema", "8 rows under a JSON Schema", Prompts.records, _schema),
@@ -211,7 +211,7 @@ WORKLOADS = {each.name: each for each in [
     Workload("start", "from process start to first token", lambda p: p.chats(1, 1), Rig.commands,
              (FIRST_TOKEN,)),
     Workload("growth", "a token's cost after 400 and 4,000 (long: only if named)", _even(1, 4008),
-             lambda rig: {"mlxrt": rig.ours().steps}, (GROWTH,)),
+             lambda rig: {"mlxrt": rig.ours().steps}, (GROWTH,), warm_up=_even(1, 8)),
 ]}
 # fmt: on
 
