@@ -23,10 +23,16 @@ class Rows:
 
     def __init__(self, first: int, count: int, caches: Sequence[Cache]) -> None:
         self.first, self.count, self.caches = first, count, caches
+        self._owners: Sequence[int] = range(len(caches))  # a cache for each row that `take` gives
 
     @cached_property
     def offset(self) -> int | mx.array:
-        return _offset(self.caches)
+        return _offset([self.caches[row] for row in self._owners])
+
+    @property
+    def taken(self) -> list[int]:
+        """The rows of the pass that lie on the first axis of what `take` gives."""
+        return [self.first + row for row in self._owners]
 
     @property
     def state(self) -> list[Any]:
@@ -93,17 +99,12 @@ class DecodeGroup(Group):
         self._starts = [cache.length for cache in caches]
         self._end = max(self._starts) + 1
         self._spread = self._pick = None
-        self._owners: Sequence[int] = range(self.count)
         if self.slots.stop - self.slots.start > self.count:
             slots = np.array([cache.slot - self.slots.start for cache in caches])
             self._owners = np.searchsorted(slots, np.arange(slots[-1] + 1)).tolist()
             self._spread, self._pick = mx.array(self._owners), mx.array(slots.tolist())
         self._even = self._pick is None and min(self._starts) + 1 == self._end
         self._indices: dict[tuple[int | None, int], tuple[mx.array, ...]] = {}
-
-    @cached_property
-    def offset(self) -> int | mx.array:
-        return _offset([self.caches[row] for row in self._owners])
 
     def take(self, x: mx.array, axis: int) -> mx.array:
         x = self.cut(x, axis)

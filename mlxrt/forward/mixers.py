@@ -34,7 +34,7 @@ class _Call:
         self.sources = {}
         args = [self._localise(value, group) for value in self.args]
         kwargs = {key: self._localise(value, group) for key, value in self.kwargs.items()}
-        self.lora.select(_rows(group))
+        self.lora.select(group.taken)
         output = self.method(self.mixer, *args, **kwargs)
         self.lora.select(None)
         return output
@@ -146,13 +146,8 @@ def project(current: Current, method: Method, module: Any, *args: Any, **kwargs:
     if key not in hoist.packed:
         current.lora.select(None)
         hoist.packed[key] = method(module, source)
-        current.lora.select(_rows(hoist.group))
+        current.lora.select(hoist.group.taken)
     return hoist.group.take(hoist.packed[key], 1)
-
-
-def _rows(group: Rows) -> range:
-    """The rows of the pass that lie on the first axis of the group's arrays."""
-    return range(group.first, group.first + len(group.caches))
 
 
 def _token_axis(x: mx.array) -> int:

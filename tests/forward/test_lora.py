@@ -55,3 +55,23 @@ def test_each_row_gets_its_own_adapters_logits(tmp_path, architecture, bits, key
         assert distance(run(tokens), np.stack([solo(*row) for row in tokens.items()])) < 2e-3
     plain, *adapted = (to_numpy(model(mx.array([[5, 6]]))) for model in (base, first, second))
     assert min(distance(plain, each) for each in adapted) > 0.1
+
+
+def test_rows_keep_their_adapters_around_an_empty_slot(tmp_path):
+    base, adapted = (tiny.build_model("deepseek_v3") for _ in range(2))
+    train(adapted, tmp_path, 4, ["self_attn.q_a_proj", "self_attn.o_proj"])
+    adapter = adapters.read("a", tmp_path, base, "tiny", "float32")
+    packed = pack(base, fingerprint=None)
+    packed.adapt([adapter])
+    rows = {packed.store.new(): each for each in (adapter, None, None, adapter, None)}
+
+    def run(ids):
+        segments = [Segment(cache, len(ids), adapter=each) for cache, each in rows.items()]
+        return to_numpy(packed.run(segments, mx.array(ids * len(rows))).logits)
+
+    run([5, 6, 7]), run([8])
+    packed.store.release(gone := [*rows][2])
+    del rows[gone]
+    expected = [model(mx.array([[5, 6, 7, 8, 9]]))[0, -1] for model in (adapted, base)]
+    assert distance(run([9]), to_numpy(mx.stack(expected * 2))) < 2e-3
+    assert [cache.slot for cache in rows] == [0, 1, 3, 4]
