@@ -22,7 +22,7 @@ from mlxrt.forward.standins import Current, Mask, StandIn
 from mlxrt.forward.structure import is_list
 from mlxrt.loading.adapters import Adapter
 
-_KEPT_SHAPES = 2 * FEW_TOKENS  # each takes about a megabyte of the host's memory
+_KEPT_SHAPES = FEW_TOKENS  # each takes about 100 kB of the host's memory for a layer
 _CONSTANTS = (type(None), bool, int, float, str, Mask, StandIn)
 _Shape = tuple[int, frozenset[Adapter | None], bool]  # a pass's size, adapters and `is_one_stack`
 _Form = tuple[Any, ...]  # nested values, in which each array is a `_Slot`
@@ -73,12 +73,15 @@ class Compiler:
         adapters = frozenset(step.adapters)
         if len(adapters) > 1:
             # A trace holds the stack of its adapters, which only the present mix may do.
-            for key in [key for key in self._shapes if len(key[1]) > 1 and key[1] != adapters]:
-                for layer in self._shapes.pop(key).values():
-                    layer.close()
+            for key in [*self._shapes]:
+                if len(key[1]) > 1 and key[1] - {None} != adapters - {None}:
+                    _close(self._shapes.pop(key))
         self._layers = None
         if len(step.chosen) == step.size <= FEW_TOKENS and not (step.spans or self.gave_up):
-            self._layers = self._shapes.setdefault((step.size, adapters, step.is_one_stack), {})
+            shape = (step.size, adapters, step.is_one_stack)
+            if shape not in self._shapes and len(self._shapes) == _KEPT_SHAPES:
+                _close(self._shapes.popitem()[1])
+            self._layers = self._shapes.setdefault(shape, {})
             step.offset = mx.array(step.positions[0])
 
     def call(self, method: Callable[..., Any], module: Any, *args: Any, **kwargs: Any) -> Any:
@@ -142,11 +145,6 @@ class _Layer:
             if stretch.result != (form := _form((result,), arrays)):
                 self.compiler.gave_up |= bool(stretch.result)  # what follows took it for constant
                 stretch.result, self.stretches[index:] = form, []
-
-    def close(self) -> None:
-        """Free the traces now, rather than when the collector finds their cycles."""
-        for stretch in self.stretches:
-            del stretch.compiled
 
 
 class _Stretch:
@@ -214,6 +212,13 @@ class _Trace:
             return _fill(self._results.pop(0), self.arrays)[0]
         self.defer(function, *args, **kwargs)
         raise _Pause
+
+
+def _close(layers: dict[int, _Layer]) -> None:
+    """Free the traces now, rather than when the collector finds their cycles."""
+    for layer in layers.values():
+        for stretch in layer.stretches:
+            del stretch.compiled
 
 
 def _form(values: Iterable[Any], arrays: list[mx.array]) -> _Form:

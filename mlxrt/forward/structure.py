@@ -28,6 +28,7 @@ class _Call:
     caches: list[Any]
     simple: bool  # given one array and nothing else
     inputs: tuple[Any, ...]
+    written: int  # tokens in all attention caches when it began
     shape: tuple[int, ...] = ()
 
 
@@ -134,12 +135,13 @@ class ModelStructure:
     def _trace(self, caches: list[Any]) -> tuple[list[_Call], mx.array]:
         calls: list[_Call] = []
         active: list[_Call] = []
-        known = {id(cache) for cache in self._used}
+        known, attended = set(map(id, self._used)), [*filter(is_plain_kv, self._used)]
 
         def record(key: int, original: Callable[..., Any], me: Any, *args: Any, **kw: Any) -> Any:
             given = [leaf for leaf in leaves_of([*args, *kw.values()]) if id(leaf) in known]
             simple = not kw and len(args) == 1 and isinstance(args[0], mx.array)
-            call = _Call(key, active[-1] if active else None, given, simple, args)
+            written = sum(cache.offset for cache in attended)
+            call = _Call(key, active[-1] if active else None, given, simple, args, written)
             calls.append(call)
             active.append(call)
             result = original(me, *args, **kw)
@@ -153,7 +155,9 @@ class ModelStructure:
         tokens = mx.zeros((1, _TOKENS), mx.int32)
         logits = copies[id(self.module)](tokens, cache=caches)
         traced = calls.copy()
-        calls.clear()  # the hooks outlive this call, until the collector runs
+        # The hooks outlive this call, and its graph would keep the weights that are stacked next.
+        calls.clear()
+        attended.clear()
         return traced, logits
 
     def _last_mlp(self, calls: list[_Call], in_layers: list[_Call]) -> int | None:
@@ -189,12 +193,13 @@ class ModelStructure:
 
 
 def _siblings(calls: Sequence[_Call]) -> list[list[int]]:
-    """Modules that run once, by the caller and the inputs that they have in common."""
+    """Modules that run once, by their caller and inputs. No compiled stretch spans attention."""
     counts = Counter(call.module for call in calls)
     groups: dict[tuple[int, ...], list[int]] = {}
     for call in calls:
         if call.inputs and counts[call.module] == 1:
-            groups.setdefault((id(call.parent), *map(id, call.inputs)), []).append(call.module)
+            key = (id(call.parent), call.written, *map(id, call.inputs))
+            groups.setdefault(key, []).append(call.module)
     return [group for group in groups.values() if len(group) > 1]
 
 

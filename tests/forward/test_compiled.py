@@ -57,8 +57,10 @@ def test_one_trace_serves_every_length(architecture):
     assert distance(to_numpy(output.logits)[0], cache_free(model, tokens)[-1]) < 1e-3
 
 
-def test_a_product_that_is_needed_after_attention_is_not_made_again():
-    model = tiny.build_model("qwen3_5", bits=4)  # its query projection also gives a gate
+@pytest.mark.parametrize("architecture", ["qwen3_5", "afmoe"])
+def test_a_gate_that_is_needed_after_attention_makes_no_product_twice(architecture):
+    """One's comes from the query projection, and the other's from a projection of its own."""
+    model = tiny.build_model(architecture, bits=4)
     packed = pack(model, fingerprint=None)
     caches = started(packed, 1)
     compiled = decode(packed, caches)[1]
@@ -128,6 +130,7 @@ def test_one_trace_serves_adapters_in_any_order_and_goes_with_their_stack(tmp_pa
 
     (traced, forwards), (again, backwards) = first_step([a, b, None]), first_step([None, b, a])
     assert (traced, again) == (True, False)
+    assert [first_step(mix)[0] for mix in ([a, b], [a, b, None], [a, b])] == [True, False, False]
     assert distance(forwards, backwards[::-1]) < 1e-4 < 0.1 < np.ptp(forwards, axis=0).max()
 
     gc.collect()
