@@ -6,7 +6,7 @@ nothing, and later ops would have to copy their slices of a joint output.
 """
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from itertools import accumulate
 from typing import Any
@@ -35,7 +35,10 @@ class Fusion:
         """`siblings` read the same input. `simple` modules are given one array and no more."""
         # Such as RoPE's frequencies. A trace would compute a lazy constant anew at every step.
         mx.eval([_arrays(module) for module in modules])
-        self._stacks = _stacks(siblings)
+        self._stacks = []
+        for stack in stack_up(siblings):
+            self._stacks.append(stack)
+            mx.clear_cache()  # no later stack fits in its members' old buffers
         self._norms = _folded_norms(simple)
 
     def install(self, copies: dict[int, Any]) -> None:
@@ -58,6 +61,7 @@ class _Stack:
         self._module = shadow(members[0])[id(members[0])]
         _number_rows(self._module)
         for name in _arrays(members[0]):
+            mx.eval([member[name] for member in members])  # the GPU must not wait for a slow disk
             stack = self._module[name] = mx.concatenate([member[name] for member in members])
             for member, view in zip(members, mx.split(stack, self._cuts), strict=True):
                 member[name] = view
@@ -99,9 +103,8 @@ class _Stack:
         return [part.squeeze(0) for part in mx.split(output, len(self.members))]
 
 
-def _stacks(siblings: Iterable[Sequence[Any]]) -> list[_Stack]:
+def stack_up(siblings: Iterable[Sequence[Any]]) -> Iterator[_Stack]:
     """Given modules that read the same input, stack those that are alike, a group at a time."""
-    made = []
     for modules in siblings:
         alike: dict[Any, list[Any]] = {}
         for module in filter(_can_stack, modules):
@@ -112,10 +115,8 @@ def _stacks(siblings: Iterable[Sequence[Any]]) -> list[_Stack]:
             if "_stack" not in kept or not kept["_stack"].holds(members):
                 kept.pop("_stack", None)
                 kept["_stack"] = _Stack(members)
-                mx.clear_cache()
                 give_way()
-            made.append(kept["_stack"])
-    return made
+            yield kept["_stack"]
 
 
 def _number_rows(module: Any) -> None:

@@ -1,6 +1,7 @@
 """A model that runs the segments of many sessions in one pass."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from itertools import compress
 from typing import Any
@@ -10,6 +11,7 @@ import mlx.core as mx
 from mlxrt.errors import InvalidArgument, LoadError
 from mlxrt.forward import probe
 from mlxrt.forward.batch import ForwardBatch
+from mlxrt.forward.fusion import stack_up
 from mlxrt.forward.heads.base import Head
 from mlxrt.forward.heads.runner import HeadRunner
 from mlxrt.forward.hooks import Packing, Shadow
@@ -23,6 +25,24 @@ from mlxrt.loading.adapters import Adapter
 
 # A split model's drafting session stays out of shared slabs for this many tokens.
 _APART_AFTER_DRAFT = 32
+
+
+@contextmanager
+def _blaming_the_model() -> Iterator[None]:
+    """The probe survives the failure of any tier, so what fails here is the stock model."""
+    try:
+        yield
+    except Exception as error:
+        cause = str(error).partition("\n")[0]
+        cure = '; load it with dtype="float32" (--dtype float32)' if "float32" in cause else ""
+        raise LoadError(f"the model does not run on this device: {cause}{cure}") from error
+
+
+def read_stacked(module: Any) -> None:
+    """Stack projections as they are read. Left to `pack`, they would take fresh memory twice."""
+    with _blaming_the_model():
+        siblings = ModelStructure(module).siblings
+    list(stack_up(siblings))
 
 
 def pack(
@@ -40,15 +60,10 @@ def pack(
     build = build or PackedModel
     if kv_bits not in (None, 4, 8):
         raise InvalidArgument(f"kv_bits must be 4 or 8, not {kv_bits!r}")
-    try:
+    with _blaming_the_model():
         structure = ModelStructure(module)
         structure.fuse()
         packing, reason = probe.choose(structure, partial(build, structure), fingerprint, agree)
-    except Exception as error:
-        # The probe survives the failure of any tier, so it is the stock model that failed.
-        cause = str(error).partition("\n")[0]
-        cure = '; load it with dtype="float32" (--dtype float32)' if "float32" in cause else ""
-        raise LoadError(f"the model does not run on this device: {cause}{cure}") from error
     if kv_bits is not None:
         widths = {
             part.width

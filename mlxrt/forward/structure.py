@@ -85,7 +85,7 @@ class ModelStructure:
         ends_in_head = self._is(last.module, "Linear") and last.shape == logits.shape
         self.head = last.module if ends_in_head else None
         self.last_mlp = self._last_mlp(calls, in_layers)
-        self._siblings = _siblings(calls)
+        self.siblings = [[self._modules[key] for key in keys] for keys in _siblings(calls)]
         self._simple = {c.module for c in calls} - {c.module for c in calls if not c.simple}
         self.fusion: Fusion | None = None
         self.slabbed = [_leaf(cache, None) is not None for cache in self._used]
@@ -101,9 +101,8 @@ class ModelStructure:
 
     def fuse(self) -> None:
         """Prepare the weights, so that later shadows take fewer dispatches."""
-        siblings = ([self._modules[key] for key in keys] for keys in self._siblings)
         simple = (self._modules[key] for key in self._simple)
-        self.fusion = Fusion(self._modules.values(), siblings, simple)
+        self.fusion = Fusion(self._modules.values(), self.siblings, simple)
 
     def layout(self, slabs: bool, bits: int | None) -> KVLayout:
         return self._layouts[slabs, bits]

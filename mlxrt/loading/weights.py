@@ -52,8 +52,12 @@ def load_weights(
     adapter: Path | None = None,
     trust_remote_code: bool = False,
     prepare: Callable[[Module], None] | None = None,
+    read_first: Callable[[Module], None] | None = None,
 ) -> Weights:
-    """Load on the thread that owns MLX. `prepare` gets the model before any weight is read."""
+    """Load on the thread that owns MLX.
+
+    `prepare` gets the model before any weight is read, and `read_first` once it has its dtype.
+    """
     configs.check_loadable(source.name, source.config, trust_remote_code=trust_remote_code)
     adapter = None if adapter is None else adapters.weights_file(Path(adapter).expanduser())
     module, corrected = assemble(source, trust_remote_code)
@@ -69,6 +73,8 @@ def load_weights(
     if prepare is None and fingerprint in _lent:
         module = _lent[fingerprint]
     try:
+        if read_first is not None:
+            read_first(module)
         nbytes = read_parameters(module.parameters())
     except RuntimeError as error:
         raise LoadError(f"cannot load {source.name}: {files.one_line(error)}") from error

@@ -17,7 +17,7 @@ from mlxrt.engine.core import Engine
 from mlxrt.engine.retrieval import RetrievalEngine
 from mlxrt.engine.thread import engine_thread
 from mlxrt.errors import EngineFailure, InvalidArgument, OutOfMemory
-from mlxrt.forward.packed import PackedModel, pack
+from mlxrt.forward.packed import PackedModel, pack, read_stacked
 from mlxrt.kv.disk import DiskPrefixes
 from mlxrt.loading import blas, device
 from mlxrt.loading.heads import HeadSource
@@ -245,6 +245,7 @@ def _read(
         "adapter": None if options.adapter is None else Path(options.adapter),
         "trust_remote_code": options.trust_remote_code,
         "prepare": prepare,
+        "read_first": None if prepare else read_stacked,  # a rank's share cannot run by itself
     }
     if with_tower and tower.available(source):
         return tower.load(source, **settings)
@@ -253,8 +254,11 @@ def _read(
 
 def _draft_model(source: Source, budget: MemoryBudget, options: LoadOptions) -> DraftModel:
     with room_for(source, budget, options) as dtype:
-        weights = load_weights(source, dtype=dtype, trust_remote_code=options.trust_remote_code)
-    packed = pack(weights.module, fingerprint=weights.fingerprint)
+        trusted = options.trust_remote_code
+        weights = load_weights(
+            source, dtype=dtype, trust_remote_code=trusted, read_first=read_stacked
+        )
+        packed = pack(weights.module, fingerprint=weights.fingerprint)
     return DraftModel(packed, weights.nbytes, weights.fingerprint, source.context_length)
 
 

@@ -39,12 +39,18 @@ def load(
     adapter: Path | None = None,
     trust_remote_code: bool = False,
     prepare: Callable[[Module], None] | None = None,
+    read_first: Callable[[Module], None] | None = None,
 ) -> tuple[Weights, Vision]:
     """The language model of an `available` checkpoint, with room counted for its tower."""
     family = family_of(source)
     assert family is not None
     weights = load_weights(
-        source, dtype=dtype, adapter=adapter, trust_remote_code=trust_remote_code, prepare=prepare
+        source,
+        dtype=dtype,
+        adapter=adapter,
+        trust_remote_code=trust_remote_code,
+        prepare=prepare,
+        read_first=read_first,
     )
     vision = Vision(Processor(source, family, trust_remote_code), Encoder(source, family, weights))
     return replace(weights, nbytes=max(weights.nbytes, source.weight_bytes(dtype))), vision

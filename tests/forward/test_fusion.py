@@ -1,10 +1,14 @@
 """Projections of one input run as one product, on weights that are still held once."""
 
+import gc
+
 import mlx.core as mx
 import mlx.nn as nn
 import pytest
 from mlx_lm.models.cache import make_prompt_cache
 
+import mlxrt
+from mlxrt.forward import fusion
 from mlxrt.forward.packed import pack
 from mlxrt.forward.segment import Segment
 from tests import tiny
@@ -78,3 +82,14 @@ def test_weights_that_were_replaced_are_stacked_anew():
     packed = pack(model, fingerprint=None)
     assert packed.tier == "routed"
     assert compare(model, packed)[0] < 1e-4
+
+
+def test_a_load_stacks_weights_as_it_reads_them(checkpoint, monkeypatch):
+    folder = checkpoint(intermediate_size=2048, num_hidden_layers=8)
+    gc.collect()
+    before, read = mx.get_active_memory(), []
+    monkeypatch.setattr(fusion, "give_way", lambda: read.append(mx.get_active_memory() - before))
+    with mlxrt.load(folder) as model:
+        weights = model.info.weight_bytes
+    assert len(read) == 2 * 8  # one stack for attention and one for the MLP, and none made twice
+    assert read[0] < weights / 4 and read[-1] < weights
