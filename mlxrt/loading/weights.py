@@ -10,7 +10,6 @@ from pathlib import Path
 import mlx.core as mx
 from mlx.utils import tree_map_with_path, tree_unflatten
 from mlx_lm import utils as mlx_lm
-from mlx_lm.tuner.lora import LoRALinear
 
 from mlxrt.errors import LoadError
 from mlxrt.loading import adapters, files
@@ -84,6 +83,8 @@ def load_weights(
 def _apply_adapter(module: Module, file: Path, model_name: str) -> None:
     folder = file.parent
     if file.name == adapters.PEFT_WEIGHTS:
+        from mlx_lm.tuner.lora import LoRALinear  # it imports mlx-lm's trainer, and rich
+
         layers = dict(module.named_modules())
         for path, (a, b) in adapters.read(
             "", folder, module, model_name, "float32"
