@@ -42,6 +42,7 @@ class Ranked(NamedTuple):
 class Outputs(NamedTuple):
     values: NDArray[np.float32]  # a row for each input
     tokens: int
+    cut: int = 0  # how many inputs were truncated
 
     def ranking(self, top_n: int | None) -> list[Ranked]:
         """A reranker's logits as probabilities, the best first."""

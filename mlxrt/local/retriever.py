@@ -72,12 +72,13 @@ class LocalRetriever:
 
     def wait(self, ticket: int) -> Outputs:
         job, work = self._started[ticket]
-        values, tokens = job.outcome.result()
+        values, tokens, _ = job.outcome.result()
         if isinstance(work, Embedding):
             values = np.ascontiguousarray(values[:, : work.dimensions])
             if self.recipe.normalize if work.normalize is None else work.normalize:
                 values /= np.maximum(np.linalg.norm(values, axis=1, keepdims=True), 1e-12)
-        return Outputs(values, tokens)
+        cut_rows = [row for row in job.rows if row.is_cut]
+        return Outputs(values, tokens, len(cut_rows))
 
     def release(self, ticket: int) -> None:
         job, _ = self._started.pop(ticket)

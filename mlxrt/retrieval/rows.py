@@ -29,6 +29,7 @@ _UNSETTLED_TOKENS = 64  # at the end of a text that was cut short, which may hav
 class Row(NamedTuple):
     tokens: NDArray[np.int32]
     second: int  # where the tokens of type 1 begin
+    is_cut: bool = False
 
 
 class RowMaker:
@@ -64,10 +65,11 @@ class RowMaker:
                 raise InvalidArgument("token ids are fed as they are, so they take no prompt_name")
             if not tokens:
                 raise InvalidArgument(f"input {index} is empty")
-            if excess := self._excess(f"input {index}", len(tokens), work.truncate):
+            excess = self._excess(f"input {index}", len(tokens), work.truncate)
+            if excess:
                 end = len(tokens) - len(closing) * isinstance(given, str)
                 del tokens[max(end - excess, 0) : end]
-            rows.append(self._row(tokens, len(tokens)))
+            rows.append(self._row(tokens, len(tokens), excess > 0))
         return rows
 
     def for_reranking(self, work: Reranking) -> list[Row]:
@@ -83,19 +85,20 @@ class RowMaker:
         rows = []
         for index, document in enumerate(self._encode(documents)):
             length = frame + len(asked) + len(document)
-            self._excess(f"document {index}, with the query,", length, work.truncate)
+            excess = self._excess(f"document {index}, with the query,", length, work.truncate)
             # The longer of the two gives way first.
             half = (room + (len(asked) > len(document))) // 2
             kept = asked[: max(room - len(document), half)]
             first = [*opening, *kept, *middle]
             tokens = [*first, *document[: room - len(kept)], *closing]
-            rows.append(self._row(tokens, len(first) if self._has_types else len(tokens)))
+            second = len(first) if self._has_types else len(tokens)
+            rows.append(self._row(tokens, second, excess > 0))
         return rows
 
-    def _row(self, tokens: list[int], second: int) -> Row:
+    def _row(self, tokens: list[int], second: int, is_cut: bool) -> Row:
         if len(tokens) > self._recipe.max_tokens:  # a limit so low that the frame passes it
             raise ContextOverflow(len(tokens), self._recipe.max_tokens)
-        row = Row(np.array(tokens, np.int32), second)
+        row = Row(np.array(tokens, np.int32), second, is_cut)
         if row.tokens.max() >= self._vocab_size:
             raise InvalidArgument(f"the model has no embedding for the token {row.tokens.max()}")
         return row

@@ -8,7 +8,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import mlxrt
-from mlxrt.api.retrieval import Embedding
+from mlxrt.api.retrieval import Embedding, Reranking
 from mlxrt.engine.thread import engine_thread
 from mlxrt.retrieval.network import Network
 from tests import tiny
@@ -64,6 +64,15 @@ def test_a_reranker_refuses_what_it_would_have_to_ignore(tmp_path):
         with pytest.raises(mlxrt.InvalidArgument, match="take an instruction"):
             reranker.rerank("cat", ["dog"], instruction="Find pets")
         assert reranker.rerank("cat", TEXTS[:3], top_n=1) == reranker.rerank("cat", TEXTS[:3])[:1]
+
+
+def test_the_inputs_that_were_cut_are_counted(embedder, tmp_path):
+    fits, too_long = [5] * 64, [5] * 65
+    assert embedder._run(Embedding([*TEXTS, fits, too_long], truncate=True)).cut == 2
+    assert embedder._run(Embedding(["cat", fits], truncate=True)).cut == 0
+    with mlxrt.Reranker(checkpoints.write_reranker(tmp_path, "bert")) as reranker:
+        assert reranker._run(Reranking("cat", TEXTS)).cut == 1
+        assert reranker._run(Reranking(TEXTS[-1], TEXTS)).cut == len(TEXTS)
 
 
 def test_callers_share_passes_of_like_length(embedder):

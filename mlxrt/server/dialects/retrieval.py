@@ -91,7 +91,7 @@ async def embeddings(request: Request, body: EmbeddingsRequest) -> Response:
     is_one = isinstance(body.input, str) or isinstance(body.input[0], int)
     inputs: list[str | list[int]] = [body.input] if is_one else body.input  # type: ignore[list-item, assignment]
     work = Embedding(inputs, body.prompt_name, body.dimensions, truncate=body.truncate)
-    vectors, tokens = await retrieve(request, served, work)
+    vectors, tokens, _ = await retrieve(request, served, work)
 
     def item(index: int) -> Json:
         if body.encoding_format == "base64":
@@ -110,7 +110,7 @@ async def ollama_embed(request: Request, body: OllamaEmbedRequest) -> Response:
     served, began = service_of(request).pool.find(body.model, task="embed"), time.monotonic_ns()
     inputs = [body.input] if body.input and isinstance(body.input, str) else body.input
     work = Embedding(inputs, body.prompt_name, body.dimensions or None, True, body.truncate)
-    vectors, tokens = await retrieve(request, served, work, body.keep_seconds)
+    vectors, tokens, _ = await retrieve(request, served, work, body.keep_seconds)
     duration = time.monotonic_ns() - began
     fields = {"model": served.name, "total_duration": duration, "prompt_eval_count": tokens}
     return _with_vectors(fields, "embeddings", vectors, lambda index: vectors[index].tolist())
@@ -120,7 +120,7 @@ async def ollama_embed(request: Request, body: OllamaEmbedRequest) -> Response:
 async def ollama_embeddings(request: Request, body: OllamaEmbeddingsRequest) -> Response:
     served = service_of(request).pool.find(body.model, task="embed")
     work = Embedding([body.prompt] if body.prompt else [], body.prompt_name, truncate=True)
-    vectors, _ = await retrieve(request, served, work, body.keep_seconds)
+    vectors, _, _ = await retrieve(request, served, work, body.keep_seconds)
     return json_response({"embedding": vectors.ravel().tolist()})
 
 
