@@ -1,5 +1,6 @@
 """One tab of headless Chromium for all the page's tests, since each new one costs a second."""
 
+import os
 import re
 import shutil
 
@@ -9,15 +10,30 @@ from playwright.sync_api import expect, sync_playwright
 from tests.server.conftest import KEY
 from tests.server.page.stand_in import StandIn
 
-BROWSERS = ("chromium-headless-shell", "chromium", "chromium-browser", "google-chrome", "chrome")
+BROWSERS = (
+    "chromium-headless-shell",
+    "chromium",
+    "chromium-browser",
+    "google-chrome",
+    "chrome",
+    "/Applications/Google Chrome.app/Contents/MacOS/Google Chrome",
+)
 QUIET = ("quic", "gpu", "background-networking", "component-update", "sync")
 WIDE = {"width": 1280, "height": 720}
 
 
+def find_program(*names):
+    """The first that is installed. With none, the test fails under `.ci/run` and else skips."""
+    for name in names:
+        if path := shutil.which(name):
+            return path
+    give_up = pytest.fail if os.environ.get("REQUIRE_BROWSERS") else pytest.skip
+    return give_up(f"the page's tests need one of: {', '.join(names)}")
+
+
 @pytest.fixture(scope="package")
 def tab():
-    if not (path := next(filter(None, map(shutil.which, BROWSERS)), None)):
-        pytest.skip(f"no browser on PATH: looked for {', '.join(BROWSERS)}")
+    path = find_program(*BROWSERS)
     with sync_playwright() as playwright:
         # Playwright turns the sandbox off, which root needs.
         flags = ["--no-first-run", *(f"--disable-{feature}" for feature in QUIET)]
