@@ -1,6 +1,7 @@
 // Markdown's tokens to DOM nodes. No string is ever parsed as HTML, and an image becomes a link.
 
 import { copier, element } from "./dom.js";
+import { patch } from "./patch.js";
 import { parse } from "./syntax.js";
 
 function link(href, ...children) {
@@ -8,9 +9,10 @@ function link(href, ...children) {
 }
 
 function codeBlock({ content, info }) {
-  const code = content.replace(/\n$/, "");
-  const caption = element("div", { className: "language" }, info.trim(), copier(() => code, "Copy code"));
-  return element("div", { className: "code" }, caption, element("pre", { tabIndex: 0 }, element("code", {}, code)));
+  const code = element("code", {}, content.replace(/\n$/, ""));
+  const copy = copier(() => code.textContent, "Copy code"); // The code may grow after this.
+  const caption = element("div", { className: "language" }, info.trim(), copy);
+  return element("div", { className: "code" }, caption, element("pre", { tabIndex: 0 }, code));
 }
 
 // Macros, or a count of columns, let a few characters keep the typesetter busy for minutes.
@@ -81,10 +83,9 @@ export class MarkdownView {
     const starts = tokens.filter(({ level, map }) => level === 0 && map);
     const first = starts.slice(0, -1).findLast(({ map }) => lines[map[0] - 1] === "");
     const cut = first ? tokens.indexOf(first) : 0;
-    const open = build(tokens.slice(cut));
-    for (const node of this.#open) node.remove();
-    this.#open = [...open.childNodes];
-    this.#root.append(build(tokens.slice(0, cut)), open);
+    const settled = [...build(tokens.slice(0, cut)).childNodes];
+    const open = [...build(tokens.slice(cut)).childNodes];
+    this.#open = patch(this.#root, this.#open, [...settled, ...open]).slice(settled.length);
     this.#source = lines.slice(first?.map[0] ?? 0).join("\n");
   }
 }

@@ -13,11 +13,13 @@ const WAITS = {
   stalled: "The engine is making no progress",
 };
 
+const count = (number, noun) => `${number.toLocaleString("en")} ${noun}${number === 1 ? "" : "s"}`;
+
 function facts({ usage, rate, end }) {
   return [
-    usage && `${usage.completion} tokens`,
+    usage && count(usage.completion, "token"),
     rate && `${rate.toFixed(1)} tok/s`,
-    usage && `${usage.cached} of ${usage.prompt} prompt tokens cached`,
+    usage && `${usage.cached.toLocaleString("en")} of ${count(usage.prompt, "prompt token")} cached`,
     ENDS[end],
   ].filter(Boolean).join(" · ");
 }
@@ -26,7 +28,7 @@ function facts({ usage, rate, end }) {
 function reading({ total, cache, processed, time_ms: elapsed }) {
   const seconds = Math.round(((total - processed) * elapsed) / (processed - cache) / 1000);
   const left = seconds > 1 && seconds < Infinity ? `, about ${seconds} s left` : "";
-  return `Reading the prompt: ${processed.toLocaleString("en")} of ${total.toLocaleString("en")} tokens${left}`;
+  return `Reading the prompt: ${processed.toLocaleString("en")} of ${count(total, "token")}${left}`;
 }
 
 export class ReplyView {
@@ -69,7 +71,8 @@ export class ReplyView {
     cancelAnimationFrame(this.#frame);
     this.#frame = 0;
     this.#draw();
-    if (follows && this.node.isConnected) scroller.scrollTop = scroller.scrollHeight;
+    // Scrolling would pull a button away between the press and the release.
+    if (follows && this.node.isConnected && !scroller.matches(":active")) scroller.scrollTop = scroller.scrollHeight;
   }
 
   #draw() {

@@ -30,9 +30,22 @@ function formulaAt(text, position) {
   return { content, markup: match[0], meta: { displayMode: !(inline ?? dollar) } };
 }
 
+// In a sentence, `\[1\]` and `\[sic\]` are escaped brackets. A formula there shows one of these.
+const SIGNS_OF_MATH = [
+  /\\[a-zA-Z]{2}/, // a command
+  /[=<>]/,
+  /[\w)}] ?[+*^_] ?[\w({-]/, // an operator, between its operands
+  /^\s+\S[^]*\s$/, // spaces inside both brackets
+];
+
+function isBracketedText({ content, markup }) {
+  return markup.startsWith("\\[") && !SIGNS_OF_MATH.some((sign) => sign.test(content));
+}
+
 parser.inline.ruler.before("escape", "formula", (state, silent) => {
   const found = formulaAt(state.src, state.pos);
   if (!found || state.pos + found.markup.length > state.posMax) return false;
+  if (isBracketedText(found)) return false;
   if (!silent) Object.assign(state.push("formula", "", 0), found);
   state.pos += found.markup.length;
   return true;

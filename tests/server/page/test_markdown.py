@@ -2,6 +2,8 @@
 
 from playwright.sync_api import expect
 
+from tests.server.page.user import button, paste
+
 DOCUMENT = """\
 # Title
 2 * 3 * 4, snake_case_name, *slanted **and** bold*, ***both***, ~~gone~~ and `a*b*`.
@@ -52,6 +54,10 @@ MARKED = [
     ("```\n| `x|y` |\n```", "pre", ["| `x|y` |"]),
     (r"\( r^2 \), $a_1$ and `$b$`", "p math:not([display])", ["r2", "a1"]),
     (r"So \[ \frac{1}{2} \] and $$\frac{3}{4}$$", "math[display=block] mfrac", ["12", "34"]),
+    (r"See \[1\], \[2, 3\]\[sic\] and a\[i\].", "p", ["See [1], [2, 3][sic] and a[i]."]),
+    (r"\[x\] \[ \] \[^1\] \[C++\] \[my\_file\]", "p", ["[x] [ ] [^1] [C++] [my_file]"]),
+    (r"So \[x^2\], \[a=b\], \[\pi\] and \[ y \].", "math", ["x2", "a=b", "π", "y"]),
+    ("So:\n\\[1\\]", "math", ["1"]),
     ("So:\n$$\na\n=\nb\n+ c\n$$\nThen", "math, p", ["So:", "a=b+c", "Then"]),
     ("1. So:\n   \\[\n   a\n   + b\n   \\]", "li math[display=block]", ["a+b"]),
     ("\\begin{align}a&=1\\label{message}\\\\b&=\\ref{x}\\end{align}", "math [id], [href]", []),
@@ -94,6 +100,23 @@ def test_markdown_loses_no_character_and_is_the_same_for_any_split(page):
     assert html(page, everything, 3) == html(page, everything, len(everything))
     assert [found(page, text, "p") for text in VERBATIM] == [[text] for text in VERBATIM]
     assert [(text, where, found(page, text, where)) for text, where, _ in MARKED] == MARKED
+
+
+def test_code_is_copied_and_stays_selected_while_it_streams(staged, stand_in):
+    code, copy = staged.locator("pre"), button(staged, "Copy code")
+    staged.keyboard.type("Code\n")
+    stand_in.say(content="- Run:\n  ```sh\n  first\n")
+    copy.hover()
+    staged.mouse.down()
+    stand_in.say(content="  more\n" * 50)  # enough to scroll
+    expect(code).to_contain_text("more")
+    staged.mouse.up()
+    assert paste(staged) == "first" + "\nmore" * 50
+
+    code.dblclick(position={"x": 25, "y": 20})
+    stand_in.say(content="  last\n  ```\n\nOne\n\nTwo\n\nThree")
+    expect(staged.locator(".answer")).to_contain_text("Three")
+    assert staged.evaluate("getSelection().toString()") == "first"
 
 
 def test_the_reasoning_is_open_until_the_answer_and_then_the_readers(staged, stand_in):

@@ -29,6 +29,16 @@ def test_a_server_that_freezes_dies_and_returns(staged, stand_in):
     expect(footer).to_have_text("Cut off before the end")
 
 
+def test_one_token_is_singular(staged, stand_in):
+    send(staged, "Go")
+    progress = {"total": 1, "cache": 0, "processed": 0, "time_ms": 0}
+    stand_in.events.put({"choices": [], "prompt_progress": progress})
+    expect(staged.locator("footer")).to_have_text("Reading the prompt: 0 of 1 token")
+    stand_in.events.put({"choices": [], "usage": {"prompt_tokens": 1, "completion_tokens": 1}})
+    stand_in.finish()
+    expect(staged.locator("footer")).to_have_text("1 token · 0 of 1 prompt token cached")
+
+
 def test_a_phone_shows_names_loading_and_prefill(staged, stand_in):
     short, footer = "Qwen3-Coder-30B-A3B-Instruct-4bit", staged.locator("footer")
     staged.set_viewport_size({"width": 375, "height": 667})

@@ -31,6 +31,12 @@ def wait_for_the_end(page):
     page.wait_for_function("() => !document.getElementById('send').hidden")
 
 
+def paste(page):
+    """What the clipboard holds, by way of the empty message box."""
+    page.locator("#message").press("ControlOrMeta+v")
+    return page.locator("#message").input_value()
+
+
 def exactly(text):
     return "".join(f"\\x{ord(character):02x}" for character in text)
 
