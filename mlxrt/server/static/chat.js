@@ -1,122 +1,193 @@
-// The list of conversations, and the one that is open, which the address names after its `#`.
+// The page's start, and the chat that is open, which the address names after its `#`.
 
-import { compose, draft, giveBack, restoreDraft } from "./composer.js";
+import { announceEnd, watchReplies } from "./answering.js";
+import { drawComposer } from "./composer.js";
 import { Conversation } from "./conversation.js";
-import { byId, element, report } from "./dom.js";
-import { choose, poll } from "./models.js";
-import { listChats, readMessages, recall, watchOtherTabs } from "./store.js";
+import { byId, newId, report } from "./dom.js";
+import { drawList } from "./list.js";
+import { choose, chosenModel, poll } from "./models.js";
+import { deleteChat, openStore, recall, remember } from "./store.js";
+import { listen, tell } from "./tabs.js";
+import { scrollToEnd } from "./thread.js";
 
-const answering = new Map(); // The conversations with a reply in progress, by id.
-const host = { changed, giveBack };
-let current = fresh();
-let listed = "";
+// A chat with nothing in it is not stored, so the tab remembers its model.
+const TAB_MODEL = "mlxrt.v1.model";
+const NO_CHAT = "This browser has no chat at that address.";
+const conversations = new Map(); // Those that this tab has opened, by id.
+const loads = new Map(); // For each of them, a promise that it has been read.
+const addressed = () => location.hash.slice(1);
+const answeringHere = () => [...conversations.values()].filter(({ isAnsweringHere }) => isAnsweringHere);
+let current = null;
+let opened = addressed(); // What the address named when the open chat was last drawn.
+
+const host = {
+  changed: (conversation) => conversation === current && draw(),
+  saved: redrawList,
+  started() {
+    report("");
+    scrollToEnd();
+    byId("message").focus();
+  },
+};
+
+function redrawList() {
+  drawList({
+    isOpen: (id) => id === current?.id,
+    hasFailed: (id) => Boolean(conversations.get(id)?.problem),
+    remove(id) {
+      tell("deleted", id);
+      remove(id);
+    },
+  });
+}
+
+function create(id) {
+  const conversation = new Conversation(id, host);
+  conversations.set(id, conversation);
+  return conversation;
+}
+
+async function load(id) {
+  const conversation = conversations.get(id) ?? create(id);
+  if (!loads.has(id)) loads.set(id, conversation.record.load());
+  await loads.get(id);
+  return conversation;
+}
 
 function fresh() {
-  const id = crypto.getRandomValues(new BigUint64Array(1))[0].toString(36);
-  return new Conversation(id, [], host);
+  const conversation = create(newId());
+  loads.set(conversation.id, Promise.resolve());
+  return conversation;
 }
 
-const inHand = (id) => (id === current.id ? current : answering.get(id));
-const scrollToEnd = () => (byId("scroller").scrollTop = byId("scroller").scrollHeight);
-
-function changed(conversation) {
-  if (conversation.running) answering.set(conversation.id, conversation);
-  else answering.delete(conversation.id);
-  if (conversation === current && current.running) scrollToEnd();
-  draw();
-}
-
-function draw() {
-  const { id, messages, running, title } = current;
-  if (document.activeElement.matches("#send, #stop") || (running && document.activeElement === document.body)) {
-    byId("message").focus();
-  }
-  byId("send").hidden = Boolean(running);
-  byId("stop").hidden = !running;
-  byId("log").classList.toggle("running", Boolean(running));
-  document.title = messages.length ? `${title} · mlxrt` : "mlxrt";
-  history.replaceState(null, "", messages.length ? `#${id}` : location.pathname);
-  drawList();
-}
-
-async function drawList() {
-  const chats = await listChats();
-  // Rebuilding an unchanged list would take the focus, or a click, from it.
-  const state = JSON.stringify([chats, current.id, [...answering.keys()]]);
-  if (state !== listed) byId("chats").replaceChildren(...chats.map(listItem));
-  listed = state;
-}
-
-function listItem({ id, title, updated }) {
-  const date = new Date(updated);
-  const isToday = date.toDateString() === new Date().toDateString();
-  const when = date.toLocaleString([], isToday ? { timeStyle: "short" } : { dateStyle: "medium" });
-  const label = [element("span", {}, title), element("small", {}, answering.has(id) ? "answering" : when)];
-  const link = element("a", { href: `#${id}`, title, ariaCurrent: String(id === current.id) }, ...label);
-  link.onclick = () => void byId("list").togglePopover(false);
-  const onclick = () => confirm(`Delete “${title}”?`) && remove(id);
-  return element("li", {}, link, element("button", { ariaLabel: `Delete ${title}`, onclick }, "×"));
-}
-
-function remove(id) {
-  (inHand(id) ?? new Conversation(id, [], host)).delete();
-  if (id === current.id) show(fresh());
-  else drawList();
+async function remove(id) {
+  conversations.get(id)?.abandon();
+  conversations.delete(id);
+  loads.delete(id);
+  if (id === current?.id) show(fresh());
+  await deleteChat(id);
+  redrawList();
 }
 
 function show(conversation) {
   current = conversation;
-  byId("log").replaceChildren(current.node);
+  byId("log").replaceChildren(current.view.node);
+  // The cause may be over by now.
+  if (current.problem) current.problem.message = `The last reply failed: ${current.problem.message}`;
   draw();
+  redrawList();
+  scrollToEnd();
+}
+
+function draw() {
+  const { id, record, isAnswering, problem } = current;
+  current.view.draw();
+  drawComposer(current);
+  drawButtons(isAnswering);
+  drawModel();
+  if (problem) report(problem.message, problem.passing);
+  current.problem = null;
+  document.title = record.isEmpty ? "mlxrt" : `${record.title} · mlxrt`;
+  drawAddress(record.isEmpty ? "" : id);
+}
+
+function drawModel() {
+  const { record } = current;
+  record.model ??= chosenModel()?.name; // A new chat takes the model on show.
+  if (!record.model) return;
+  choose(record.model);
+  sessionStorage.setItem(TAB_MODEL, record.model);
+}
+
+function drawButtons(isAnswering) {
+  if (byId("send").hidden === isAnswering) return;
+  // The focus would go with the button that is hidden.
+  if (document.activeElement.matches("#send, #stop")) byId("message").focus();
+  byId("send").hidden = isAnswering;
+  byId("stop").hidden = !isAnswering;
+  byId("log").classList.toggle("running", isAnswering);
+}
+
+function drawAddress(id) {
+  if (addressed() !== opened) return; // The reader has asked for another chat, which is being read.
+  opened = id;
+  // Only on a change, since Safari limits how often this may be called.
+  if (id !== addressed()) history.replaceState(null, "", id ? `#${id}` : location.pathname);
 }
 
 async function openAddress() {
-  const id = location.hash.slice(1);
-  const conversation = inHand(id) ?? new Conversation(id, await readMessages(id), host);
-  if (id !== location.hash.slice(1)) return; // The reader has moved on.
-  show(conversation.messages.length ? conversation : fresh());
-  if (id && !conversation.messages.length) report("This browser has no chat at that address.");
-  scrollToEnd();
+  const id = addressed();
+  const conversation = id ? await load(id) : fresh();
+  if (id !== addressed()) return; // The reader has moved on.
+  opened = id;
+  report(id && conversation.record.isEmpty ? NO_CHAT : "");
+  show(conversation);
   byId("message").focus();
 }
 
-watchOtherTabs(async ({ id, takesOver }) => {
-  if (takesOver) answering.get(id)?.abandon();
-  const messages = id === current.id && (await readMessages(id));
-  if (!messages || id !== current.id || (current.running && !takesOver)) return drawList();
-  show(messages.length ? new Conversation(id, messages, host) : fresh());
+async function start() {
+  const id = addressed() || newId();
+  openStore(id);
+  const [conversation, lastModel] = await Promise.all([load(id), recall("model")]);
+  const { record } = conversation;
+  record.model ??= sessionStorage.getItem(TAB_MODEL) ?? lastModel;
+  if (addressed() && record.isEmpty) report(NO_CHAT);
+  const typedEarly = byId("message").value;
+  if (typedEarly) conversation.type(record.draft.content + typedEarly);
+  show(conversation);
+}
+
+// Other tabs
+
+listen("changed", async (change) => {
+  if (!conversations.has(change.chat)) return;
+  const conversation = await load(change.chat);
+  conversation.record.apply(change);
+  host.changed(conversation);
+});
+listen("listed", redrawList);
+listen("deleted", remove); // Again, since this tab may have saved it in the meantime.
+listen("stop", (id) => answeringHere().find((conversation) => conversation.id === id)?.stop());
+// Another tab is watching a reply, and this one's timers are slow if it is hidden.
+listen("roll call", () => answeringHere().forEach((conversation) => conversation.save()));
+watchReplies(() => {
+  if (current) draw();
+  redrawList();
 });
 
 // The second click of a double click would land on whatever took the button's place, such as Stop.
 function ignoreRepeat(event) {
-  if (event.detail < 2 || !event.target.closest("button")) return;
+  if (event.detail < 2 || !event.target.closest("button") || event.target.closest(".versions")) return;
   event.preventDefault();
   event.stopPropagation();
 }
 document.addEventListener("click", ignoreRepeat, { capture: true });
 
-byId("composer").onsubmit = (event) => {
-  event.preventDefault();
-  const question = draft();
-  if (!current.takes(question)) return;
-  compose("", []);
-  current.ask(question);
-};
-byId("stop").onclick = () => current.running?.abort();
+await start();
+
+byId("stop").onclick = () => current.stop();
 byId("new").onclick = () => {
-  if (current.messages.length) history.pushState(null, "", location.pathname);
-  report("");
-  show(fresh());
-  byId("message").focus();
+  if (addressed()) history.pushState(null, "", location.pathname);
+  openAddress();
 };
-document.onkeydown = ({ key, defaultPrevented }) => {
-  if (key === "Escape" && !defaultPrevented && !byId("list").matches(":popover-open")) current.running?.abort();
+byId("model").onchange = ({ target }) => {
+  report(""); // It was about the last model.
+  remember("model", target.value);
+  current.chooseModel(target.value);
 };
-window.onhashchange = async () => {
-  report("");
-  await openAddress();
-  if (current.messages.length) choose(current.messages.at(-1).model);
+document.onkeydown = ({ key, defaultPrevented, isComposing }) => {
+  if (key === "Escape" && !defaultPrevented && !isComposing && !byId("list").matches(":popover-open")) current.stop();
 };
-window.onpagehide = () => answering.forEach((conversation) => conversation.saveReply());
-await Promise.all([restoreDraft(), recall("model").then(choose), openAddress()]);
-poll(() => current.redraw());
+window.onhashchange = openAddress;
+window.onpagehide = () => {
+  for (const conversation of answeringHere()) {
+    conversation.save();
+    announceEnd(conversation.id);
+  }
+};
+// A page that Back restores has missed the other tabs' news.
+window.onpageshow = ({ persisted }) => persisted && location.reload();
+poll(() => {
+  if (!current.record.model) drawModel();
+  current.view.drawReply();
+});

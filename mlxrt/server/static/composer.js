@@ -1,54 +1,43 @@
-// The message box and its images. What is in it is kept, whichever chat is open.
+// The message box and its images, which show the open chat's draft.
 
-import { byId, element, fit, picture, report, submits } from "./dom.js";
+import { byId, element, fill, picture, report, submits } from "./dom.js";
 import { chosenModel } from "./models.js";
-import { recall, remember } from "./store.js";
 
 const input = byId("message");
-let images = []; // Data URLs.
+let conversation = null; // Until the first chat is open.
+let drawnImages = [];
 
-export const draft = () => ({ role: "user", content: input.value, images });
+export function drawComposer(open) {
+  conversation = open;
+  const { content, images } = conversation.record.draft;
+  fill(input, content);
+  if (images.length !== drawnImages.length || images.some((url, index) => url !== drawnImages[index])) {
+    byId("attachments").replaceChildren(...images.map(remover));
+    drawnImages = images;
+  }
+}
 
-export function compose(text, urls) {
-  const remover = (url, index) => {
-    const onclick = () => {
-      compose(input.value, images.toSpliced(index, 1));
-      input.focus();
-    };
-    return element("button", { type: "button", ariaLabel: "Remove image", onclick }, picture(url));
+function remover(url, index) {
+  const onclick = () => {
+    conversation.setImages(drawnImages.toSpliced(index, 1));
+    input.focus();
   };
-  input.value = text;
-  images = urls;
-  byId("attachments").replaceChildren(...urls.map(remover));
-  remember("images", images);
-  input.oninput();
-}
-
-// Puts a message before whatever has been typed since.
-export function giveBack({ content, images: urls }) {
-  compose([content, input.value].filter(Boolean).join("\n"), [...urls, ...images]);
-}
-
-export async function restoreDraft() {
-  const [content = "", urls = []] = await Promise.all([recall("draft"), recall("images")]);
-  giveBack({ content, images: urls });
+  return element("button", { type: "button", ariaLabel: "Remove image", onclick }, picture(url));
 }
 
 function attach(files) {
   if (!chosenModel()?.vision) return report("This model cannot see images.");
+  const owner = conversation; // Another chat may be open by the time a file is read.
   for (const file of files) {
     const reader = new FileReader();
-    reader.onload = () => compose(input.value, [...images, reader.result]);
+    reader.onload = () => owner.setImages([...owner.record.draft.images, reader.result]);
     reader.onerror = () => report(`Could not read ${file.name}.`);
     reader.readAsDataURL(file);
   }
   input.focus();
 }
 
-input.oninput = () => {
-  fit(input);
-  remember("draft", input.value);
-};
+input.oninput = () => conversation?.type(input.value);
 input.onkeydown = (event) => {
   if (!submits(event)) return;
   event.preventDefault();
@@ -60,6 +49,10 @@ input.onpaste = (event) => {
   if (!files.length || event.clipboardData.types.includes("text/rtf")) return;
   event.preventDefault();
   attach(files);
+};
+byId("composer").onsubmit = (event) => {
+  event.preventDefault();
+  conversation?.send();
 };
 byId("files").onchange = ({ target }) => {
   attach([...target.files]);

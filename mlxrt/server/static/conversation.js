@@ -1,145 +1,177 @@
-// One conversation: its messages, their views and the reply in progress, which goes on out of sight.
+// What the user can do in one chat. A reply goes on while the chat is out of sight.
 
-import { Refusal, streamChat } from "./api.js";
-import { firstAfter, firstToSend, toWire } from "./context.js";
-import { element, report } from "./dom.js";
-import { chosenModel, noteOffline } from "./models.js";
-import { questionView } from "./question.js";
-import { ReplyView } from "./reply.js";
-import { writeChat, writeMessage } from "./store.js";
+import { announceEnd, announceStart, replyInProgress } from "./answering.js";
+import { Refusal } from "./api.js";
+import { roomOf } from "./context.js";
+import { newId } from "./dom.js";
+import { generate, hasText } from "./generate.js";
+import { chosenModel, modelNamed, noteOffline } from "./models.js";
+import { ChatRecord } from "./record.js";
+import { tell } from "./tabs.js";
+import { ThreadView } from "./thread.js";
 
 const SAVE_MS = 1000;
-const TITLE_CHARACTERS = 80;
+
+const newMessage = (parent, fields) => ({ id: newId(), parent, created: Date.now(), ...fields });
+const isBlank = ({ content, images }) => !content.trim() && !images.length;
+const hasBegun = (reply) => hasText(reply) || Boolean(reply.usage);
 
 export class Conversation {
-  node = element("div", { className: "turns" });
-  messages = [];
-  running = null; // The AbortController of the reply in progress.
-  #views = [];
+  problem = null; // Why the last reply failed, as { message, passing }, until the user has seen it.
+  #controller = null; // Of the reply that this tab is getting.
+  #isDeleted = false;
   #host;
 
-  // `host.changed(this)` follows the start and the end of a turn. `host.giveBack` takes a refused message.
-  constructor(id, messages, host) {
+  // `host.changed(this)` follows each change, `host.saved()` each save and `host.started()` each request.
+  constructor(id, host) {
     this.id = id;
+    this.record = new ChatRecord(id);
+    this.view = new ThreadView(this);
     this.#host = host;
-    this.#replace(0, messages);
   }
 
-  get title() {
-    const text = this.messages[0]?.content.trim().slice(0, 1000).replace(/\s+/g, " ") ?? "";
-    return [...text].slice(0, TITLE_CHARACTERS).join("") || "Image";
+  // In this tab or in another.
+  get isAnswering() {
+    return Boolean(replyInProgress(this.id));
   }
 
-  takes({ content, images }) {
-    return !this.running && Boolean(content.trim() || images.length);
+  get isAnsweringHere() {
+    return Boolean(this.#controller);
   }
 
-  // Answers `question`, which takes the place of the messages from `index` on.
-  async ask(question, index = this.messages.length) {
-    if (!this.takes(question)) return;
-    const model = chosenModel();
-    const replaced = this.messages.slice(index);
-    const history = [...this.messages.slice(0, index), question];
-    // It is "cut" until it ends, so that one saved by a page which then closes is marked.
-    const reply = { role: "assistant", content: "", reasoning: "", model: model?.name ?? "", end: "cut" };
-    reply.skipped = firstToSend(history, model);
-    const { signal } = (this.running = new AbortController());
-    report("");
-    this.#save(index, [question, reply]);
-    const view = this.#views.at(-1);
-    view.busy = true;
-    this.#host.changed(this);
-    const saving = setInterval(() => this.saveReply(), SAVE_MS);
-    try {
-      await this.#fit(history, reply, model, view);
-    } catch (error) {
-      if (signal.aborted) reply.end = "stopped";
-      else if (error instanceof Refusal) report(error.message, error.type === "overloaded_error");
-      else {
-        noteOffline();
-        report("The server cannot be reached.", true);
-      }
-    }
-    clearInterval(saving);
-    view.busy = false;
-    if (reply.content || reply.reasoning || reply.usage) this.saveReply();
-    else if (this.messages.length) {
-      // Nothing came of the turn, so it is undone, and what was typed can be sent again.
-      this.#save(index, replaced);
-      if (question !== replaced[0]) this.#host.giveBack(question);
-    }
-    this.running = null;
-    this.#host.changed(this);
+  type(text) {
+    this.record.setText(text);
+    this.#commit();
   }
 
-  saveReply() {
-    if (this.running && this.messages.length) writeMessage(this.id, this.messages.length - 1, this.messages.at(-1));
+  setImages(images) {
+    this.record.setImages(images);
+    this.#commit();
   }
 
-  redraw() {
-    if (this.running) this.#views.at(-1)?.update();
+  chooseModel(name) {
+    this.record.model = name;
+    this.#commit();
+  }
+
+  // Null closes the editor.
+  edit(question, text) {
+    this.record.setEdit(question.id, text);
+    this.#commit();
+  }
+
+  showVersion(message) {
+    this.record.shown = message.id;
+    this.#commit();
+  }
+
+  send() {
+    const { record } = this;
+    if (this.isAnswering || isBlank(record.draft)) return;
+    const question = newMessage(record.thread().at(-1)?.id ?? null, { role: "user", ...record.draft });
+    record.setText("");
+    record.setImages([]);
+    this.#answer(question, { onUndone: () => this.#giveBack(question) });
+  }
+
+  // The editor keeps its text until a reply has begun.
+  sendEdit(original) {
+    const edited = { role: "user", content: this.record.editOf(original.id), images: original.images };
+    if (this.isAnswering || isBlank(edited)) return;
+    this.#answer(newMessage(original.parent, edited), { onBegun: () => this.record.setEdit(original.id, null) });
+  }
+
+  regenerate(reply) {
+    if (!this.isAnswering) this.#answer(this.record.message(reply.parent), {});
+  }
+
+  stop() {
+    if (this.isAnsweringHere) this.#controller.abort();
+    else if (this.isAnswering) tell("stop", this.id);
   }
 
   // Stops, and writes nothing more.
   abandon() {
-    this.running?.abort();
-    this.#replace(0, []);
+    this.#isDeleted = true;
+    this.#controller?.abort();
   }
 
-  delete() {
-    this.abandon();
-    writeChat(this, 0);
+  async save() {
+    if (this.#isDeleted) return;
+    await this.record.save();
+    this.#host.saved();
   }
 
-  // Leaves out old turns until the server takes the prompt.
-  async #fit(history, reply, model, view) {
-    for (;;) {
-      try {
-        const messages = history.slice(reply.skipped).map(toWire);
-        return await this.#stream({ model: reply.model, messages, ...model?.chat_sampling }, reply, view);
-      } catch (error) {
-        const start = firstAfter(error, history, reply.skipped);
-        if (start === reply.skipped || reply.content || reply.reasoning) throw error;
-        reply.skipped = start;
+  #commit() {
+    this.save();
+    this.#host.changed(this);
+  }
+
+  // Puts a message before whatever has been typed since.
+  #giveBack(question) {
+    const { content, images } = this.record.draft;
+    this.record.setText([question.content, content].filter(Boolean).join("\n"));
+    this.record.setImages([...question.images, ...images]);
+  }
+
+  async #answer(question, { onBegun, onUndone }) {
+    const { record } = this;
+    const model = chosenModel();
+    const isNewQuestion = !record.message(question.id);
+    // It is "cut" until it ends, so that one saved by a page which then closes is marked.
+    const blank = { role: "assistant", content: "", reasoning: "", model: model?.name ?? "", end: "cut", skipped: 0 };
+    const reply = newMessage(question.id, blank);
+    // If the page closes before the reply begins, the chat opens on the version that it showed before.
+    record.shown = record.thread().at(-1)?.id;
+    record.model = model?.name ?? record.model;
+    record.updated = Date.now();
+    if (isNewQuestion) record.put(question);
+    record.put(reply);
+    this.#controller = new AbortController();
+    announceStart({ chat: this.id, id: reply.id, model: reply.model });
+    this.#commit();
+    this.#host.started();
+
+    const saving = setInterval(() => this.save(), SAVE_MS);
+    await this.#receive(reply, model, onBegun);
+    clearInterval(saving);
+    record.put(reply);
+    if (!hasBegun(reply)) {
+      // Nothing came of the turn, so it is undone, and what was typed can be sent again.
+      record.removeIfLast(reply);
+      if (isNewQuestion) record.removeIfLast(question);
+      if (!record.message(question.id)) onUndone?.();
+    }
+    this.save(); // First, or other tabs would see a reply that was cut off.
+    this.#controller = null;
+    announceEnd(this.id);
+    this.#host.changed(this);
+  }
+
+  async #receive(reply, model, onBegun) {
+    const { record } = this;
+    const { signal } = this.#controller;
+    let isShown = false;
+    try {
+      for await (const progress of generate(reply, record.pathTo(reply.parent), model, signal)) {
+        reply.room = roomOf(modelNamed(reply.model)); // The model may have been loaded only now.
+        record.put(reply);
+        if (hasBegun(reply) && !isShown) {
+          isShown = true;
+          record.shown = reply.id;
+          onBegun?.();
+          this.save();
+        }
+        this.view.drawReply(progress);
+      }
+    } catch (error) {
+      if (signal.aborted) reply.end = "stopped";
+      else if (error instanceof Refusal) {
+        this.problem = { message: error.message, passing: error.type === "overloaded_error" };
+      } else {
+        noteOffline();
+        this.problem = { message: "The server cannot be reached.", passing: true };
       }
     }
-  }
-
-  async #stream(body, reply, view) {
-    let firstAt = 0;
-    for await (const event of streamChat(body, this.running.signal)) {
-      const [choice] = event.choices;
-      reply.content += choice?.delta?.content ?? "";
-      reply.reasoning += choice?.delta?.reasoning_content ?? "";
-      if (choice?.finish_reason) reply.end = choice.finish_reason === "length" ? "length" : "stop";
-      if (reply.content || reply.reasoning) firstAt ||= performance.now();
-      if (event.usage) {
-        const { prompt_tokens: prompt, completion_tokens: completion, prompt_tokens_details: details } = event.usage;
-        const seconds = (performance.now() - firstAt) / 1000;
-        reply.usage = { prompt, cached: details?.cached_tokens ?? 0, completion };
-        if (completion > 1 && firstAt && seconds > 0) reply.rate = (completion - 1) / seconds;
-      }
-      view.progress = event.prompt_progress ?? view.progress;
-      view.update();
-    }
-  }
-
-  #save(start, messages) {
-    this.#replace(start, messages);
-    writeChat(this, start);
-  }
-
-  #replace(start, messages) {
-    this.messages = [...this.messages.slice(0, start), ...messages];
-    for (const { node } of this.#views.splice(start)) node.remove();
-    messages.forEach((message, offset) => {
-      const index = start + offset;
-      const view =
-        message.role === "user"
-          ? questionView(message, (edited) => this.ask(edited, index))
-          : new ReplyView(message, () => this.ask(this.messages[index - 1], index - 1));
-      this.#views.push(view);
-      this.node.append(view.node);
-    });
   }
 }

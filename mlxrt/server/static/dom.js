@@ -2,10 +2,18 @@
 
 export const byId = (id) => document.getElementById(id);
 
+// `crypto.randomUUID` needs a secure context.
+export const newId = () => crypto.getRandomValues(new BigUint64Array(1))[0].toString(36);
+
 export function element(tag, properties = {}, ...children) {
   const node = Object.assign(document.createElement(tag), properties);
   node.append(...children);
   return node;
+}
+
+// Text that is set again, though unchanged, loses its selection, and screen readers repeat it.
+export function write(node, text) {
+  if (node.textContent !== text) node.textContent = text;
 }
 
 export const picture = (url) => element("img", { src: url, alt: "Attached image" });
@@ -43,7 +51,9 @@ async function copy(text) {
 // Enter submits, but not with Shift, nor while it confirms an input method's choice.
 export const submits = (event) => event.key === "Enter" && !event.shiftKey && !event.isComposing;
 
-export function fit(box) {
+// Gives a text box its text, and the height for it.
+export function fill(box, text) {
+  if (box.value !== text) box.value = text; // Setting it would end an input method's composition.
   box.style.height = "auto";
   box.style.height = `${box.scrollHeight}px`;
 }

@@ -1,9 +1,9 @@
 // The served models: which is chosen, and what state it is in, as `/stats` last told.
 
+import { repliesInProgress } from "./answering.js";
 import { request } from "./api.js";
 import { byId, report } from "./dom.js";
 import { drawEngine } from "./engine.js";
-import { remember } from "./store.js";
 
 const POLL_MS = 500;
 const PATIENCE_MS = 3000;
@@ -29,15 +29,16 @@ export function stateOf(name) {
   if (!stats) return loading ? "loading" : "not loaded";
   if (stats.failure) return "failed";
   if (stats.seconds_since_progress > STALL_SECONDS) return "stalled";
-  return stats.running ? "running" : "idle";
+  // The engine does not count a request while its images are being read. Adapters share their model's stats.
+  const isAsked = repliesInProgress().some(({ model }) => modelNamed(model)?.stats === stats);
+  return stats.running || stats.waiting || isAsked ? "running" : "idle";
 }
 
 // Chooses a model if it is served, now or when the list arrives.
 export function choose(name) {
+  if (name === wanted && name === select.value) return;
   wanted = name;
-  if (!modelNamed(name)) return;
-  select.value = name;
-  remember("model", name);
+  if (modelNamed(name)) select.value = name;
   draw();
 }
 
@@ -53,7 +54,7 @@ function draw() {
 function offer() {
   const names = models.map(({ name }) => name);
   if (names.join("\n") === [...select.options].map(({ value }) => value).join("\n")) return;
-  const chosen = chosenModel() ?? modelNamed(wanted) ?? models.find(({ loaded }) => loaded) ?? models[0];
+  const chosen = modelNamed(wanted) ?? chosenModel() ?? models.find(({ loaded }) => loaded) ?? models[0];
   select.replaceChildren(...names.map((name) => new Option(shortName(name), name, false, name === chosen.name)));
 }
 
@@ -82,5 +83,3 @@ export async function poll(onNews) {
   if (!document.hidden) await refresh().then(onNews);
   setTimeout(poll, POLL_MS, onNews);
 }
-
-select.onchange = () => choose(select.value);

@@ -1,41 +1,50 @@
 // One of the user's messages on the page, and its editor.
 
-import { action, copier, element, fit, picture, submits } from "./dom.js";
+import { action, copier, element, fill, picture, submits } from "./dom.js";
 
-export function questionView({ content, images }, resend) {
-  const edit = action("Edit", openEditor);
-  edit.classList.add("changes");
-  const bubble = element("div", { className: "bubble" }, ...images.map(picture), element("p", {}, content));
-  const parts = [bubble, element("div", { className: "actions" }, copier(() => content), edit)];
-  const node = element("article", { className: "user" }, ...parts);
+export class QuestionView {
+  node = element("article", { className: "user" });
+  #box = element("textarea", { rows: 1, ariaLabel: "Edited message" });
+  #parts;
+  #editor;
 
-  function close() {
-    node.replaceChildren(...parts);
-    edit.focus();
-  }
+  constructor(question, versions, conversation) {
+    const { content, images } = question;
+    const edit = action("Edit", () => {
+      conversation.edit(question, content);
+      this.#box.focus();
+    });
+    edit.classList.add("changes");
+    const close = () => {
+      conversation.edit(question, null);
+      edit.focus();
+    };
+    const bubble = element("div", { className: "bubble" }, ...images.map(picture), element("p", {}, content));
+    this.#parts = [bubble, element("div", { className: "actions" }, versions, copier(() => content), edit)];
 
-  function openEditor() {
-    const box = element("textarea", { value: content, rows: 1, ariaLabel: "Edited message", oninput: () => fit(box) });
     const tools = [
-      element("span", { className: "note" }, "This replaces all that follows."),
+      element("span", { className: "note" }, "The chat so far is kept as an earlier version."),
       element("button", { type: "button", onclick: close }, "Cancel"),
       element("button", { className: "primary changes" }, "Send again"),
     ];
-    const form = element("form", { className: "box" }, box, element("div", { className: "tools" }, ...tools));
-    form.onsubmit = (event) => {
+    this.#editor = element("form", { className: "box" }, this.#box, element("div", { className: "tools" }, ...tools));
+    this.#editor.onsubmit = (event) => {
       event.preventDefault();
-      resend({ role: "user", content: box.value, images });
+      conversation.sendEdit(question);
     };
-    box.onkeydown = (event) => {
-      if (event.key === "Escape") close();
-      else if (submits(event)) form.requestSubmit();
+    this.#box.oninput = () => conversation.edit(question, this.#box.value);
+    this.#box.onkeydown = (event) => {
+      if (event.key === "Escape" && !event.isComposing) close();
+      else if (submits(event)) this.#editor.requestSubmit();
       else return;
       event.preventDefault();
     };
-    node.replaceChildren(form);
-    fit(box);
-    box.focus();
   }
 
-  return { node };
+  // `edited` is the editor's text, or null if it is closed.
+  draw(edited) {
+    const parts = edited === null ? this.#parts : [this.#editor];
+    if (this.node.firstChild !== parts[0]) this.node.replaceChildren(...parts);
+    if (edited !== null) fill(this.#box, edited);
+  }
 }

@@ -1,10 +1,9 @@
 // One reply on the page, drawn from its record as that grows.
 
-import { action, byId, copier, element } from "./dom.js";
+import { action, copier, element, write } from "./dom.js";
 import { MarkdownView } from "./markdown.js";
 import { shortName, stateOf } from "./models.js";
 
-const FOLLOW_WITHIN_PX = 80;
 const ENDS = { length: "cut at the token limit", stopped: "Stopped", cut: "Cut off before the end" };
 const WAITS = {
   loading: "Loading the model",
@@ -43,39 +42,19 @@ export class ReplyView {
   #bar = element("progress", { hidden: true, ariaLabel: "Prompt read" });
   #footer = element("footer");
   #drawn = { content: 0, reasoning: 0 };
-  #frame = 0;
 
-  constructor(record, regenerate) {
+  constructor(record, versions, conversation) {
     this.#record = record;
-    const again = action("Regenerate", regenerate);
+    const copy = copier(() => record.content || record.reasoning);
+    const again = action("Regenerate", () => conversation.regenerate(record));
     again.classList.add("again", "changes");
-    const actions = element("div", { className: "actions" }, copier(() => record.content || record.reasoning), again);
+    const actions = element("div", { className: "actions" }, versions, copy, again);
     const parts = [this.#notice, this.#author, this.#thinking, this.#answer, this.#bar, this.#footer, actions];
     this.node = element("article", { className: "assistant" }, ...parts);
-    this.#draw();
   }
 
-  // Screen readers wait for the whole reply.
-  set busy(busy) {
-    this.node.ariaBusy = String(busy);
-    this.#follow();
-  }
-
-  update() {
-    this.#frame ||= requestAnimationFrame(() => this.#follow());
-  }
-
-  #follow() {
-    const scroller = byId("scroller");
-    const follows = scroller.scrollHeight - scroller.scrollTop - scroller.clientHeight < FOLLOW_WITHIN_PX;
-    cancelAnimationFrame(this.#frame);
-    this.#frame = 0;
-    this.#draw();
-    // Scrolling would pull a button away between the press and the release.
-    if (follows && this.node.isConnected && !scroller.matches(":active")) scroller.scrollTop = scroller.scrollHeight;
-  }
-
-  #draw() {
+  draw(busy) {
+    this.node.ariaBusy = String(busy); // Screen readers wait for the whole reply.
     const { content, reasoning, model, skipped } = this.#record;
     const thoughts = reasoning.slice(this.#drawn.reasoning);
     const text = content.slice(this.#drawn.content);
@@ -84,21 +63,22 @@ export class ReplyView {
     // Open while the model thinks and folded when it answers; in between it is the reader's.
     if (thoughts && !this.#drawn.reasoning) Object.assign(this.#thinking, { hidden: false, open: true });
     if (text && !this.#drawn.content) this.#thinking.open = false;
-    this.#drawn = { content: content.length, reasoning: reasoning.length };
-    Object.assign(this.#author, { textContent: shortName(model), title: model });
+    this.#drawn.content += text.length;
+    this.#drawn.reasoning += thoughts.length;
+    this.#author.title = model;
+    write(this.#author, shortName(model));
     const turns = skipped > 2 ? `${skipped / 2} oldest turns were` : "oldest turn was";
-    this.#notice.textContent = skipped ? `The ${turns} left out, to fit the model's context.` : "";
-    this.#drawStatus();
+    write(this.#notice, skipped ? `The ${turns} left out, to fit the model's context.` : "");
+    this.#drawStatus(busy);
   }
 
-  #drawStatus() {
+  #drawStatus(busy) {
     const { content, reasoning, model } = this.#record;
-    const busy = this.node.ariaBusy === "true";
     const progress = busy && !content && !reasoning && this.progress;
     this.#bar.hidden = !progress;
     if (progress) Object.assign(this.#bar, { max: progress.total, value: progress.processed });
-    if (busy) this.#footer.textContent = WAITS[stateOf(model)] ?? (progress ? reading(progress) : "");
-    else this.#footer.textContent = facts(this.#record);
+    if (busy) write(this.#footer, WAITS[stateOf(model)] ?? (progress ? reading(progress) : ""));
+    else write(this.#footer, facts(this.#record));
     this.#footer.classList.toggle("cut", !busy && this.#record.end === "cut");
   }
 }

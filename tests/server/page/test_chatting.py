@@ -10,7 +10,7 @@ from PIL import Image
 from playwright.sync_api import expect
 
 from tests.server.conftest import KEY
-from tests.server.page.user import ask, button, contents, exactly, send
+from tests.server.page.user import ask, button, contents, converse, exactly, reload, send
 from tests.server.process import serve
 from tests.server.steering import words
 from tests.vision import seeing
@@ -100,6 +100,7 @@ def test_images_are_attached_pasted_and_removed(page):
     page.locator("#message").evaluate(paste, list(first))
     expect(page.get_by_role("alert")).to_contain_text("cannot see")
     page.get_by_label("Model").select_option(index=2)
+    expect(page.get_by_role("alert")).to_be_hidden()
     with page.expect_file_chooser() as chooser:
         page.get_by_role("button", name="Attach image").press("Enter")
     chooser.value.set_files([{"name": "a.png", "mimeType": "image/png", "buffer": first}] * 2)
@@ -177,6 +178,23 @@ def test_the_oldest_turns_go_when_the_context_is_full(short, visit):
     ask(page, filling(1.1, 4))
     expect(page.get_by_role("alert")).to_contain_text("prompt is too long")
     expect(page.locator(".user")).to_have_count(4)
+
+
+@pytest.mark.parametrize("code", ["context_length_exceeded", "insufficient_memory"])
+def test_turns_that_were_left_out_are_sent_when_there_is_more_room(staged, stand_in, code):
+    model = stand_in.models[0]
+    converse(staged, stand_in, ("A", "One"))
+    stand_in.refuse("too long: 900 tokens > 800 maximum", code)
+    converse(staged, stand_in, ("B", "Two"), ("C", "Three"))
+    assert contents(stand_in.bodies[-1]) == ["B", "Two", "C"]
+    if code == "insufficient_memory":
+        model["stats"]["memory_limit"] *= 2
+    else:
+        model["context_length"] *= 2
+    reload(staged)
+    converse(staged, stand_in, ("D", "Four"))
+    assert contents(stand_in.bodies[-1])[::2] == ["A", "B", "C", "D"]
+    expect(staged.locator(".notice").last).to_be_empty()
 
 
 def test_light_and_dark(page):

@@ -1,27 +1,24 @@
 """The conversations that the page keeps, and changing them."""
 
-import json
-from pathlib import Path
-
 from playwright.sync_api import expect
 
-from tests.server.page.user import ask, button, contents, exactly, request_of, wait_for_the_end
-
-FIXTURES = Path(__file__).parents[2] / "fixtures"
-WRITE_V1 = """({ chats, messages, state }) => new Promise((done) => {
-    const opening = indexedDB.open("mlxrt", 1);
-    opening.onupgradeneeded = () => {
-        const make = (name, keyPath) => opening.result.createObjectStore(name, { keyPath });
-        const stores = [make("chats", "id"), make("messages", ["chat", "index"]), make("state")];
-        for (const chat of chats) stores[0].put(chat);
-        for (const message of messages) stores[1].put(message);
-        for (const name in state) stores[2].put(state[name], name);
-    };
-    opening.onsuccess = () => done(opening.result.close());
-})"""
-WRITE_NEWER = """() => new Promise((done) => {
-    indexedDB.open("mlxrt", 999).onsuccess = ({ target }) => done(target.result.close());
-})"""
+from tests.server.page.user import (
+    ask,
+    attach,
+    button,
+    contents,
+    converse,
+    edit,
+    editor,
+    exactly,
+    expect_thread,
+    open_chat,
+    open_tab,
+    reload,
+    reply,
+    request_of,
+    wait_for_the_end,
+)
 
 
 def test_chats_the_draft_and_the_model_stay(page):
@@ -36,20 +33,21 @@ def test_chats_the_draft_and_the_model_stay(page):
     button(page, "New chat").click()
     expect(page.locator("article")).to_have_count(0)
     model.select_option(index=0)
-    assert contents(ask(page, "", regex="Two")) == ["Half a thought"]
-    expect(titles).to_have_text(["Half a thought", "First <b>"])
+    assert contents(ask(page, "Second", regex="Two")) == ["Second"]
+    expect(titles).to_have_text(["Second", "First <b>"])
     titles.last.click()
     expect(page.locator(".answer")).to_have_text("One")
-    assert contents(ask(page, "More", regex="Three")) == ["First <b>", "One", "More"]
-    expect(titles).to_have_text(["First <b>", "Half a thought"])
+    expect(model).to_have_value(chosen)
+    assert contents(ask(page, "", regex="Three")) == ["First <b>", "One", "Half a thought"]
+    expect(titles).to_have_text(["First <b>", "Second"])
 
     address = page.url
     page.once("dialog", lambda question: question.dismiss())
-    button(page, "Delete Half a thought").click()
+    button(page, "Delete Second").click()
     page.once("dialog", lambda question: question.accept())
     button(page, "Delete First <b>").click()
     expect(page.locator("article")).to_have_count(0)
-    expect(titles).to_have_text(["Half a thought"])
+    expect(titles).to_have_text(["Second"])
     page.goto(address)
     expect(page.get_by_role("alert")).to_contain_text("no chat at that address")
 
@@ -62,70 +60,145 @@ def test_regenerate_edit_and_copy(page):
     wait_for_the_end(page)
     assert contents(again) == ["A", "One", "B"]
 
-    def edit(text, **extras):
-        button(page, "Edit").first.click()
-        page.get_by_label("Edited message").fill(text)
+    def resend(text, **extras):
+        editor(page).fill(text)
         body = request_of(page, lambda: page.keyboard.press("Enter"), **extras)
         wait_for_the_end(page)
         return contents(body)
 
-    edit("Refused", temperature=-1)
-    expect(shown).to_have_text(["A", "One", "B", "Other"])
-    expect(page.locator("#message")).to_have_value("Refused")
-    reply = "**Run**\n```sh\nls *\n```"
-    assert edit("C", regex=exactly(reply)) == ["C"]
+    button(page, "Edit").first.click()
+    resend("Refused", temperature=-1)
+    expect(shown).to_have_text(["One", "B", "Other"])
+    expect(editor(page)).to_have_value("Refused")
+    expect(page.locator("#message")).to_have_value("")
+    answer = "**Run**\n```sh\nls *\n```"
+    assert resend("C", regex=exactly(answer)) == ["C"]
     page.reload()
     expect(shown).to_have_text(["C", "Run"])
-    for name, text in (("Copy", reply), ("Copy code", "ls *")):
+    for name, text in (("Copy", answer), ("Copy code", "ls *")):
         button(page.locator(".assistant"), name).click()
         assert page.evaluate("navigator.clipboard.readText()") == text
 
 
-def test_a_reply_goes_on_out_of_sight_and_other_tabs_follow(staged, stand_in):
-    staged.keyboard.type("Long\n")
-    stand_in.say(content="Begun")
-    expect(staged.locator(".answer")).to_have_text("Begun")
-    other = staged.context.new_page()
-    try:
-        other.goto(staged.url)
-        expect(other.locator("footer")).to_have_text("Cut off before the end")  # as on a reload
-        button(staged, "New chat").click()
-        expect(staged.locator("#chats small")).to_have_text("answering")
-        stand_in.say(content=" and ended")
-        stand_in.finish()
-        expect(other.locator(".answer")).to_have_text("Begun and ended")
-        expect(other.locator("footer")).to_be_empty()
-        staged.go_back()
-        expect(staged.locator(".answer")).to_have_text("Begun and ended")
-        other.once("dialog", lambda question: question.accept())
-        button(other, "Delete Long").click()
-        expect(staged.locator("article, #chats li")).to_have_count(0)
-    finally:
-        other.close()
+def test_earlier_versions_come_back_and_can_be_continued(staged, stand_in):
+    converse(staged, stand_in, ("A", "One"), ("B", "Two"))
+    button(staged, "Regenerate").click()
+    reply(staged, stand_in, "Again")
+    edit(staged, 0, "C")
+    staged.keyboard.press("Enter")
+    reply(staged, stand_in, "Three")
+    reload(staged)
+    expect_thread(staged, "C", "Three")
+
+    button(staged, "Earlier version").click()
+    expect_thread(staged, "A", "One", "B", "Again")
+    expect(button(staged, "Later version").first).to_be_focused()
+    button(staged, "Earlier version").last.click()
+    reload(staged)
+    expect_thread(staged, "A", "One", "B", "Two")
+    converse(staged, stand_in, ("D", "Four"))
+    assert contents(stand_in.bodies[-1]) == ["A", "One", "B", "Two", "D"]
+    button(staged, "Later version").first.click()
+    expect_thread(staged, "C", "Three")
 
 
-def test_version_1_opens_whole(visit, stand_in):
-    stored = json.loads((FIXTURES / "page-v1.json").read_text())
-    page = visit(stand_in.url, script=(WRITE_V1, stored))
-    expect(page.locator("#message")).to_have_value("And now")
-    expect(page.get_by_label("Model")).to_have_value("other/twin")
-    page.get_by_role("link", name="What is this?").click()
-    expect(page.locator(".bubble, .answer")).to_have_text(
-        ["What is this?", "A dot.", "Sure?", "Qui"]
-    )
-    expect(page.locator("footer")).to_have_text(
-        ["9 tokens · 41.5 tok/s · 4 of 30 prompt tokens cached", "Cut off before the end"]
-    )
-    expect(page.locator(".notice").last).to_contain_text("oldest turn was left out")
-    question, reply, *_ = request_of(page, button(page, "Send").click)["messages"]
-    assert question["content"][0]["image_url"]["url"] == stored["messages"][0]["images"][0]
-    assert reply["reasoning_content"] == "It is small."
+def test_a_tab_that_closes_before_the_first_token_loses_nothing(staged, stand_in):
+    converse(staged, stand_in, ("A", "One"), ("B", "Two"))
+
+    def close_unanswered(tab):
+        stand_in.request()
+        tab.close()
+        stand_in.hang_up()
+        reload(staged)
+
+    tab = open_tab(staged)
+    button(tab, "Regenerate").click()
+    close_unanswered(tab)
+    expect_thread(staged, "A", "One", "B", "Two")
+
+    tab = open_tab(staged)
+    edit(tab, 0, "Changed")
+    tab.keyboard.press("Enter")
+    close_unanswered(tab)
+    expect(editor(staged)).to_have_value("Changed")
+    button(staged, "Cancel").click()
+    expect_thread(staged, "A", "One", "B", "Two")
 
 
-def test_chatting_goes_on_when_the_store_cannot_be_opened(visit, stand_in):
-    page = visit(stand_in.url, script=(WRITE_NEWER,))
-    expect(page.locator("#state")).to_have_text("idle")
-    page.keyboard.type("Hello\n")
-    stand_in.say(content="Hi")
-    expect(page.locator(".answer")).to_have_text("Hi")
-    expect(page.get_by_role("alert")).to_contain_text("not keeping the chats")
+def test_an_edit_stays_in_its_editor(staged, stand_in):
+    converse(staged, stand_in, ("A", "One"), ("B", "Two"))
+    tab = open_tab(staged)
+    edit(tab, 1, "Half an edit")
+    tab.close()
+    expect(editor(staged)).to_have_value("Half an edit")
+    button(staged, "New chat").click()
+    expect(editor(staged)).to_have_count(0)
+    reload(staged)
+    open_chat(staged, "A")
+    expect(editor(staged)).to_have_value("Half an edit")
+
+    for end in (stand_in.hang_up, button(staged, "Stop").click):
+        editor(staged).press("Enter")
+        stand_in.request()
+        end()
+        wait_for_the_end(staged)
+        expect(editor(staged)).to_have_value("Half an edit")
+        expect(staged.locator("#message")).to_have_value("")
+    editor(staged).press("Escape")
+    reload(staged)
+    expect_thread(staged, "A", "One", "B", "Two")
+    expect(button(staged, "Later version")).to_have_count(0)
+
+
+def test_a_message_that_fails_out_of_sight_stays_with_its_chat(staged, stand_in):
+    box, images = staged.locator("#message"), button(staged, "Remove image")
+    attach(staged)
+    expect(images).to_have_count(1)
+    box.fill("Doomed")
+    staged.keyboard.type("\nand later")
+    button(staged, "New chat").click()
+    box.fill("Other")
+    stand_in.refuse("No room.")
+    expect(staged.locator("#chats small")).to_contain_text(["failed"])
+    expect(box).to_have_value("Other")
+    expect(images).to_have_count(0)
+    expect(staged.get_by_role("alert")).to_be_hidden()
+
+    open_chat(staged, "Doomed and later")
+    expect(staged.get_by_role("alert")).to_have_text("The last reply failed: No room.")
+    reload(staged)
+    expect(box).to_have_value("Doomed\nand later")
+    expect(images).to_have_count(1)
+
+
+def test_an_image_goes_to_the_chat_that_it_was_attached_in(staged):
+    staged.locator("#message").fill("Look")
+    staged.evaluate("""() => {
+        const read = FileReader.prototype.readAsDataURL;
+        FileReader.prototype.readAsDataURL = function (file) {
+            window.readNow = () => new Promise((done) => {
+                this.onloadend = () => done();
+                read.call(this, file);
+            });
+        };
+    }""")
+    attach(staged)
+    button(staged, "New chat").click()
+    staged.evaluate("readNow()")
+    expect(button(staged, "Remove image")).to_have_count(0)
+    open_chat(staged, "Look")
+    expect(button(staged, "Remove image")).to_have_count(1)
+
+
+def test_what_could_not_be_saved_is_saved_with_the_next_change(staged, stand_in):
+    staged.evaluate("""() => {
+        const { commit, abort } = IDBTransaction.prototype;
+        IDBTransaction.prototype.commit = abort;
+        window.makeRoom = () => void (IDBTransaction.prototype.commit = commit);
+    }""")
+    converse(staged, stand_in, ("A", "One"))
+    expect(staged.get_by_role("alert")).to_contain_text("not keeping the chats")
+    staged.evaluate("makeRoom()")
+    converse(staged, stand_in, ("B", "Two"))
+    reload(staged)
+    expect_thread(staged, "A", "One", "B", "Two")

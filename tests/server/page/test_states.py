@@ -29,6 +29,16 @@ def test_a_server_that_freezes_dies_and_returns(staged, stand_in):
     expect(footer).to_have_text("Cut off before the end")
 
 
+def test_a_request_that_the_engine_does_not_run_yet_is_not_idle(staged, stand_in):
+    state, stats = staged.locator("#state"), stand_in.models[0]["stats"]
+    send(staged, "Go")  # as while its image is read, the engine counts nothing
+    expect(state).to_have_text("running")
+    stand_in.refuse("No.")
+    expect(state).to_have_text("idle")
+    stats["waiting"] = 1
+    expect(state).to_have_text("running")
+
+
 def test_one_token_is_singular(staged, stand_in):
     send(staged, "Go")
     progress = {"total": 1, "cache": 0, "processed": 0, "time_ms": 0}
