@@ -74,7 +74,7 @@ class Embedder(_Handle):
 
     @property
     def dimensions(self) -> int:
-        return self._retriever.width
+        return self._retriever.dimensions
 
     def embed(
         self,

@@ -3,7 +3,7 @@
 import contextlib
 import errno
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from fnmatch import fnmatchcase
 from pathlib import Path
 
@@ -13,11 +13,12 @@ from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
 from huggingface_hub.utils.tqdm import tqdm
 
 from mlxrt.errors import LoadError, MlxrtError, OutOfMemory, format_bytes
-from mlxrt.loading import files, heads, recipe
+from mlxrt.loading import files, heads, recipe, recipe_files
 
 _SETTINGS = ("*.json", "*.jinja", "*.py", "merges.txt", *files.VOCABULARIES)
 _TRAINING_LOGS = ("trainer_state.json", "*_results.json")
 _LISTING_TIMEOUT = 30
+_OPTIONAL_TIMEOUT = 5  # for a listing that a model on disk can do without
 
 
 def is_valid_id(name: str) -> bool:
@@ -97,14 +98,76 @@ def download(
         _check_disk(repository, needed)
         settings = [name for name in sizes if _is_setting(name)]
         # Weights come last, so their presence shows that a download was completed.
-        check(_fetch(repository, settings, progress=False))
-        if more := [n for n in sizes if n == heads.MTP_FILE or recipe.MODULE_WEIGHTS.fullmatch(n)]:
-            _fetch(repository, more, progress=progress)
+        folder = _fetch(repository, settings, progress=False)
+        _fetch_missing(repository, folder, sizes, _module_settings(folder), progress=False)
+        check(folder)
+        more = [heads.MTP_FILE, *_module_weights(folder)]
+        _fetch_missing(repository, folder, sizes, more, progress=progress)
         return _fetch(repository, weights, progress=progress)
 
 
+def fetch_modules(repository: str, folder: Path, *, progress: bool) -> bool:
+    """Add the sentence-transformers files that another program left out of a cached revision.
+
+    transformers fetches none of them, and they may hold prompts, a pooling or a reranker's
+    tokens. It gives whether any were added.
+    """
+    if not is_valid_id(repository) or folder.parent != _folder(repository) / "snapshots":
+        return False
+    listed = _listing(repository, folder)
+    if recipe_files.MODULE_LIST not in listed:
+        return False
+    settings = [
+        recipe_files.MODULE_LIST,
+        recipe_files.MODEL_SETTINGS,
+        *recipe_files.TRANSFORMER_SETTINGS,
+        *(name for name in listed if name.endswith(".jinja") and _is_setting(name)),
+    ]
+    with _explained(repository):
+        added = _fetch_missing(repository, folder, listed, settings, progress=False)
+        modules = [*_module_settings(folder), *_module_weights(folder)]
+        added += _fetch_missing(repository, folder, listed, modules, progress=progress)
+    return bool(added)
+
+
+def _listing(repository: str, folder: Path) -> list[str]:
+    """The files of a cached revision. The hub is asked once, and only if modules.json is absent."""
+    revision = folder.name
+    with contextlib.suppress(errors.CachedRepoTreeNotFoundError):
+        tree = huggingface_hub.get_cached_repo_tree(repository, revision=revision)
+        return [file.path for file in tree]
+    if (folder / recipe_files.MODULE_LIST).exists():
+        return []
+    try:
+        api = huggingface_hub.HfApi()
+        info = api.model_info(repository, revision=revision, timeout=_OPTIONAL_TIMEOUT)
+        # This file is on disk already, but asking for it makes the client keep the listing.
+        _fetch(repository, ["config.json"], progress=False, revision=revision)
+    except Exception:  # Without the hub, it is a conversion as far as anyone can tell.
+        return []
+    return [file.rfilename for file in info.siblings or ()]
+
+
+def _module_settings(folder: Path) -> list[str]:
+    return recipe_files.module_files(folder, "config.json")
+
+
+def _module_weights(folder: Path) -> list[str]:
+    return recipe_files.module_files(folder, files.SINGLE_FILE)
+
+
+def _fetch_missing(
+    repository: str, folder: Path, listed: Collection[str], names: list[str], *, progress: bool
+) -> list[str]:
+    """Fetch those of `names` that the repository has and `folder` lacks, and say which."""
+    missing = [name for name in names if name in listed and not (folder / name).is_file()]
+    if missing:
+        _fetch(repository, missing, progress=progress, revision=folder.name)
+    return missing
+
+
 def _is_setting(name: str) -> bool:
-    if name.startswith("additional_chat_templates/") or recipe.MODULE_SETTINGS.fullmatch(name):
+    if name.startswith("additional_chat_templates/"):
         return True
     return _matches(name, *_SETTINGS) and not _matches(name, *_TRAINING_LOGS)
 
@@ -118,9 +181,14 @@ class _Silent(tqdm):
         super().__init__(*args, **options | {"disable": True})  # type: ignore[no-untyped-call]
 
 
-def _fetch(repository: str, names: list[str], *, progress: bool) -> Path:
+def _fetch(
+    repository: str, names: list[str], *, progress: bool, revision: str | None = None
+) -> Path:
     bar = None if progress else _Silent
-    return Path(huggingface_hub.snapshot_download(repository, allow_patterns=names, tqdm_class=bar))
+    folder = huggingface_hub.snapshot_download(
+        repository, revision=revision, allow_patterns=names, tqdm_class=bar
+    )
+    return Path(folder)
 
 
 @contextlib.contextmanager

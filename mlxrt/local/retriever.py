@@ -8,6 +8,7 @@ from itertools import count
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import NDArray
 
 from mlxrt.api.backend import ModelInfo
 from mlxrt.api.options import checked_count
@@ -16,10 +17,10 @@ from mlxrt.api.stats import Stats
 from mlxrt.engine.retrieval import RetrievalEngine, RowJob
 from mlxrt.engine.thread import engine_thread, fail_future
 from mlxrt.errors import InvalidArgument, LoadError, ModelClosed, wrong_task
-from mlxrt.loading import blas
+from mlxrt.loading import blas, hub
 from mlxrt.loading import recipe as recipes
 from mlxrt.loading.config import text_section
-from mlxrt.loading.source import locate
+from mlxrt.loading.source import Source, locate
 from mlxrt.loading.tokenizer import load_tokenizer
 from mlxrt.local import build
 from mlxrt.local.handle import refuse_on_engine_thread
@@ -47,6 +48,9 @@ class LocalRetriever:
         self.context_length = recipe.max_tokens
         self.recipe = recipe
         self.width = engine.network.width
+        self.dimensions = min(
+            self.width, recipe.dimensions or self.width
+        )  # unless others are asked
         self._rows = rows
         self._engine = weakref.ref(engine)  # The engine's thread holds it until it is closed.
         self._tickets = count()
@@ -74,9 +78,7 @@ class LocalRetriever:
         job, work = self._started[ticket]
         values, tokens, _ = job.outcome.result()
         if isinstance(work, Embedding):
-            values = np.ascontiguousarray(values[:, : work.dimensions])
-            if self.recipe.normalize if work.normalize is None else work.normalize:
-                values /= np.maximum(np.linalg.norm(values, axis=1, keepdims=True), 1e-12)
+            values = np.ascontiguousarray(self._finish(values, work))
         cut_rows = [row for row in job.rows if row.is_cut]
         return Outputs(values, tokens, len(cut_rows))
 
@@ -92,10 +94,31 @@ class LocalRetriever:
         self._shut_down()
         engine_thread().call_unless_exiting(lambda: None)  # wait for it
 
+    def _finish(self, vectors: NDArray[np.float32], work: Embedding) -> NDArray[np.float32]:
+        normalize = self.recipe.normalize if work.normalize is None else work.normalize
+        if work.dimensions is None and work.normalize is None:
+            # sentence-transformers cuts to `truncate_dim` last, which leaves a length below 1.
+            whole = _normalized(vectors) if normalize else vectors
+            return whole[:, : self.dimensions]
+        kept = vectors[:, : work.dimensions or self.dimensions]
+        return _normalized(kept) if normalize else kept
+
     def _open_engine(self) -> RetrievalEngine:
         if (engine := self._engine()) is None or not self._shut_down.alive:
             raise ModelClosed("the model is closed")
         return engine
+
+
+def _normalized(vectors: NDArray[np.float32]) -> NDArray[np.float32]:
+    lengths = np.linalg.norm(vectors, axis=1, keepdims=True)
+    return np.asarray(vectors / np.maximum(lengths, 1e-12), np.float32)
+
+
+def _locate(name: str | Path, options: LoadOptions, budget: int) -> Source:
+    find = partial(locate, name, progress=options.progress, budget=budget, retrieval=True)
+    source = find()
+    has_grown = hub.fetch_modules(source.name, source.path, progress=options.progress)
+    return find() if has_grown else source
 
 
 def load_retriever(name: str | Path, task: str, options: LoadOptions) -> LocalRetriever:
@@ -105,14 +128,14 @@ def load_retriever(name: str | Path, task: str, options: LoadOptions) -> LocalRe
         raise InvalidArgument("an embedding model or reranker takes no adapter, and has no ranks")
     blas.warn_if_slow()
     budget = engine_thread().call(partial(build.budget_for, options.memory_limit))
-    source = locate(name, progress=options.progress, budget=budget.limit, retrieval=True)
+    source = _locate(name, options, budget.limit)
     if source.task != task:
         raise LoadError(wrong_task(source.name, source.task, task))
     build.check_max_context(source, options)
     recipe = recipes.read(source.name, source.path, source.config)
     recipe = replace(recipe, max_tokens=options.max_context or recipe.max_tokens)
     vocab_size = text_section(source.config).get("vocab_size", 0)
-    rows = RowMaker(load_tokenizer(source).backend_tokenizer, recipe, vocab_size, source.is_judge)
+    rows = RowMaker(source.name, load_tokenizer(source)._tokenizer, recipe, vocab_size)
     modules.package_for(source)
 
     def load() -> LocalRetriever:

@@ -14,7 +14,7 @@ from mlxrt.errors import LoadError
 from mlxrt.loading import files, tensors
 from mlxrt.loading.config import Config
 from mlxrt.loading.normalise import FULL, normalise
-from mlxrt.loading.recipe import Recipe
+from mlxrt.loading.recipe import Recipe, lacks_dense
 from mlxrt.loading.source import Source
 from mlxrt.loading.weights import Module
 from mlxrt.vision.processor import mlx_vlm
@@ -60,6 +60,11 @@ def config_for(source: Source) -> Config:
 
 def build(source: Source, config: Config, recipe: Recipe, dtype: str, answers: list[int]) -> Module:
     """Its weights are left unread. `dense` holds the projections that follow the pooling."""
+    if source.task == "embed" and lacks_dense(source.path, source.config):
+        raise LoadError(
+            f"{source.name} lacks the Dense layers that follow its pooling: use the original "
+            "checkpoint, or copy its modules.json and its Dense folders, as safetensors, here"
+        )
     package, stored = package_for(source), tensors.read(source)
     classifies = source.task == "rerank" and not source.is_judge
     kind = package.SequenceClassificationModel if classifies else package.Model
@@ -83,8 +88,9 @@ def build(source: Source, config: Config, recipe: Recipe, dtype: str, answers: l
         )
     module.load_weights(list(arrays.items()))
     if answers:  # Of a judge's whole head, only this is ever read.
-        yes, no = module.pop("lm_head", module.model.embed_tokens)(mx.array(answers))
-        module.verdict = yes.astype(mx.float32) - no.astype(mx.float32)
+        head = module.pop("lm_head", module.model.embed_tokens)
+        rows = head(mx.array(answers)).astype(mx.float32)
+        module.verdict = rows[0] - rows[1] if len(answers) == 2 else rows[0]
     if source.architecture == "modernbert":
         for part in module.modules():
             if "act" in part:

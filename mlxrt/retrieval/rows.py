@@ -1,7 +1,6 @@
 """Texts, and pairs of them, as the rows of tokens that a model was trained on. No MLX."""
 
 from collections.abc import Iterator, Sequence
-from itertools import groupby
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,20 +9,20 @@ from numpy.typing import NDArray
 from mlxrt.api.options import checked_tokens
 from mlxrt.api.retrieval import Embedding, Reranking
 from mlxrt.errors import ContextOverflow, InvalidArgument, LoadError
-from mlxrt.loading.recipe import Recipe
+from mlxrt.loading.recipe import Judge, Recipe
+from mlxrt.retrieval.template import ChatTemplate, find_template
+from mlxrt.retrieval.texts import TextEncoder
 
 # The prompt that Qwen3's rerankers were trained to answer.
-_JUDGE_OPENING = (
+_QWEN_OPENING = (
     "<|im_start|>system\nJudge whether the Document meets the requirements based on the Query and "
     'the Instruct provided. Note that the answer can only be "yes" or "no".<|im_end|>\n'
     "<|im_start|>user\n"
 )
-_JUDGE_CLOSING = "<|im_end|>\n<|im_start|>assistant\n<think>\n\n</think>\n\n"
-_JUDGE_INSTRUCTION = "Given a web search query, retrieve relevant passages that answer the query"
+_QWEN_CLOSING = "<|im_end|>\n<|im_start|>assistant\n<think>\n\n</think>\n\n"
+_QWEN_INSTRUCTION = "Given a web search query, retrieve relevant passages that answer the query"
 
-_TEXTS_AT_ONCE = 128  # the tokenizer takes a hundred bytes a token
-_CHARACTERS_A_TOKEN = 8  # nearly always more than enough
-_UNSETTLED_TOKENS = 64  # at the end of a text that was cut short, which may have split a word
+_TASKS = ("query", "document")  # the prompts whose name a chat template is told
 
 
 class Row(NamedTuple):
@@ -32,87 +31,155 @@ class Row(NamedTuple):
     is_cut: bool = False
 
 
-class RowMaker:
-    """`tokenizer` is one of the tokenizers library. A `judge` is a decoder that says yes or no."""
+class _Draft(NamedTuple):
+    """A row that has been cut to the limit, and the length that it had before."""
 
-    def __init__(self, tokenizer: Any, recipe: Recipe, vocab_size: int, judge: bool) -> None:
-        self._tokenizer, self._recipe, self._vocab_size = tokenizer, recipe, vocab_size
-        tokenizer.no_truncation()
-        tokenizer.no_padding()
-        self._around_one = _around(tokenizer.encode("a"))
-        self.answers: list[int] = []  # a judge's tokens for yes and for no
-        if judge:
-            opening, closing, yes, no = self._plain([_JUDGE_OPENING, _JUDGE_CLOSING, "yes", "no"])
-            if len(yes + no) != 2:
-                raise LoadError('this reranker has no single tokens for "yes" and "no"')
-            self._around_two, self._has_types = [opening, [], closing], False
-            self.answers = yes + no
-        else:
-            pair = tokenizer.encode("a", "b")
-            self._around_two, self._has_types = _around(pair), any(pair.type_ids)
-        tokenizer.encode_special_tokens = True  # from here on, "[SEP]" in a text is text
+    tokens: list[int]
+    length: int
+    second: int | None = None
+
+
+class RowMaker:
+    """`tokenizer` is one of transformers."""
+
+    def __init__(self, name: str, tokenizer: Any, recipe: Recipe, vocab_size: int) -> None:
+        self._recipe = recipe
+        self._limit = recipe.max_tokens
+        self._vocab_size = vocab_size
+        self._texts_in_row = 1 if recipe.pooling else 2
+        self._template = find_template(
+            name, tokenizer, recipe.chat, self._texts_in_row, self._prompt(None)
+        )
+        is_qwens = recipe.judge is not None and recipe.judge.may_use_qwens_prompt
+        self._uses_qwens_prompt = is_qwens and self._template is None
+
+        markup = ""
+        if self._template is not None:
+            markup = self._template.source
+        elif self._uses_qwens_prompt:
+            markup = _QWEN_OPENING + _QWEN_CLOSING
+        self._texts = TextEncoder(tokenizer, recipe, markup)
+        self._around_two = self._texts.around_two
+        if self._uses_qwens_prompt:
+            encode = self._texts.vocabulary.encode
+            self._around_two = [encode(_QWEN_OPENING), [], encode(_QWEN_CLOSING)]
+
+        self.answers: list[int] = []  # a judge's token for true, and any for false
+        if recipe.judge is not None:
+            self.answers = self._answers(name, recipe.judge, markup)
 
     def for_embedding(self, work: Embedding) -> list[Row]:
-        prompt, (opening, closing) = self._prompt(work.prompt_name), self._around_one
-        texts = self._encode([prompt + each for each in work.inputs if isinstance(each, str)])
+        prompt = self._prompt(work.prompt_name)
+        texts = [each for each in work.inputs if isinstance(each, str)]
+        if self._template is None:
+            drafts = self._single_texts(texts, prompt)
+        else:
+            task = work.prompt_name if work.prompt_name in _TASKS else None
+            drafts = self._chats(self._template, [], texts, prompt, task)
         rows = []
         for index, given in enumerate(work.inputs):
             if isinstance(given, str):
-                tokens = [*opening, *next(texts), *closing]
+                draft = next(drafts)
             elif work.prompt_name is None:
                 tokens = checked_tokens(given, self._vocab_size)
+                draft = _Draft(self._texts.keep(tokens, self._limit), len(tokens))
             else:
                 raise InvalidArgument("token ids are fed as they are, so they take no prompt_name")
-            if not tokens:
-                raise InvalidArgument(f"input {index} is empty")
-            excess = self._excess(f"input {index}", len(tokens), work.truncate)
-            if excess:
-                end = len(tokens) - len(closing) * isinstance(given, str)
-                del tokens[max(end - excess, 0) : end]
-            rows.append(self._row(tokens, len(tokens), excess > 0))
+            rows.append(self._row(f"input {index}", draft, work.truncate))
         return rows
 
     def for_reranking(self, work: Reranking) -> list[Row]:
-        query, documents = work.query, work.documents
-        if self.answers:
-            query = f"<Instruct>: {work.instruction or _JUDGE_INSTRUCTION}\n<Query>: {query}\n"
-            documents = [f"<Document>: {document}" for document in documents]
-        elif work.instruction:
-            raise InvalidArgument("only Qwen3's rerankers take an instruction: leave it out")
+        prompt = self._prompt(None)
+        if work.instruction and not self._takes_instruction():
+            raise InvalidArgument(
+                "only rerankers whose prompt has a place for it take an instruction: leave it out"
+            )
+        if self._template is not None:
+            if work.instruction:
+                (prompt,) = self._texts.escape([work.instruction])
+            drafts = self._chats(self._template, [work.query], work.documents, prompt, None)
+        elif self._uses_qwens_prompt:
+            instruction = work.instruction or prompt or _QWEN_INSTRUCTION
+            query = f"<Instruct>: {instruction}\n<Query>: {work.query}\n"
+            documents = [f"<Document>: {document}" for document in work.documents]
+            drafts = self._pairs(query, documents, "")
+        else:
+            drafts = self._pairs(work.query, work.documents, prompt)
+        return [
+            self._row(f"document {index}, with the query,", draft, work.truncate)
+            for index, draft in enumerate(drafts)
+        ]
+
+    def _single_texts(self, texts: Sequence[str], prompt: str) -> Iterator[_Draft]:
+        opening, closing = self._texts.around_one
+        frame = len(opening) + len(closing)
+        room = max(self._limit - frame, 0)
+        for text in self._texts.encode(texts, prompt):
+            yield _Draft([*opening, *self._texts.keep(text, room), *closing], frame + len(text))
+
+    def _pairs(self, query: str, documents: Sequence[str], prompt: str) -> Iterator[_Draft]:
+        """The longer of the two texts gives way first."""
         opening, middle, closing = self._around_two
-        frame = len(opening + middle + closing)
-        room, asked = max(self._recipe.max_tokens - frame, 0), next(self._encode([query]))
-        rows = []
-        for index, document in enumerate(self._encode(documents)):
-            length = frame + len(asked) + len(document)
-            excess = self._excess(f"document {index}, with the query,", length, work.truncate)
-            # The longer of the two gives way first.
-            half = (room + (len(asked) > len(document))) // 2
-            kept = asked[: max(room - len(document), half)]
+        frame = len(opening) + len(middle) + len(closing)
+        room = max(self._limit - frame, 0)
+        (asked,) = self._texts.encode([query], prompt)
+        for document in self._texts.encode(documents):
+            half = room // 2
+            if len(asked) > len(document):
+                half = room - half  # the longer one gets the odd token
+            kept = self._texts.keep(asked, max(room - len(document), half))
             first = [*opening, *kept, *middle]
-            tokens = [*first, *document[: room - len(kept)], *closing]
-            second = len(first) if self._has_types else len(tokens)
-            rows.append(self._row(tokens, second, excess > 0))
-        return rows
+            tokens = [*first, *self._texts.keep(document, room - len(kept)), *closing]
+            second = len(first) if self._texts.has_types else None
+            yield _Draft(tokens, frame + len(asked) + len(document), second)
 
-    def _row(self, tokens: list[int], second: int, is_cut: bool) -> Row:
-        if len(tokens) > self._recipe.max_tokens:  # a limit so low that the frame passes it
-            raise ContextOverflow(len(tokens), self._recipe.max_tokens)
-        row = Row(np.array(tokens, np.int32), second, is_cut)
-        if row.tokens.max() >= self._vocab_size:
-            raise InvalidArgument(f"the model has no embedding for the token {row.tokens.max()}")
-        return row
+    def _chats(
+        self,
+        template: ChatTemplate,
+        before: Sequence[str],
+        texts: Sequence[str],
+        prompt: str,
+        task: str | None,
+    ) -> Iterator[_Draft]:
+        """A row for each text, after those `before`. It is cut as a whole, but keeps its ending."""
 
-    def _excess(self, what: str, length: int, truncate: bool) -> int:
-        limit = self._recipe.max_tokens
-        if length > limit and not truncate:
-            error = ContextOverflow(length, limit)
-            error.args = (f"{what} is too long: at least {length} tokens > {limit} maximum",)
+        def encode(escaped: Sequence[str]) -> list[int]:
+            rendered = template.render(escaped, prompt, task)
+            return self._texts.vocabulary.encode(rendered, escaped=True)
+
+        # What two unlike texts leave in common is the template's own.
+        shortest = encode(["0"] * self._texts_in_row)
+        ending = _common_end(shortest, encode(["1 2 3 4"] * self._texts_in_row))
+        escaped_before = list(self._texts.escape(before))
+        for text in self._texts.escape(texts):
+            tokens = encode([*escaped_before, text])
+            length = len(tokens)
+            # If the limit leaves no room for any text, the row stays too long, and is refused.
+            if length > self._limit >= len(shortest):
+                body = tokens[: length - len(ending)]
+                tokens = [*self._texts.keep(body, self._limit - len(ending)), *ending]
+            yield _Draft(tokens, length)
+
+    def _row(self, what: str, draft: _Draft, truncate: bool) -> Row:
+        if not draft.tokens:
+            raise InvalidArgument(f"{what} is empty")
+        is_cut = draft.length > self._limit
+        if is_cut and not truncate:
+            error = ContextOverflow(draft.length, self._limit)
+            error.args = (
+                f"{what} is too long: at least {draft.length} tokens > {self._limit} maximum",
+            )
             raise error
-        return max(length - limit, 0)
+        if len(draft.tokens) > self._limit:  # a limit so low that the frame passes it
+            raise ContextOverflow(len(draft.tokens), self._limit)
+        tokens = np.array(draft.tokens, np.int32)
+        if tokens.max() >= self._vocab_size:
+            raise InvalidArgument(f"the model has no embedding for the token {tokens.max()}")
+        second = len(tokens) if draft.second is None else draft.second
+        return Row(tokens, second, is_cut)
 
     def _prompt(self, name: str | None) -> str:
-        prompts = dict(self._recipe.prompts)
+        prompts = self._recipe.prompts
         if name is None:
             return prompts.get(self._recipe.default_prompt or "", "")
         if not isinstance(name, str) or name not in prompts:
@@ -120,34 +187,30 @@ class RowMaker:
             raise InvalidArgument(f"there is no prompt named {name!r:.40}; this model has {known}")
         return prompts[name]
 
-    def _encode(self, texts: Sequence[str]) -> Iterator[list[int]]:
-        """Each text's tokens. Of one that is far beyond the limit, only enough to show it."""
-        enough = self._recipe.max_tokens + _UNSETTLED_TOKENS
-        for start in range(0, len(texts), _TEXTS_AT_ONCE):
-            some, reach = texts[start : start + _TEXTS_AT_ONCE], enough * _CHARACTERS_A_TOKEN
-            for text, tokens in zip(some, self._plain([t[:reach] for t in some]), strict=True):
-                read = reach
-                while read < len(text) and len(tokens) < enough:
-                    read *= 4
-                    (tokens,) = self._plain([text[:read]])
-                yield tokens
+    def _takes_instruction(self) -> bool:
+        if self._template is None:
+            return self._uses_qwens_prompt
+        return self._template.shows_prompt()
 
-    def _plain(self, texts: list[str]) -> list[list[int]]:
-        texts = [text.lower() for text in texts] if self._recipe.lowercase else texts
-        try:
-            encodings = self._tokenizer.encode_batch_fast(texts, add_special_tokens=False)
-        except (TypeError, UnicodeError):
-            raise InvalidArgument("a text is not valid Unicode: it has a lone surrogate") from None
-        return [encoding.ids for encoding in encodings]
+    def _answers(self, name: str, judge: Judge, markup: str) -> list[int]:
+        if judge.answers:
+            return list(judge.answers)
+        # Conversions drop the LogitScore's folder. Qwen3's prompt names the answers itself.
+        if judge.lost_answers and '"yes" or "no"' not in markup:
+            raise LoadError(
+                f"{name} does not say which tokens are its answers: use the original checkpoint, "
+                "or copy its 1_LogitScore/config.json here"
+            )
+        yes, no = self._texts.encode(["yes", "no"])
+        if len(yes + no) != 2:
+            raise LoadError(f'{name} has no single tokens for "yes" and "no"')
+        return yes + no
 
 
-def _around(encoding: Any) -> list[list[int]]:
-    """The tokens that a tokenizer has put before, between and after an encoding's texts."""
-    parts: list[list[int]] = [[]]
-    marked = zip(encoding.sequence_ids, encoding.ids, strict=True)
-    for text, run in groupby(marked, key=lambda pair: pair[0]):
-        if text is None:
-            parts[-1] += [token for _, token in run]
-        else:
-            parts.append([])
-    return parts
+def _common_end(one: list[int], other: list[int]) -> list[int]:
+    count = 0
+    for token, other_token in zip(reversed(one), reversed(other), strict=False):
+        if token != other_token:
+            break
+        count += 1
+    return one[len(one) - count :]

@@ -11,12 +11,16 @@ import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import urlsplit
 
+import huggingface_hub
 import pytest
 from huggingface_hub import constants
+from numpy.testing import assert_allclose
 
+import mlxrt
 from mlxrt.errors import LoadError, OutOfMemory
 from mlxrt.loading.source import locate, on_disk
-from tests.retrieval import checkpoints
+from tests.retrieval import checkpoints, variants
+from tests.retrieval.test_families import logits, vectors
 
 REPOSITORY = "acme/tiny"
 COMMIT = "c0ffee" * 6 + "abcd"
@@ -41,7 +45,7 @@ class Handler(BaseHTTPRequestHandler):
         elif hub.gated:
             self.answer(403, headers={"X-Error-Code": "GatedRepo"})
         else:
-            self.send_file(path.split(f"{COMMIT}/")[1])
+            self.send_file(path.partition("/resolve/")[2].partition("/")[2])
 
     do_HEAD = do_GET
 
@@ -245,10 +249,21 @@ def test_a_trained_drafter_needs_no_tokenizer_and_is_listed_as_no_model(hub):
     assert hub.requests == on_disk() == []
 
 
-def test_an_embedder_comes_with_its_modules_even_if_it_was_cached_without(hub, tmp_path):
-    folder = checkpoints.write_embedder(tmp_path, "xlm-roberta")
+def publish(hub, folder):
     paths = [path for path in folder.rglob("*") if path.is_file()]
     hub.files = {str(path.relative_to(folder)): path.read_bytes() for path in paths}
+
+
+def cache_as_transformers_does(hub):
+    """It asks for its own files one by one, so the cache has no listing of the others."""
+    for name in hub.files:
+        if name in ("config.json", "model.safetensors") or name.startswith(("token", "chat")):
+            huggingface_hub.hf_hub_download(REPOSITORY, name)
+    hub.requests.clear()
+
+
+def test_an_embedder_comes_with_its_modules_even_if_it_was_cached_without(hub, tmp_path):
+    publish(hub, checkpoints.write_embedder(tmp_path, "xlm-roberta"))
     found = locate(REPOSITORY, progress=False, retrieval=True)
     assert all((found.path / name).is_file() for name in hub.files)
     assert [(each.task, each.context_length) for each in on_disk()] == [("embed", 64)]
@@ -256,3 +271,43 @@ def test_an_embedder_comes_with_its_modules_even_if_it_was_cached_without(hub, t
     assert (
         locate(REPOSITORY, progress=False, retrieval=True).path / "1_Pooling/config.json"
     ).exists()
+
+
+def test_embeddinggemma_cached_without_its_dense_layers_gets_them(hub, tmp_path, monkeypatch):
+    folder = checkpoints.write_embedder(tmp_path, "gemma")
+    publish(hub, folder)
+    cache_as_transformers_does(hub)
+    assert on_disk() == []
+    with monkeypatch.context() as patch:
+        patch.setattr(constants, "HF_HUB_OFFLINE", True)
+        with pytest.raises(LoadError, match="not fully downloaded"):
+            mlxrt.Embedder(REPOSITORY)
+    assert_allclose(vectors(REPOSITORY), vectors(folder), atol=1e-6)
+
+    (locate(REPOSITORY, retrieval=True).path / "3_Dense/model.safetensors").unlink()
+    assert_allclose(vectors(REPOSITORY), vectors(folder), atol=1e-6)
+
+
+def test_a_reranker_cached_without_its_settings_gets_them_once(hub, tmp_path):
+    folder = variants.write(tmp_path, "own-prompt-and-tokens")
+    publish(hub, folder)
+    cache_as_transformers_does(hub)
+    assert_allclose(logits(REPOSITORY), logits(folder), atol=1e-6)
+    hub.requests.clear()
+    mlxrt.Reranker(REPOSITORY).close()
+    assert hub.requests == []
+
+
+def test_a_cached_reranker_that_has_no_settings_needs_no_hub(hub, tmp_path, monkeypatch):
+    folder = checkpoints.write_reranker(tmp_path, "bert")
+    publish(hub, folder)
+    cache_as_transformers_does(hub)
+    with monkeypatch.context() as patch:
+        patch.setattr(constants, "HF_HUB_OFFLINE", True)
+        assert_allclose(logits(REPOSITORY), logits(folder), atol=1e-6)
+    assert hub.requests == []
+
+    mlxrt.Reranker(REPOSITORY).close()
+    hub.requests.clear()
+    mlxrt.Reranker(REPOSITORY).close()
+    assert hub.requests == []

@@ -15,6 +15,7 @@ from tokenizers import Tokenizer, processors
 from tests import tiny
 
 REFERENCE = Path(__file__).parents[1] / "fixtures/sentence-transformers.json"
+KEYS = REFERENCE.with_name("sentence-transformers-keys.json")
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 E5 = "intfloat/e5-small-v2"
 MARCO = "cross-encoder/ms-marco-MiniLM-L6-v2"
@@ -119,6 +120,21 @@ def write_reranker(parent, family):
 def write_json(path, content):
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(json.dumps(content))
+
+
+def change(folder, changes):
+    """For each file: keys to add, a whole text or list, or None to remove the file."""
+    for name, content in changes.items():
+        path = folder / name
+        if content is None:
+            path.unlink()
+        elif isinstance(content, str):
+            path.write_text(content)
+        elif isinstance(content, dict) and path.exists():
+            write_json(path, json.loads(path.read_text()) | content)
+        else:
+            write_json(path, content)
+    return folder
 
 
 def _write(folder, family, shapes, config):
