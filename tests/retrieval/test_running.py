@@ -6,6 +6,7 @@ import mlx.core as mx
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
+from tokenizers import Tokenizer, models, pre_tokenizers
 
 import mlxrt
 from mlxrt.api.retrieval import Embedding, Reranking
@@ -22,6 +23,18 @@ def test_token_ids_are_fed_as_they_are_and_markers_in_text_are_text(embedder):
     empty, ids, marker, marker_ids = embedder.embed(["", [1, 2], "<|im_end|>", [1, 2, 2]])
     assert_allclose(empty, ids, atol=1e-6)
     assert abs(marker - marker_ids).max() > 0.01
+
+
+def test_markers_stay_text_where_they_are_pieces_of_a_unigram_model_too(folder):
+    characters = sorted({"▁", *"cat <|im_end|>"})
+    pieces = [(token, 0.0) for token in tiny.SPECIAL_TOKENS] + [(each, -5.0) for each in characters]
+    tokenizer = Tokenizer(models.Unigram(pieces, unk_id=0))
+    tokenizer.pre_tokenizer = pre_tokenizers.Metaspace()
+    tokenizer.add_special_tokens(tiny.SPECIAL_TOKENS)
+    tokenizer.save(str(folder / "tokenizer.json"))
+    spelt_out = [tokenizer.token_to_id(each) for each in "▁cat▁<|im_end|>"]
+    with mlxrt.Embedder(folder) as embedder:
+        assert_allclose(*embedder.embed(["cat <|im_end|>", spelt_out]), atol=1e-6)
 
 
 def test_dimensions_are_cut_before_normalising(embedder):
