@@ -22,6 +22,7 @@ let opened = addressed(); // What the address named when the open chat was last 
 
 const host = {
   changed: (conversation) => conversation === current && draw(),
+  typed: drawDraft, // A long thread would take too long to draw for each key.
   saved: redrawList,
   started() {
     report("");
@@ -80,13 +81,19 @@ function show(conversation) {
 }
 
 function draw() {
-  const { id, record, isAnswering, problem } = current;
+  const { isAnswering, problem } = current;
   current.view.draw();
-  drawComposer(current);
+  drawDraft();
   drawButtons(isAnswering);
   drawModel();
   if (problem) report(problem.message, problem.passing);
   current.problem = null;
+}
+
+// A draft alone gives a chat its title and its address.
+function drawDraft() {
+  const { id, record } = current;
+  drawComposer(current);
   document.title = record.isEmpty ? "mlxrt" : `${record.title} · mlxrt`;
   drawAddress(record.isEmpty ? "" : id);
 }
@@ -133,8 +140,8 @@ async function start() {
   record.model ??= sessionStorage.getItem(TAB_MODEL) ?? lastModel;
   if (addressed() && record.isEmpty) report(NO_CHAT);
   const typedEarly = byId("message").value;
-  if (typedEarly) conversation.type(record.draft.content + typedEarly);
   show(conversation);
+  if (typedEarly) conversation.type(record.draft.content + typedEarly);
 }
 
 // Other tabs

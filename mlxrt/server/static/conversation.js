@@ -22,7 +22,8 @@ export class Conversation {
   #isDeleted = false;
   #host;
 
-  // `host.changed(this)` follows each change, `host.saved()` each save and `host.started()` each request.
+  // `host.changed(this)` follows a change, except that `host.typed()` follows one to the box's text.
+  // `host.saved()` follows each save, and `host.started()` each request.
   constructor(id, host) {
     this.id = id;
     this.record = new ChatRecord(id);
@@ -41,7 +42,8 @@ export class Conversation {
 
   type(text) {
     this.record.setText(text);
-    this.#commit();
+    this.save();
+    this.#host.typed();
   }
 
   setImages(images) {

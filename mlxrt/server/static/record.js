@@ -16,6 +16,7 @@ export class ChatRecord {
   shown;
   updated = 0;
   #messages = new Map();
+  #children = new Map(); // The same messages, by parent.
   #drafts = new Map();
   #unsavedMessages = new Set();
   #unsavedDrafts = new Set();
@@ -43,8 +44,7 @@ export class ChatRecord {
 
   // The versions of what follows a message, oldest first. Those of the first message follow null.
   children(parent) {
-    const found = [...this.#messages.values()].filter((message) => message.parent === parent);
-    return found.sort((one, other) => one.created - other.created);
+    return this.#children.get(parent) ?? [];
   }
 
   // From the first message to this one.
@@ -64,16 +64,32 @@ export class ChatRecord {
     }
   }
 
+  // For a message that is new, or has grown.
   put(message) {
-    this.#messages.set(message.id, message);
+    if (!this.message(message.id)) this.#add(message);
     this.#unsavedMessages.add(message.id);
   }
 
   // One that others follow stays, or they would be out of reach.
   removeIfLast({ id }) {
     if (this.children(id).length) return;
-    this.#messages.delete(id);
+    this.#remove(id);
     this.#unsavedMessages.add(id);
+  }
+
+  #add(message) {
+    const versions = [...this.children(message.parent), message];
+    versions.sort((one, other) => one.created - other.created);
+    this.#children.set(message.parent, versions);
+    this.#messages.set(message.id, message);
+  }
+
+  #remove(id) {
+    const message = this.message(id);
+    if (!message) return;
+    const versions = this.children(message.parent).filter((version) => version !== message);
+    this.#children.set(message.parent, versions);
+    this.#messages.delete(id);
   }
 
   // Drafts
@@ -116,8 +132,9 @@ export class ChatRecord {
   apply({ entry, messages, drafts }) {
     if (entry) Object.assign(this, { model: entry.model, shown: entry.shown, updated: entry.updated });
     for (const [id, message] of messages) {
-      if (message === null) this.#messages.delete(id);
-      else this.#messages.set(id, Object.assign(this.message(id) ?? {}, message)); // Its view holds it.
+      if (message === null) this.#remove(id);
+      else if (this.message(id)) Object.assign(this.message(id), message); // In place: its view holds it.
+      else this.#add(message);
     }
     for (const [name, value] of drafts) {
       if (value === null) this.#drafts.delete(name);
