@@ -5,6 +5,7 @@ import queue
 import threading
 from collections import defaultdict
 from contextlib import suppress
+from functools import cache
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 from tests.server.process import until
@@ -73,6 +74,11 @@ class StandIn(ThreadingHTTPServer):
         self.hang_up()
 
 
+@cache
+def _file(real, path):
+    return real.http.get(path)
+
+
 class Handler(BaseHTTPRequestHandler):
     def handle(self):
         self.server.thawed.wait()
@@ -85,7 +91,7 @@ class Handler(BaseHTTPRequestHandler):
             self.begin({})
             self.wfile.write(json.dumps({"models": self.server.models}).encode())
         else:
-            file = self.server.real.http.get(self.path)
+            file = _file(self.server.real, self.path)
             self.begin(file.headers)
             self.wfile.write(file.content)
 

@@ -11,6 +11,7 @@ from tests.server.page.user import (
     editor,
     expect_thread,
     open_chat,
+    open_tab,
     reload,
     request_of,
 )
@@ -76,6 +77,16 @@ def test_the_draft_of_version_1_goes_to_the_chat_that_was_open(visit, stand_in, 
     expect(page.locator("#message")).to_have_value(text)
     expect(page.locator("#attachments img")).to_have_attribute("src", image)
     expect(page.get_by_label("Model")).to_have_value("other/twin")
+
+
+def test_a_chat_of_version_1_survives_a_regenerate_that_never_begins(visit, stand_in):
+    page = visit(stand_in.url, script=writing(1, fixture(1)), chat="k3")
+    tab = open_tab(page)
+    button(tab, "Regenerate").click()
+    stand_in.request()
+    tab.close()
+    reload(page)
+    expect_the_first_chat(page)
 
 
 def test_a_long_chat_of_version_1_keeps_its_order(visit, stand_in):
