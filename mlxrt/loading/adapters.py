@@ -1,6 +1,7 @@
 """LoRA adapters, as mlx-lm and PEFT save them, checked against the model that is to run them."""
 
 import hashlib
+import logging
 import math
 import re
 from collections.abc import Iterator, Mapping
@@ -16,17 +17,43 @@ from mlx_lm.models.switch_layers import QuantizedSwitchLinear, SwitchLinear
 from mlxrt.errors import InvalidArgument, LoadError
 from mlxrt.loading import files
 from mlxrt.loading.corrections import Module
+from mlxrt.loading.keys import KnownKeys
+
+log = logging.getLogger("mlxrt")
 
 CONFIG = "adapter_config.json"
 MLX_WEIGHTS = "adapters.safetensors"
 PEFT_WEIGHTS = "adapter_model.safetensors"
 PROJECTIONS = (Linear, QuantizedLinear)
 
-# Each of these makes PEFT compute something other than y + scale * B A x.
-_PEFT_VARIANTS = (
-    *("use_dora", "use_qalora", "use_bdlora", "lora_bias", "alora_invocation_tokens"),
-    *("layer_replication", "target_parameters", "trainable_token_indices"),
-    *("arrow_config", "kasa_config"),
+PEFT_KEYS = KnownKeys(
+    honoured=(
+        *("peft_type", "lora_alpha", "alpha_pattern", "use_rslora", "init_lora_weights"),
+        "base_model_name_or_path",
+    ),
+    inert=(
+        # The tensors show what these chose, and one that is no factor is refused.
+        *("r", "rank_pattern", "target_modules", "exclude_modules", "layers_to_transform"),
+        *("layers_pattern", "bias", "modules_to_save", "fan_in_fan_out", "ensure_weight_tying"),
+        # They act in training, or with a start or a variant that is refused.
+        *("lora_dropout", "velora_config", "eva_config", "loftq_config", "corda_config"),
+        *("astra_config", "lora_ga_config", "qalora_group_size"),
+        *("task_type", "auto_mapping", "peft_version", "revision", "inference_mode"),
+        *("megatron_config", "megatron_core", "runtime_config"),
+    ),
+    # Each makes PEFT compute something other than y + scale * B A x.
+    refused=dict.fromkeys(
+        (
+            *("use_dora", "use_qalora", "use_bdlora", "lora_bias", "alora_invocation_tokens"),
+            *("layer_replication", "target_parameters", "trainable_token_indices"),
+            *("arrow_config", "kasa_config", "monteclora_config"),
+        ),
+        (False, [], {}),
+    ),
+)
+# What the names of a model's conversions add to its own.
+_BUILD = re.compile(
+    r"^meta-|[-_.](mlx|hf|bnb|unsloth|awq|dwq|qat|\d+-?bits?|b?fp?\d+|mxfp\d|q\d\w*)\b"
 )
 _REWRITES_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga", "astra")
 # transformers and mlx-lm nest the same layers under different ones of these.
@@ -78,6 +105,31 @@ def check_weights(file: Path) -> None:
         raise LoadError(f"the adapter in {file.parent} holds no weights: train it again")
 
 
+def tell_of_other_base(folder: Path, model_name: str) -> None:
+    """On another model of the same shape, an adapter writes junk. But a folder has any name."""
+    config = files.read_json(folder / CONFIG)
+    base = config.get("base_model_name_or_path") or config.get("model")
+    if isinstance(base, str) and _model_in(base) != _model_in(model_name):
+        log.warning("the adapter in %s was trained on %s, not on %s", folder, base, model_name)
+
+
+def _model_in(name: str) -> str:
+    """What is left of a hub id or a path without its owner and its build."""
+    name = name.partition("/snapshots/")[0].rstrip("/")
+    return _BUILD.sub("", re.split("/|--", name)[-1].lower())
+
+
+def chat_template(folder: Path) -> str | None:
+    """The template that an adapter was trained with, if it was saved beside it."""
+    file = folder / "chat_template.jinja"
+    if file.is_file():
+        return file.read_text(encoding="utf-8")
+    template = files.read_json(folder / "tokenizer_config.json").get("chat_template")
+    if isinstance(template, list):  # several, each with a name
+        template = {each["name"]: each["template"] for each in template}.get("default")
+    return template if isinstance(template, str) else None
+
+
 def read(name: str, folder: Path, model: Module, model_name: str, dtype: str) -> Adapter:
     """On the thread that owns MLX."""
     file = weights_file(folder)
@@ -86,7 +138,10 @@ def read(name: str, folder: Path, model: Module, model_name: str, dtype: str) ->
     if variant := _peft_variant(config) if is_peft else _mlx_variant(config):
         cure = "merge it into its base with PEFT" if is_peft else "load it alone, with adapter="
         raise LoadError(f"{what} has {variant}, which is not plain LoRA: {cure}")
+    if is_peft:
+        PEFT_KEYS.check(config, what, "merge it into its base with PEFT")
     check_weights(file)
+    tell_of_other_base(folder, model_name)
     modules = {_unwrapped(path): (path, module) for path, module in model.named_modules()}
     factors = {}
     for target, a, b in _pairs(file, what):
@@ -119,7 +174,7 @@ def _peft_variant(config: Mapping[str, Any]) -> str | None:
         return f"peft_type = {kind!r}"
     if str(start := config.get("init_lora_weights")).lower().startswith(_REWRITES_BASE):
         return f"init_lora_weights = {start!r}"
-    return next((key for key in _PEFT_VARIANTS if config.get(key)), None)
+    return next(iter(PEFT_KEYS.refused_in(config)), None)
 
 
 def _mlx_scale(config: Mapping[str, Any]) -> float:

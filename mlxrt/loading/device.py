@@ -17,6 +17,8 @@ _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.
 _SMALLEST_FREE_POOL = 256 << 20
 # The share of Metal's recommended working set at which MLX itself starts to free buffers.
 _WORKING_SET_SHARE = 0.95
+# Weights of this share of the RAM compete with the other programs, and macOS would page them out.
+_PAGED_SHARE = 0.5
 
 
 def default_model() -> str:
@@ -59,7 +61,7 @@ def memory_limit() -> int:
 
 
 def configure(weight_bytes: int, *, wire: bool, budget: int) -> None:
-    """Bound MLX's pool of free buffers and, on Metal, keep what the budget holds resident."""
+    """Bound MLX's pool of free buffers and, on Metal, wire weights that would be paged."""
     import mlx.core as mx
 
     mx.set_cache_limit(max((budget - weight_bytes) // 8, _SMALLEST_FREE_POOL))
@@ -67,10 +69,18 @@ def configure(weight_bytes: int, *, wire: bool, budget: int) -> None:
         mx.synchronize()  # the wired limit must not change under running work
         # A lower limit unwires buffers in no order, so dead ones must go before it is set.
         mx.clear_cache()
-        # Any buffer counts towards the limit, so one of just the weights would leave some out.
-        mx.set_wired_limit(min(budget, memory_limit()) if wire and weight_bytes else 0)
+        mx.set_wired_limit(_bytes_to_wire(weight_bytes) if wire else 0)
         # Not a cap: beyond it MLX empties its pool, and stops running ahead of the device.
         mx.set_memory_limit(max(budget, memory_limit()))
+
+
+def _bytes_to_wire(weight_bytes: int) -> int:
+    """Freeing caches under a wired limit is reported to panic macOS, so caches get none."""
+    import mlx.core as mx
+
+    if weight_bytes < _PAGED_SHARE * int(mx.device_info()["memory_size"]):
+        return 0
+    return min(weight_bytes, memory_limit())
 
 
 def _container_limits() -> list[int]:

@@ -17,6 +17,7 @@ WEIGHTS = "model*.safetensors"
 SINGLE_FILE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 VOCABULARIES = ("tokenizer.json", "*.model", "*.tiktoken", "vocab.json", "vocab.txt")
+SETTINGS = ("*.json", "*.jinja", "*.py", "merges.txt", *VOCABULARIES)
 GGUF_ADVICE = "mlxrt reads safetensors, not GGUF: use an MLX build, such as mlx-community's"
 
 _SHARD = re.compile(r"-of-(\d+)\.")

@@ -15,7 +15,6 @@ from huggingface_hub.utils.tqdm import tqdm
 from mlxrt.errors import LoadError, MlxrtError, OutOfMemory, format_bytes
 from mlxrt.loading import files, heads, recipe, recipe_files
 
-_SETTINGS = ("*.json", "*.jinja", "*.py", "merges.txt", *files.VOCABULARIES)
 _TRAINING_LOGS = ("trainer_state.json", "*_results.json")
 _LISTING_TIMEOUT = 30
 _OPTIONAL_TIMEOUT = 5  # for a listing that a model on disk can do without
@@ -169,7 +168,7 @@ def _fetch_missing(
 def _is_setting(name: str) -> bool:
     if name.startswith("additional_chat_templates/"):
         return True
-    return _matches(name, *_SETTINGS) and not _matches(name, *_TRAINING_LOGS)
+    return _matches(name, *files.SETTINGS) and not _matches(name, *_TRAINING_LOGS)
 
 
 def _matches(name: str, *patterns: str) -> bool:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from mlxrt.errors import InvalidArgument, LoadError, wrong_task
 from mlxrt.loading import config as configs
-from mlxrt.loading import device, files, heads, hub, recipe
+from mlxrt.loading import device, files, generation, heads, hub, recipe
 
 _ITEM_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2}
 _FLOATS = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
@@ -63,7 +63,13 @@ class Source:
         for name, tensor in self.tensors.items():
             if tensor.dtype in _FLOATS and "scale_inv" not in name:
                 sizes[_FLOATS[tensor.dtype]] += tensor.size
-        return max(sizes, key=sizes.__getitem__, default="bfloat16")
+        commonest = max(sizes, key=sizes.__getitem__, default="bfloat16")
+        if commonest == "float16" and sizes["bfloat16"]:
+            # Quantisers write float16 scales into models whose activations overflow it.
+            stated = configs.text_section(self.config) | self.config
+            if "float16" not in (stated.get("dtype"), stated.get("torch_dtype")):
+                return "bfloat16"
+        return commonest
 
     def choose_dtype(self, requested: str | None, budget: int) -> str:
         if requested not in (None, "auto", *_ITEM_BYTES):
@@ -181,7 +187,7 @@ def _read(name: str, folder: Path) -> Source:
         name=name,
         path=folder,
         config=config,
-        generation_config=files.read_json(folder / "generation_config.json"),
+        generation_config=generation.read(folder, config),
         tensors=_tensors(name, folder, weights),
         disk_bytes=sum(file.stat().st_size for file in folder.iterdir() if file.is_file()),
         modified=max(file.stat().st_mtime for file in weights),

@@ -9,18 +9,50 @@ from transformers import PreTrainedConfig
 from mlxrt.errors import LoadError
 from mlxrt.loading import config as configs
 from mlxrt.loading import files
+from mlxrt.loading.keys import KnownKeys
 from mlxrt.loading.source import Source
 
+KEYS = KnownKeys(
+    # transformers builds the tokenizer from most of these, and we use what it has built.
+    honoured=(
+        *("add_bos_token", "add_prefix_space", "added_tokens_decoder", "legacy", "unk_id"),
+        *("additional_special_tokens", "extra_special_tokens", "model_specific_special_tokens"),
+        *("chat_template", "fix_mistral_regex", "post_processor", "special_tokens_pattern"),
+        *("tokenizer_class", "init_inputs", "sp_model_kwargs", "merges", "merges_file", "vocab"),
+        *("vocab_file", "tokenizer_file", "backend", "_spm_precompiled_charsmap"),
+        # Control tokens in a message are always text.
+        *("sanitize_control_tokens", "chat_control_tokens"),
+    ),
+    inert=(
+        # A prompt is never padded, cut or ended, and a reply is given as it was written.
+        *("padding", "padding_side", "pad_to_multiple_of", "tokenizer_padding", "_json_padding"),
+        *("truncation", "truncation_side", "tokenizer_truncation", "_json_truncation"),
+        *("max_len", "max_length", "max_target_length", "model_max_length", "add_eos_token"),
+        *("clean_up_tokenization_spaces", "response_schema", "response_template"),
+        "clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output",
+        *("model_input_names", "token_type_ids_pattern", "token_type_ids_include_special_tokens"),
+        *("processor_class", "name_or_path", "files_loaded", "verbose"),
+    ),
+    refused={"split_special_tokens": (False,)},
+)
+_MISTRALS = ("mistral", "mistral3", "ministral", "pixtral", "voxtral")
 
-def load_tokenizer(source: Source, *, trust_remote_code: bool = False) -> Any:
-    """mlx-lm's `TokenizerWrapper` for the checkpoint."""
+
+def load_tokenizer(
+    source: Source, *, trust_remote_code: bool = False, chat_template: str | None = None
+) -> Any:
+    """mlx-lm's `TokenizerWrapper` for the checkpoint. `chat_template` replaces its own."""
     # Given no vocabulary, transformers makes an empty tokenizer and says nothing.
     if not files.has_vocabulary(source.path):
         raise LoadError(f"{source.name} has no tokenizer: add the tokenizer.json of its base model")
     # Left as None, `trust_remote_code` would make transformers ask on the terminal.
     options = {"trust_remote_code": bool(trust_remote_code), **_processor_template(source)}
+    if chat_template is not None:
+        options["chat_template"] = chat_template
+    if source.architecture in _MISTRALS:
+        options["fix_mistral_regex"] = _is_tekken(source)
     try:
-        return _load(source, options)
+        tokenizer = _load(source, options)
     except Exception as error:  # The tokenizers library raises plain Exceptions.
         if not trust_remote_code and "trust_remote_code" in str(error):
             raise configs.needs_trust(source.name, "its tokenizer") from error
@@ -28,6 +60,27 @@ def load_tokenizer(source: Source, *, trust_remote_code: bool = False) -> Any:
         raise LoadError(
             f"cannot load the tokenizer of {source.name} ({files.one_line(error)}): {cure}"
         ) from error
+    if source.task == "generate":
+        _apply_settings(source, tokenizer._tokenizer)
+    return tokenizer
+
+
+def _is_tekken(source: Source) -> bool:
+    """transformers would give Mistral's pattern to any large tokenizer on its architecture."""
+    file = source.path / "tokenizer.json"
+    return file.is_file() and b'"[INST]"' in file.read_bytes()
+
+
+def _apply_settings(source: Source, tokenizer: Any) -> None:
+    settings = files.read_json(source.path / "tokenizer_config.json")
+    # Other keys are arguments of the tokenizer's own class.
+    known = {key: value for key, value in settings.items() if key in KEYS}
+    KEYS.check(known, f"the tokenizer of {source.name}", "use another conversion")
+    # transformers drops `add_bos_token`, and Gemma 4 leaves its BOS to the chat template.
+    needs_bos = settings.get("add_bos_token") is True or source.architecture.startswith("gemma")
+    bos = tokenizer.bos_token_id
+    if needs_bos and bos is not None and tokenizer.encode("a")[:1] != [bos]:
+        tokenizer.add_bos_token = True
 
 
 def _cure(source: Source) -> str:

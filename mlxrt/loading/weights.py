@@ -2,10 +2,12 @@
 
 import hashlib
 import json
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import mlx.core as mx
 from mlx.utils import tree_map_with_path, tree_unflatten
@@ -18,6 +20,9 @@ from mlxrt.loading.assembly import assemble
 from mlxrt.loading.corrections import Module as Module
 from mlxrt.loading.parameters import read_parameters
 from mlxrt.loading.source import Source
+
+# Projections, embeddings and norms. A router or a recurrence's constant may be float32 on purpose.
+_ON_MAIN_PATH = re.compile(r"(?<!\.gate)(?<!router)\.(weight|bias|scales|biases)$")
 
 
 @dataclass(frozen=True)
@@ -66,8 +71,7 @@ def load_weights(
     if prepare is not None:
         prepare(module)
     module.eval()
-    if dtype != source.stored_dtype:
-        _cast(module, getattr(mx, dtype))
+    module.update(in_dtype(module, module.parameters(), dtype, source.stored_dtype))
     fingerprint = _fingerprint(source, corrected, dtype, adapter)
     if prepare is None and fingerprint in _lent:
         module = _lent[fingerprint]
@@ -94,6 +98,7 @@ def _apply_adapter(module: Module, file: Path, model_name: str) -> None:
             module.update_modules(tree_unflatten([(path, adapted)]))
         return
     adapters.check_weights(file)
+    adapters.tell_of_other_base(folder, model_name)
     try:
         mlx_lm.load_adapters(module, folder)
     except Exception as error:
@@ -103,26 +108,48 @@ def _apply_adapter(module: Module, file: Path, model_name: str) -> None:
         ) from error
 
 
-def _cast(module: Module, dtype: mx.Dtype) -> None:
+def in_dtype(module: Module, parameters: Any, dtype: str, stored_dtype: str) -> Any:
+    """The parameters for a pass in `dtype`. One stray type would make all that follows float32."""
+    wanted: mx.Dtype = getattr(mx, dtype)
     may_cast = getattr(module, "cast_predicate", lambda path: True)
 
     def cast(path: str, array: mx.array) -> mx.array:
-        is_float = mx.issubdtype(array.dtype, mx.floating)
-        return array.astype(dtype) if is_float and may_cast(path) else array
+        if not mx.issubdtype(array.dtype, mx.floating) or not may_cast(path):
+            return array
+        is_kept_precise = array.dtype == mx.float32 and not _ON_MAIN_PATH.search(path)
+        if is_kept_precise and dtype == stored_dtype:
+            return array
+        return array.astype(wanted)
 
-    module.update(tree_map_with_path(cast, module.parameters()))
+    return tree_map_with_path(cast, parameters)
+
+
+def content_id(source: Source, adapter: str | Path | None) -> str:
+    """Changes with the files that replies depend on, and not with how they are run."""
+    parts = _files_of(source, adapter)
+    return _digest([source.config, *map(files.identity, parts)])
+
+
+def _files_of(source: Source, adapter: str | Path | None) -> list[Path]:
+    parts = list(source.weight_files)
+    if model_file := source.config.get("model_file"):
+        parts.append(source.path / model_file)
+    if adapter is not None:
+        file = adapters.weights_file(Path(adapter).expanduser())
+        parts += [file.with_name(adapters.CONFIG), file]
+    return parts
+
+
+def _digest(described: object) -> str:
+    return hashlib.sha256(json.dumps(described, sort_keys=True).encode()).hexdigest()[:32]
 
 
 def _fingerprint(
     source: Source, corrected: configs.Config, dtype: str, adapter: Path | None
 ) -> str:
-    parts = list(source.weight_files)
-    if model_file := source.config.get("model_file"):
-        parts.append(source.path / model_file)
-    if adapter is not None:
-        parts += [adapter.with_name(adapters.CONFIG), adapter]
+    parts = _files_of(source, adapter and adapter.parent)
     described = [source.config, dtype, *map(files.identity, parts)]
     # KV that was stored under mlx-lm's own reading of a config stays valid if that was right.
     if corrected:
         described.append(corrected)
-    return hashlib.sha256(json.dumps(described, sort_keys=True).encode()).hexdigest()[:32]
+    return _digest(described)

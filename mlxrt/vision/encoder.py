@@ -6,15 +6,15 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 from mlx.nn.layers.base import Module as Layer
-from mlx.utils import tree_map
 
-from mlxrt.errors import ImageError
+from mlxrt.errors import ImageError, LoadError
 from mlxrt.forward.segment import EmbeddedSpan
 from mlxrt.loading import device, files
 from mlxrt.loading.config import text_section
+from mlxrt.loading.held import HeldFiles
 from mlxrt.loading.parameters import read_parameters
 from mlxrt.loading.source import Source
-from mlxrt.loading.weights import Module, Weights
+from mlxrt.loading.weights import Module, Weights, in_dtype
 from mlxrt.tasks import give_way
 from mlxrt.vision.families import Family
 from mlxrt.vision.processor import Processed, mlx_vlm
@@ -26,7 +26,8 @@ _ACTIVATIONS = 32
 class Encoder:
     """Reads the tower's weights at its first image."""
 
-    def __init__(self, source: Source, family: Family, language: Weights) -> None:
+    def __init__(self, source: Source, held: HeldFiles, family: Family, language: Weights) -> None:
+        self._held = held
         self._source, self._family, self._language = source, family, language
         self._dtype: mx.Dtype = getattr(mx, language.dtype)
         self._on_metal = device.is_metal()
@@ -106,17 +107,21 @@ class Encoder:
     @cached_property
     def _model(self) -> Module:
         try:
-            with mlx_vlm("utils") as utils:
-                model = utils.load_model(self._source.path, lazy=True)
-            # Of mlx-vlm's language model only the embedding is called. The rest is never read.
-            trunk = getattr(model.language_model, "model", model.language_model)
-            trunk.embed_tokens = _embedding(self._language.module)
-            tower = {
-                name: tree_map(self._cast, part)
-                for name, part in model.parameters().items()
-                if name != "language_model" and "audio" not in name
-            }
-            read_parameters(tower)
+            with self._held.folder(weights=True) as folder:
+                with mlx_vlm("utils") as utils:
+                    model = utils.load_model(folder, lazy=True)
+                # Of mlx-vlm's language model only the embedding is called. The rest is never read.
+                trunk = getattr(model.language_model, "model", model.language_model)
+                trunk.embed_tokens = _embedding(self._language.module)
+                tower = {
+                    name: part
+                    for name, part in model.parameters().items()
+                    if name != "language_model" and "audio" not in name
+                }
+                tower = in_dtype(model, tower, self._language.dtype, self._source.stored_dtype)
+                read_parameters(tower)
+        except LoadError as error:
+            raise ImageError(str(error)) from error
         except Exception as error:  # Model files raise whatever a bad config leads them to.
             raise ImageError(
                 f"mlx-vlm cannot build the vision tower of {self._source.name} "
@@ -126,11 +131,6 @@ class Encoder:
             for layer in _layers(model[name]):
                 layer.__class__ = _giving_way(type(layer))
         return model.update(tower)
-
-    def _cast(self, array: mx.array) -> mx.array:
-        changed = self._language.dtype != self._source.stored_dtype
-        is_float = mx.issubdtype(array.dtype, mx.floating)
-        return array.astype(self._dtype) if changed and is_float else array
 
 
 def _layers(part: Any) -> list[Module]:

@@ -18,10 +18,11 @@ import numpy as np
 
 from mlxrt.errors import ImageError
 from mlxrt.loading import files
+from mlxrt.loading.held import HeldFiles
 from mlxrt.loading.source import Source
 from mlxrt.vision.families import Family
 
-_SETTINGS = ("preprocessor_config.json", "processor_config.json")
+SETTINGS = ("preprocessor_config.json", "processor_config.json")
 _LOADING = threading.Lock()
 
 
@@ -60,7 +61,10 @@ def mlx_vlm(module: str) -> Iterator[Any]:
 class Processor:
     """Loads at its first use, so that a vision model that is only sent text starts sooner."""
 
-    def __init__(self, source: Source, family: Family, trust_remote_code: bool) -> None:
+    def __init__(
+        self, source: Source, held: HeldFiles, family: Family, trust_remote_code: bool
+    ) -> None:
+        self._held = held
         self.family = family
         self._source = source
         self._trust_remote_code = bool(trust_remote_code)
@@ -112,7 +116,7 @@ class Processor:
 
     @cached_property
     def _settings(self) -> bytes:
-        settings = [files.read_json(self._source.path / name) for name in _SETTINGS]
+        settings = [json.loads(self._held.settings.get(name, b"{}")) for name in SETTINGS]
         return json.dumps([version("mlx-vlm"), settings], sort_keys=True).encode()
 
     @property
@@ -130,9 +134,12 @@ class Processor:
         # Not through AutoProcessor: mlx-vlm's patch of it hides errors, and trusts by default.
         package, name = self.family.processor.split(".")
         try:
-            with mlx_vlm(f"models.{package}.processing_{package}") as module:
+            with (
+                self._held.folder(weights=False) as folder,
+                mlx_vlm(f"models.{package}.processing_{package}") as module,
+            ):
                 processor = getattr(module, name).from_pretrained(
-                    str(self._source.path), trust_remote_code=self._trust_remote_code
+                    str(folder), trust_remote_code=self._trust_remote_code
                 )
             processor.tokenizer.backend_tokenizer.post_processor = None  # An image gets no BOS.
         except Exception as error:
@@ -143,6 +150,4 @@ class Processor:
                 f"({files.one_line(error)}): {cure or 'check its processor files'}"
             ) from error
         self._splits_by_default = bool(getattr(processor.image_processor, "do_image_splitting", 0))
-        # Gemma 3's crops would need a bidirectional span each. Its checkpoints ship without them.
-        processor.image_processor.do_pan_and_scan = False
         return processor

@@ -2,6 +2,7 @@
 
 import json
 import math
+import shutil
 
 import mlx.core as mx
 import mlx_lm
@@ -163,3 +164,47 @@ def test_what_cannot_run_is_refused_by_name(checkpoint, tmp_path):
     ):
         with pytest.raises(mlxrt.MlxrtError, match=cause):
             adapters.read("a", write_peft(tmp_path, tensors, **config), stock, "tiny", "float32")
+
+
+def changed_copy(folder, target, **settings):
+    config = shutil.copytree(folder, target) / "adapter_config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | settings))
+    return target
+
+
+def test_an_adapters_own_chat_template_is_used(load, checkpoint, trained, tmp_path):
+    folder = changed_copy(trained[0]["sql"], tmp_path / "sql")
+    template = "Q: {{ messages[-1].content }}<|endoftext|>A:"
+    (folder / "chat_template.jinja").write_text(template)
+    stock = mlx_lm.load(str(checkpoint(bits=4)))[1]
+    asked = [{"role": "user", "content": "Hi"}]
+    own = stock.apply_chat_template(asked, chat_template=template)
+    assert load(checkpoint(bits=4), adapter=folder).tokenize(asked) == own
+    named = load(checkpoint(bits=4), adapters={"sql": folder})
+    assert named.generate(asked, adapter="sql", **GREEDY).tokens == greedy(trained[1]["sql"], own)
+    assert named.tokenize(asked) == stock.apply_chat_template(asked, add_generation_prompt=True)
+
+
+@pytest.mark.parametrize(
+    ("base", "is_told"),
+    [
+        ("me/tiny-llama-Instruct", True),
+        ("mlx-community/Tiny-Llama-4bit", False),
+        ("/hub/models--me--tiny-llama-bf16/snapshots/0a1b", False),
+    ],
+)
+def test_an_adapter_for_another_base_is_told(
+    load, checkpoint, trained, tmp_path, caplog, base, is_told
+):
+    folder = changed_copy(trained[0]["sql"], tmp_path / "sql", model=base)
+    load(checkpoint(bits=4), adapter=folder)
+    load(checkpoint(bits=4), adapters={"sql": folder})
+    assert caplog.text.count(f"was trained on {base}") == 2 * is_told
+
+
+def test_a_peft_setting_that_is_not_known_is_refused(load, checkpoint, tmp_path):
+    config = {"peft_type": "LORA", "lora_alpha": 8, "use_next_years_trick": True}
+    (tmp_path / "adapter_config.json").write_text(json.dumps(config))
+    (tmp_path / "adapter_model.safetensors").touch()
+    with pytest.raises(mlxrt.LoadError, match="use_next_years_trick"):
+        load(checkpoint(), adapter=tmp_path)

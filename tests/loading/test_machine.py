@@ -27,14 +27,13 @@ def test_the_free_pool_is_bounded():
 
 @pytest.mark.parametrize(
     ("weights", "wire", "budget", "wired"),
-    [(40, True, 60, 60), (40, True, 500, 95), (40, False, 60, 0), (0, True, 60, 0)],
+    [(40, True, 95, 0), (70, True, 95, 70), (110, True, 500, 95), (70, False, 95, 0)],
 )
-def test_metal_wires_the_budget_once_dead_buffers_are_gone(
-    monkeypatch, weights, wire, budget, wired
-):
+def test_metal_wires_only_weights_that_would_be_paged(monkeypatch, weights, wire, budget, wired):
     calls = []
     monkeypatch.setattr(device, "is_metal", lambda: True)
-    monkeypatch.setattr(mx, "device_info", lambda: {"max_recommended_working_set_size": 100})
+    sizes = {"max_recommended_working_set_size": 100, "memory_size": 128}
+    monkeypatch.setattr(mx, "device_info", lambda: sizes)
     for name in ("set_cache_limit", "clear_cache", "set_wired_limit", "set_memory_limit"):
         monkeypatch.setattr(mx, name, lambda *limit, name=name: calls.append((name, *limit)))
     device.configure(weights, wire=wire, budget=budget)
