@@ -38,6 +38,7 @@ CASES = [
     Case("one stream", lambda p: p.prose(1, 32), {}),
     Case("uneven rows that come and go", Prompts.mixed, {}),
     Case("a long prompt in chunks, then a turn", Prompts.long_chat, {"prefill_chunk": 256}),
+    Case("rows on a shared prefix", lambda p: p.fan_out(1100, 16)[:4], {"share_prefixes": True}),
     Case("drafts", _drafted, {}),
     Case("8-bit KV", lambda p: p.prose(2, 16), {"kv_bits": 8}),
 ]

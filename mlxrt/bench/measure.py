@@ -33,7 +33,7 @@ def report(
     checked: bool = False,
     tuned: bool = False,
 ) -> dict[str, Any]:
-    """What `--json` prints. `check`, `settings` and `skipped` are left out if they are empty."""
+    """What `--json` prints. `tier`, `check`, `settings` and `skipped` are left out if empty."""
     setting, deadline = _setting(rig), time.monotonic() + rig.seconds
     cases: list[dict[str, Any]] = []
     results: list[dict[str, Any]] = []
@@ -73,7 +73,7 @@ def report(
             with noting(tuning.NAME):
                 tried = tuning.tune(rig, runs, say, deadline)
     made = {"format": FORMAT, **setting, "runs": runs, "results": results, "failures": failures}
-    optional = {"check": cases, "settings": tried, "skipped": skipped}
+    optional = {"tier": rig.tier, "check": cases, "settings": tried, "skipped": skipped}
     return made | {key: value for key, value in optional.items() if value}
 
 

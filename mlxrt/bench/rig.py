@@ -44,6 +44,7 @@ class Rig:
         if gguf:
             llama.check(gguf)
         self.gguf = gguf
+        self.tier: str | None = None  # with its reason, once the model has run in this process
         self.seconds = seconds  # for the whole benchmark
         self._budget = budget = device.memory_limit()
         self.source = locate(model, budget=budget)
@@ -69,6 +70,7 @@ class Rig:
         options |= {"dtype": self.dtype, "memory_limit": self._budget}
         with lending(self._weights):
             model = load(self.source.path, speculation=speculation, **options)
+        self.tier = f"{model.info.tier}: {model.info.tier_reason}"
         return Ours(self._open.enter_context(model))
 
     def adapted(self) -> Ours:

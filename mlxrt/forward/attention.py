@@ -6,6 +6,7 @@ import mlx.core as mx
 
 from mlxrt.forward.products import attend_alone, attend_together
 from mlxrt.forward.standins import KVStandIn, Mask
+from mlxrt.kv.layout import Leaf
 from mlxrt.kv.shared import joined
 from mlxrt.loading import device
 
@@ -42,9 +43,12 @@ def attend(
             parts = joined([*shared, parts])
         if shared and is_short:
             array_mask = group.mask(leaf, window, True)
-            output = attend_together(own * scale, shared, parts, leaf, array_mask, sinks)
+            output = attend_together(
+                _scaled(own, scale, leaf), shared, parts, leaf, array_mask, sinks
+            )
         elif leaf.bits is not None and is_short:
-            output = attend_alone(own * scale, parts, leaf, group.mask(leaf, window, True), sinks)
+            array_mask = group.mask(leaf, window, True)
+            output = attend_alone(_scaled(own, scale, leaf), parts, leaf, array_mask, sinks)
         elif isinstance(visible := group.mask(leaf, window), str):
             keys, values = leaf.decode(parts)
             output = _causal(own, keys, values, window, scale=scale, sinks=sinks)
@@ -54,6 +58,17 @@ def attend(
             )
         outputs.append(group.give(output, 2))
     return outputs[0] if len(outputs) == 1 else mx.concatenate(outputs)
+
+
+def _scaled(queries: mx.array, scale: float, leaf: Leaf) -> mx.array:
+    """In float32, so that the scores are, as they are inside the fused kernel.
+
+    Keys with a large bias give scores in the thousands, of which 16 bits keep no fraction.
+    Quantised keys have lost more than that already.
+    """
+    if leaf.bits is None:
+        queries = queries.astype(mx.float32)
+    return queries * scale
 
 
 def _causal(

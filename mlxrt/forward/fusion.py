@@ -147,19 +147,16 @@ def _gather(
 
 def _folded_norms(modules: Iterable[Any]) -> dict[int, mx.array]:
     """Gemma's norms add 1 to their weight at each call. Gives the sums, by the norms' ids."""
-    adds_one: dict[type, bool] = {}
-    weights = {}
+    weights, adds_one = {}, {}
     for module in modules:
         if [*module] == ["weight"] and module.weight.ndim == 1 and hasattr(module, "eps"):
-            weight = 1.0 + module.weight
-            if type(module) not in adds_one:
-                x = mx.arange(len(weight), dtype=weight.dtype)[None, None]
-                same = mx.array_equal(module(x), mx.fast.rms_norm(x, weight, module.eps))
-                adds_one[type(module)] = bool(same)
-            if adds_one[type(module)]:
-                weights[id(module)] = weight
-    mx.eval(weights)
-    return weights
+            # Each is tried, since a setting can make two norms of one class differ.
+            weight = weights[id(module)] = 1.0 + module.weight
+            x = mx.arange(len(weight), dtype=weight.dtype)[None, None]
+            folded = mx.fast.rms_norm(x, weight, module.eps)
+            adds_one[id(module)] = mx.array_equal(module(x), folded)
+    mx.eval(weights, adds_one)
+    return {norm: weight for norm, weight in weights.items() if adds_one[norm]}
 
 
 def _norm(weight: mx.array, method: Any, module: Any, x: mx.array) -> mx.array:

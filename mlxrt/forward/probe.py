@@ -3,10 +3,11 @@
 import contextlib
 import hashlib
 import json
+import logging
 from collections.abc import Callable, Iterator, Sequence
 from importlib import metadata
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import mlx.core as mx
 import numpy as np
@@ -19,7 +20,9 @@ from mlxrt.kv.state import arrays_in
 from mlxrt.kv.store import Store
 from mlxrt.loading import device, paths
 
-VERSION = 2
+log = logging.getLogger("mlxrt")
+
+VERSION = 3
 PACKINGS = {
     Packing("routed", True): "attention is routed to each session's keys",
     Packing("hybrid", True): "attention is routed, and recurrent layers are split",
@@ -41,8 +44,17 @@ _SCRIPT = (
 )
 # Session 0 starts here, since faults in positions hide at small ones.
 _FAR = 40_000
+# An error of up to this many times the bound may be rounding, which differs from run to run.
+_NEAR_MISS = 2
 # What MLX raises when the device fails, as for want of memory. The next load may fare better.
 _DEVICE_ERRORS = (RuntimeError, MemoryError)
+
+
+class _Verdict(NamedTuple):
+    packing: Packing
+    reason: str
+    has_fallen: bool = False  # a faster tier ran, and was turned down
+    is_certain: bool = True  # another try would end the same way
 
 
 class _Runner(Protocol):
@@ -59,30 +71,30 @@ def choose(
     agree: Callable[[bool], bool] = bool,
 ) -> tuple[Packing, str]:
     """The packing and the reason for it."""
-    if fingerprint is None:
-        return _probe(structure, build, agree)[:2]
-    path = verdict_path(fingerprint)
-    known = None
+    path = verdict_path(fingerprint) if fingerprint else None
+    verdict = _read(path) if path else None
+    if verdict is None:
+        verdict = _probe(structure, build, agree)
+        if verdict.has_fallen:
+            log.warning("this model gets a slower tier than most: %s", verdict.reason)
+        if path and verdict.is_certain:
+            _write(path, verdict)
+    return verdict.packing, verdict.reason
+
+
+def _read(path: Path) -> _Verdict | None:
     with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
         saved = json.loads(path.read_text())
-        packing, reason = Packing(**saved["plan"]), str(saved["reason"])
-        if packing._replace(compiles=False) in PACKINGS:
-            if saved["version"] == VERSION:
-                return packing, reason
-            if saved["version"] == 1:  # which does not say whether the tier compiles
-                known = packing
-    found, why, failures = _probe(structure, build, agree, known)
-    packing, reason = found, reason if found._replace(compiles=False) == known else why
-    if any(issubclass(failure, _DEVICE_ERRORS) for failure in failures):
-        return packing, reason
-    text = json.dumps({"version": VERSION, "plan": packing._asdict(), "reason": reason})
+        packing = Packing(**saved["plan"])
+        if saved["version"] == VERSION and packing._replace(compiles=False) in PACKINGS:
+            return _Verdict(packing, str(saved["reason"]))
+    return None
 
-    def write(target: Path) -> None:
-        target.write_text(text)
 
+def _write(path: Path, verdict: _Verdict) -> None:
+    saved = {"version": VERSION, "plan": verdict.packing._asdict(), "reason": verdict.reason}
     with contextlib.suppress(OSError):  # without the file, the next load probes again
-        paths.write_atomically(path, write)
-    return packing, reason
+        paths.write_atomically(path, lambda target: target.write_text(json.dumps(saved)))
 
 
 def verdict_path(fingerprint: str) -> Path:
@@ -94,11 +106,10 @@ def _probe(
     structure: ModelStructure,
     build: Callable[[Packing], _Runner],
     agree: Callable[[bool], bool],
-    fastest: Packing | None = None,
-) -> tuple[Packing, str, set[type[Exception]]]:
-    """The packing, the reason for it, and the kinds of error met on the way."""
-    failures: set[type[Exception]] = set()
-    *candidates, untouched = [*PACKINGS][[*PACKINGS].index(fastest) if fastest else 0 :]
+) -> _Verdict:
+    is_certain = True
+    mismatched: set[str] = set()
+    *candidates, untouched = PACKINGS
     unsuited = "routed" if not all(structure.slabbed) else "hybrid"
     candidates = [packing for packing in candidates if packing.tier != unsuited]
     if any(structure.is_index):  # padding could change what it picks
@@ -111,8 +122,9 @@ def _probe(
     try:
         expected = _solo(structure, far)
     except Exception as failure:  # some models take their position for the number of their keys
-        failures.add(type(failure))
-        expected = _solo(structure, far := 0)
+        is_certain &= not isinstance(failure, _DEVICE_ERRORS)
+        far = 0
+        expected = _solo(structure, far)
     last = expected[-3:]
     control = min(_distance(last[i], last[i - 1]) for i in range(3))
     bound = control * (0.01 if _is_float32(structure) else 0.25)
@@ -120,18 +132,23 @@ def _probe(
         try:
             error = _distance(_packed(build(packing), far), expected)
         except Exception as failure:
-            failures.add(type(failure))
+            if isinstance(failure, _DEVICE_ERRORS):
+                is_certain = False
+                mismatched.add(packing.tier)
             faults[packing.tier] = _describe(failure)
             continue
         if agree(error <= bound):
             break
+        is_certain &= not error <= _NEAR_MISS * bound  # NaN is no near miss
+        mismatched.add(packing.tier)
         faults[packing.tier] = (
             f"logits are off by {error:.2g}, and a wrong context by {control:.2g}"
         )
     else:
         packing = untouched
     rejected = [f"not {tier} ({why})" for tier, why in faults.items() if tier != packing.tier]
-    return packing, "; ".join([PACKINGS[packing._replace(compiles=False)], *rejected]), failures
+    reason = "; ".join([PACKINGS[packing._replace(compiles=False)], *rejected])
+    return _Verdict(packing, reason, bool(mismatched - {packing.tier}), is_certain)
 
 
 def _compiled_first(packings: Sequence[Packing]) -> Iterator[Packing]:
@@ -155,10 +172,13 @@ def _is_float32(structure: ModelStructure) -> bool:
 
 
 def _distance(a: np.ndarray, b: np.ndarray) -> float:
-    """The root mean square difference of the worst row, over the tokens that are not ruled out."""
+    """The standard deviation of the worst row's differences.
+
+    Rounding in 16 bits shifts whole rows of logits, which changes no probability.
+    """
     with np.errstate(invalid="ignore"):
-        difference = np.where(a == b, 0, a - b)
-    return float(np.sqrt(np.mean(difference**2, axis=-1)).max())
+        difference = np.where(a == b, 0, a - b)  # a token may be ruled out in both
+        return float(np.std(difference, axis=-1).max())
 
 
 class _Shifted:

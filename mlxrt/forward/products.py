@@ -57,6 +57,7 @@ def attend_together(
         scores[-1], mask = _masked(scores[-1], mask), None
     sinks = None if sinks is None else sinks.reshape(kv_heads, 1, -1, 1, 1)
     weights = _softmax(_masked(mx.concatenate(scores, axis=-1), mask), sinks)
+    weights = weights.astype(leaf.plain[-1].dtype)
 
     *weights_shared, weights_own = mx.split(
         weights, list(accumulate(each.shape[-1] for each in scores[:-1])), axis=-1

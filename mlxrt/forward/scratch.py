@@ -44,7 +44,9 @@ class Scratch:
         expanded = 0 if packing.tier in ("routed", "hybrid") else structure.heads * 256 * size
         quantised = any(leaf.bits for leaf in layout.leaves)
         self._per_key = 2 * (expanded + quantised * max(plain, default=0))
-        self._per_shared_score = 4 * structure.heads * size if fused else 0
+        # Products keep their scores in float32, and take a layer's shared keys in it.
+        self._per_shared_score = 4 * structure.heads * (4 if fused else 4 - size)
+        self._per_shared_key = 2 * layout.widest_cell if size < 4 else 0
         self._per_joined_key = 2 * layout.widest_cell  # MLX starts on the next layer meanwhile
         self._per_scan_pair = 16 * 4 * structure.scan_heads
         self._layer_state = layout.state_bytes // max(len(layout.blank_state), 1)
@@ -62,4 +64,5 @@ class Scratch:
         """More, for sessions on a shared prefix: a short segment's scores, a long one's keys."""
         scores = min(tokens, LONGEST_PRODUCT_QUERY * len(lengths)) * self._per_shared_score
         joins = min(tokens // (LONGEST_PRODUCT_QUERY + 1), len(lengths))
-        return (scores + joins * self._per_joined_key) * max(lengths, default=0)
+        per_key = scores + joins * self._per_joined_key + self._per_shared_key
+        return per_key * max(lengths, default=0)

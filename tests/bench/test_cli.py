@@ -38,6 +38,7 @@ def test_json_has_the_setting_and_every_sample(bench, folder):
     code, out, err = bench("-m", folder, "--only", "step-1", "--runs", 2, "--json")
     report, saved = json.loads(out), json.loads(SAVED.read_text())
     assert code == 0 and "run 2 of 2" in err
+    assert report.pop("tier").startswith("routed: ")
     assert report.keys() == saved.keys() and report["machine"].keys() == saved["machine"].keys()
     assert (report["format"], report["model"], report["failures"]) == (1, folder, {})
     ops, python = report["results"]
@@ -59,10 +60,10 @@ def test_a_full_run_checks_first_and_writes_a_report_to_share(bench, folder, tmp
     assert code == 130 and file.name in err and "Skipped stream, settings: interrupted" in out
     report = json.loads(text := file.read_text())
     assert report["model"] == "tiny-llama" and str(Path(folder).parent) not in text
-    assert [case["result"] for case in report["check"]] == ["passed"] * 5
+    assert [case["result"] for case in report["check"]] == ["passed"] * 6
     samples = {row["figure"]: len(row["baseline_samples"]) for row in report["results"]}
     assert samples == {"first token, cold": 1, "first token": 2, "decode": 2}
-    assert report.keys() - json.loads(SAVED.read_text()).keys() == {"check", "skipped"}
+    assert report.keys() - json.loads(SAVED.read_text()).keys() == {"tier", "check", "skipped"}
     assert chart(text).returncode == 0
 
 

@@ -3,6 +3,7 @@
 import gc
 import random
 from dataclasses import replace
+from types import SimpleNamespace
 
 import mlx.core as mx
 import numpy as np
@@ -11,6 +12,7 @@ from mlx_lm.generate import generate_step
 from mlx_lm.models.cache import make_prompt_cache, trim_prompt_cache
 
 import mlxrt
+from mlxrt.forward import attention, products
 from mlxrt.memory import copy_trials, sharing
 from tests.engine.support import (
     GREEDY,
@@ -275,3 +277,27 @@ def test_random_branching_changes_no_logits_and_leaks_nothing(
     assert (engine.ledger.kv, engine.store.nbytes, model.stats().faults) == (0, 0, 0)
     mx.synchronize()
     assert mx.get_active_memory() - floor < 2**16
+
+
+def test_a_shared_prefix_in_16_bits_is_as_exact_as_the_fused_kernel():
+    """Keys with a large bias, as Qwen2.5 has. The kernel keeps its scores in float32."""
+    random = np.random.default_rng(0)
+    bias = 60 * random.normal(size=64)
+    queries, keys, values = (
+        mx.array(random.normal(size=shape) + offset).astype(mx.bfloat16)
+        for shape, offset in (
+            ((3, 4, 1, 64), bias / 9),
+            ((1, 2, 90, 64), bias),
+            ((1, 2, 90, 64), 0),
+        )
+    )
+    whole = [mx.repeat(part, 3, axis=0) for part in (keys, values)]
+    exact = mx.fast.scaled_dot_product_attention(
+        *(part.astype(mx.float32) for part in (queries, *whole)), scale=0.11
+    )
+    leaf = SimpleNamespace(bits=None, plain=[values])
+    shared, own = [keys[:, :, :80], values[:, :, :80]], [part[:, :, 80:] for part in whole]
+    scaled = attention._scaled(queries, 0.11, leaf)
+    output = products.attend_together(scaled, [shared], own, leaf, None, None)
+    assert output.dtype == mx.bfloat16
+    assert mx.abs(output - exact).max() < 2 * mx.finfo(mx.bfloat16).eps * mx.abs(exact).max()

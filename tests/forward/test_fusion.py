@@ -93,3 +93,22 @@ def test_a_load_stacks_weights_as_it_reads_them(checkpoint, monkeypatch):
         weights = model.info.weight_bytes
     assert len(read) == 2 * 8  # one stack for attention and one for the MLP, and none made twice
     assert read[0] < weights / 4 and read[-1] < weights
+
+
+class EitherNorm(nn.Module):
+    def __init__(self, norm, offset):
+        super().__init__()
+        self.weight, self.eps, self.offset = norm.weight, norm.eps, offset
+
+    def __call__(self, x):
+        return mx.fast.rms_norm(x, self.offset + self.weight, self.eps)
+
+
+def test_two_norms_of_one_class_are_judged_each_by_itself():
+    model = tiny.build_model()
+    for layer in model.layers:
+        layer.input_layernorm = EitherNorm(layer.input_layernorm, 1.0)
+        layer.post_attention_layernorm = EitherNorm(layer.post_attention_layernorm, 0.0)
+    packed = pack(model, fingerprint=None)
+    assert packed.tier == "routed"
+    assert compare(model, packed)[0] < 1e-4
