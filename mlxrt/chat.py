@@ -24,12 +24,13 @@ Content = str | Mapping[str, Any] | Sequence[Mapping[str, Any]]
 class _InFlight:
     sent: list[Message]
     continues: bool
+    dropped_turns: int
     cache_keys: list[int]
     mailbox: Mailbox  # not its stream, which cancels the turn when its reader drops it
 
 
 class Chat:
-    """Made by `Model.chat`. `dropped_turns` counts old turns that no longer fit the prompt."""
+    """Made by `Model.chat`."""
 
     def __init__(
         self,
@@ -40,7 +41,7 @@ class Chat:
     ) -> None:
         if Options.of(options).images:
             raise InvalidArgument("images belong to one turn: pass them to send or stream")
-        self.dropped_turns = 0
+        self._dropped_turns = 0  # as of the last turn that joined the history
         self._backend = backend
         self._options = dict(options)
         self._messages = _own(messages)
@@ -56,6 +57,13 @@ class Chat:
         with self._lock:
             self._collect()
             return copy.deepcopy(self._messages)
+
+    @property
+    def dropped_turns(self) -> int:
+        """How many of the oldest turns no longer fit the prompt."""
+        with self._lock:
+            self._collect()
+            return self._turn.dropped_turns if self._turn else self._dropped_turns
 
     @property
     def system(self) -> Any:
@@ -83,11 +91,12 @@ class Chat:
         sent = _own(_as_messages(content, checked.images))
         with self._between_turns():
             turn = self._backend.submit_turn(
-                [*self._messages, *sent], replace(checked, images=()), self.dropped_turns
+                [*self._messages, *sent], replace(checked, images=()), self._dropped_turns
             )
-            self.dropped_turns = turn.dropped_turns
             continues = checked.continue_final_message
-            self._turn = _InFlight(sent, continues, turn.cache_keys, turn.stream._mailbox)
+            self._turn = _InFlight(
+                sent, continues, turn.dropped_turns, turn.cache_keys, turn.stream._mailbox
+            )
         return turn.stream
 
     def undo(self) -> Message | None:
@@ -107,7 +116,8 @@ class Chat:
     def fork(self) -> "Chat":
         with self._between_turns():
             other = Chat(self._backend, None, self._messages, self._options)
-            other.dropped_turns, other._keys = self.dropped_turns, self._keys
+            other._dropped_turns = self._dropped_turns
+            other._keys = self._keys
             return other
 
     def save(self, path: str | Path, kv: bool = True) -> None:
@@ -127,7 +137,8 @@ class Chat:
 
     def _cut(self, length: int) -> None:
         del self._messages[length:]
-        self.dropped_turns, self._keys = 0, None
+        self._dropped_turns = 0
+        self._keys = None
 
     @contextmanager
     def _between_turns(self) -> Iterator[None]:
@@ -149,6 +160,7 @@ class Chat:
         if (outcome := turn.mailbox.outcome) is not None:
             self._turn = None
         if isinstance(outcome, Reply):
+            self._dropped_turns = turn.dropped_turns
             self._messages += turn.sent
             message = outcome.message
             if turn.continues:

@@ -69,8 +69,8 @@ class Model:
 
     @property
     def defaults(self) -> Sampling:
-        """The checkpoint's sampling settings."""
-        return self._backend.defaults
+        """How a request that gives no sampling settings is sampled."""
+        return Sampling().completed(self._backend.defaults)
 
     def generate(
         self, prompt: PromptLike, *, system: str | None = None, **options: Unpack[Keywords]

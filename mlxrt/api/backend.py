@@ -50,6 +50,8 @@ class ModelInfo:
     shares_prefixes: bool = False
     drafter: str | None = None  # the trained drafter, or why one that the config lists is not run
     adapters: tuple[str, ...] = ()  # the names that a request may choose
+    content_id: str = ""  # changes with the files of the weights, and of an adapter with no name
+    adapter_ids: tuple[str, ...] = ()  # likewise, for each of `adapters`
 
 
 class Turn(NamedTuple):
@@ -84,7 +86,7 @@ class Backend(Protocol):
     name: str
     info: ModelInfo
     context_length: int
-    defaults: Sampling
+    defaults: Sampling  # the checkpoint's own, for `Sampling.completed`
 
     def submit(
         self, prompts: Sequence[AnyPrompt], options: Options, n: int = 1, streaming: bool = True

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Protocol
 
 from mlxrt.api.backend import Backend
 from mlxrt.api.stats import Stats
+from mlxrt.sampling.settings import Sampling
 
 STALL_SECONDS = 120.0  # with work to do and no progress, an engine counts as hung
 
@@ -23,7 +24,7 @@ class Listing:
     precision: str  # its quantisation, or else its dtype
     disk_bytes: int
     modified: float
-    chat_sampling: Mapping[str, float] = field(default_factory=dict, hash=False)  # for people
+    sampling: Sampling = field(default_factory=Sampling)  # the checkpoint's own
     task: str = "generate"  # or "embed" or "rerank"
     also_reranks: bool = False  # a language model that was trained to judge documents
 

@@ -107,7 +107,7 @@ class Options:
     # The grammar
     schema: Any = None
     strict_schema: bool = True
-    show_schema: bool = False
+    show_schema: bool | None = None  # None: if it has descriptions
     regex: str | None = None
     grammar: str | None = None
     choices: Sequence[str] | None = None

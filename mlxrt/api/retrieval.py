@@ -20,6 +20,7 @@ class Embedding:
     dimensions: int | None = None
     normalize: bool | None = None  # None: as the checkpoint does
     truncate: bool = False
+    doubts_ids: bool = False  # take ids only inside the tokens that the model puts around a text
 
 
 @dataclass(frozen=True)

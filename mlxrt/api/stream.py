@@ -89,8 +89,15 @@ class Mailbox:
 class Stream:
     """The chunks of one reply, for `for` or `async for`. Leaving the loop cancels the request."""
 
-    def __init__(self, mailbox: Mailbox, prompt_tokens: int, cancel: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        mailbox: Mailbox,
+        prompt_tokens: int,
+        cancel: Callable[[], None],
+        unenforced: tuple[str, ...] = (),
+    ) -> None:
         self.prompt_tokens = prompt_tokens
+        self.unenforced = unenforced  # as its reply's, but known from the start
         self._mailbox = mailbox
         self._cancel = cancel
 

@@ -31,6 +31,9 @@ class Committer:
             self._runner.wait_for_pass()
         for job, _ in plan.chunks:
             self._commit_chunk(job, result)
+        for job in dict.fromkeys([*result.drawn, *result.rows]):
+            if isinstance(job, Request) and job.search and not job.ended:
+                self._commit_search(job)
         if plan.alone and not plan.chunks:
             plan.alone.retry_alone = False
 
@@ -44,13 +47,32 @@ class Committer:
         ):
             for drawn in verification:
                 commit_token(job, drawn)
-                if job.ended:
+                if job.ended or job.search:
                     break
             self._ledger.store.accept(job.cache, verification.kept)
             self._totals.proposed += len(draft.tokens)
             self._totals.accepted += len(verification.kept) - 1
             last_kept[job] = verification.kept[-1]
         return last_kept
+
+    def _commit_search(self, job: Request) -> None:
+        """Move a search for a label on, and take back the KV of what it has left."""
+        sequence = job.sequence
+        if sequence.backlog > 0:
+            return
+        self._runner.wait_for_pass()
+        unchanged = len(job.tokens)
+        if sequence.backlog == 0 and sequence.logits:
+            try:
+                unchanged = job.advance_search(sequence.logits.batch[sequence.logits.row])
+            except GenerationError as error:
+                job.fail(error)
+                return
+        sequence.logits = None
+        kept = min(unchanged, len(job.tokens) - 1)  # the last is fed for its logits
+        if kept < job.num_computed:
+            self._ledger.store.cut(job.cache, sequence.reusable(job.cache, kept))
+            self._ledger.prefix_cache.insert(sequence, sequence.keys())
 
     def _hand_over_taps(self, result: StepResult, last_kept: dict[Job, int]) -> None:
         for job, rows in result.rows.items():
@@ -73,6 +95,11 @@ def commit_token(job: Job, drawn: Drawn) -> None:
     """Add a token to the job's sequence and its sampler, and pass it on."""
     if drawn.error:
         job.fail(drawn.error)
+        return
+    if job.search:
+        return
+    if isinstance(job, Request) and job.begins_search(drawn.token):
+        job.start_search()
         return
     job.tokens.append(drawn.token)
     if drawn.token in job.end_tokens:

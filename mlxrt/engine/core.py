@@ -113,7 +113,7 @@ class Engine:
         # last pass, whose error a strategy might otherwise swallow as its own.
         first = Plan(drawing=[job for job in chosen if not job.drawn])
         self._committer.commit(first, self._runner.run(first))
-        drafts = self.speculator.propose([job for job in chosen if not job.ended])
+        drafts = self.speculator.propose([job for job in chosen if job.drawn and not job.ended])
         return self._scheduler.with_drafts(plan, drafts)
 
     def submit(self, spec: RequestSpec, mailbox: Mailbox) -> None:

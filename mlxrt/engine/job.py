@@ -11,6 +11,7 @@ from mlxrt.kv.store import Cache
 from mlxrt.memory.ledger import MARGIN
 from mlxrt.memory.sequence import SequenceState
 from mlxrt.sampling.draw import Drawn
+from mlxrt.sampling.labels import LabelSearch
 from mlxrt.sampling.sampler import Sampler
 from mlxrt.speculation.drafting import Drafting
 from mlxrt.tasks import Task
@@ -26,6 +27,7 @@ class Job(ABC):
     keeps_sequence = False  # it outlives the job: it is not preempted, and its last token is fed
     end_tokens: frozenset[int] = frozenset()
     drafting: Drafting | None = None
+    search: LabelSearch | None = None  # while it tries labels, and draws nothing
 
     def __init__(self, sequence: SequenceState, *, scored: bool = False) -> None:
         self.sequence = sequence
@@ -77,7 +79,7 @@ class Job(ABC):
     @property
     def drawn(self) -> bool:
         """Whether the last token that it generated is all that is left to feed."""
-        return self.sequence.backlog == 1 and self.generated > 0
+        return self.sequence.backlog == 1 and self.generated > 0 and not self.search
 
     @property
     def prefill_left(self) -> int:

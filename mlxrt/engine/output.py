@@ -43,8 +43,8 @@ class ReplyWriter:
             progress = Progress(total, cached, processed, now - self._prefill_began)
             self._mailbox.put(Chunk(progress=progress))
 
-    def write(self, token: int, scores: Logprobs | None) -> None:
-        delta = self._reader.feed(token)
+    def write(self, token: int, scores: Logprobs | None, *, padded: bool = False) -> None:
+        delta = self._reader.feed(token, padded=padded)
         logprobs = (self._describe(token, scores),) if scores else ()
         self._text.append(delta.text)
         self._reasoning.append(delta.reasoning)

@@ -1,6 +1,7 @@
 """A request while the engine has it: a job that writes a reply."""
 
 import mlx.core as mx
+import numpy as np
 
 from mlxrt.api.options import PRIORITIES
 from mlxrt.api.reply import FinishReason
@@ -10,9 +11,11 @@ from mlxrt.engine.job import Job
 from mlxrt.engine.output import ReplyWriter
 from mlxrt.engine.spec import RequestSpec
 from mlxrt.errors import GenerationError, MlxrtError
+from mlxrt.kv.prefix import common_length
 from mlxrt.kv.store import Store
 from mlxrt.memory.sequence import SequenceState
-from mlxrt.sampling.draw import Drawn, score
+from mlxrt.sampling.draw import Drawn, Logprobs, score, score_each
+from mlxrt.sampling.labels import LabelSearch, Path
 from mlxrt.sampling.pool import SamplerPool
 from mlxrt.text.codec import Codec
 
@@ -36,9 +39,13 @@ class Request(Job):
         self.priority = PRIORITIES.index(spec.options.priority)
         self.streaming = spec.paced
         if not spec.options.ignore_eos:
-            self.end_tokens = codec.end_tokens | spec.prompt.end_tokens
+            self.end_tokens = spec.prompt.end_tokens
         self._writer = ReplyWriter(spec, codec, mailbox)
         self._cached_tokens: int | None = None  # set when it first starts
+        self._answer_start = 0  # of a search, in its tokens
+        self._path_scores: dict[Path, Logprobs] = {}  # of each path's last token
+        self._needs_snapshots = store.needs_snapshots
+        self._token_bytes = codec.token_bytes
         self._samplers = samplers
         self._totals = totals
 
@@ -77,6 +84,7 @@ class Request(Job):
             self.sampler = self._samplers.take(spec.sampling)
             self.sampler.begin(
                 self.tokens,
+                images=(insert.digest for insert in spec.inserts),
                 matcher=spec.matcher,
                 thought=spec.thought,
                 choice=spec.choice,
@@ -89,9 +97,59 @@ class Request(Job):
         self._totals.prompt_tokens += len(self.tokens)
         self._totals.cached_tokens += self.num_computed
         self.report_progress()
+        if spec.labels and spec.labels.open_reply and self.tokens_left:
+            self.start_search()
+
+    def begins_search(self, token: int) -> bool:
+        """Whether this drawn token opens the answer, which is then searched for instead."""
+        labels, matcher = self.spec.labels, self.sampler.matcher
+        if labels is None or matcher is None:
+            return False
+        label = labels.begun_by(self._token_bytes(token))
+        return label is not None and matcher.completes(label)
+
+    def start_search(self) -> None:
+        assert self.spec.labels
+        self.search = LabelSearch(self.spec.labels)
+        self._answer_start = len(self.tokens)
+        if self._needs_snapshots:  # each label goes on from here
+            self.sequence.snapshot_at.add(self._answer_start - 1)
+
+    def advance_search(self, logits: mx.array) -> int:
+        """Take in the `logits` that follow the path, and put the next path in its place.
+
+        Returns how many of the sequence's tokens are unchanged.
+        """
+        search = self.search
+        assert search
+        tried, next_tokens = search.path, search.next_tokens
+        scores = score_each(logits, next_tokens, self.spec.options.logprobs or 0)
+        for token, each in zip(next_tokens, scores, strict=True):
+            self._path_scores[(*tried, token)] = each
+        logprobs = {token: each.logprob for token, each in zip(next_tokens, scores, strict=True)}
+        search.advance(logprobs)
+        self.tokens[self._answer_start :] = search.path
+        if search.found:
+            self._write_label(search.path)
+        return self._answer_start + common_length(np.array(tried), np.array(search.path))
+
+    def _write_label(self, path: Path) -> None:
+        assert self.spec.labels
+        text = self.spec.labels.texts[self.spec.labels.tokens.index(path)]
+        is_padded = self.spec.prompt.layout.leading_space and not text[:1].isspace()
+        wants_scores = self.spec.options.logprobs is not None
+        written = path[: self.tokens_left]
+        for depth, token in enumerate(written):
+            scores = self._path_scores[path[: depth + 1]] if wants_scores else None
+            self._writer.write(token, scores, padded=is_padded and depth == 0)
+        self.generated += len(written)
+        self._totals.completion_tokens += len(written)
+        is_whole = b"".join(map(self._token_bytes, written)) in (text, b" " + text)
+        self.finish("stop" if is_whole else "length")
 
     def report_progress(self) -> None:
-        self._writer.report_progress(self._cached_tokens or 0, self.num_computed)
+        if self.num_computed <= len(self.spec.prompt.tokens):
+            self._writer.report_progress(self._cached_tokens or 0, self.num_computed)
 
     def on_token(self, drawn: Drawn) -> None:
         self._totals.completion_tokens += 1

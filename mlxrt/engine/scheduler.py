@@ -93,7 +93,9 @@ class Scheduler:
 
     def with_drafts(self, plan: Plan, drafts: Mapping[Job, Draft]) -> Plan:
         """Add drafts to a plan, if there is memory to verify them."""
-        plan = replace(plan, decoding=[job for job in plan.decoding if not job.ended])
+        plan = replace(
+            plan, decoding=[job for job in plan.decoding if not (job.ended or job.search)]
+        )
         if not drafts:
             return plan
         lengths = [len(draft.tokens) for draft in drafts.values()]

@@ -241,6 +241,7 @@ class Sessions:
             sampler.begin(
                 session.tokens,
                 generated=len(session.tokens) - session.reply_start,
+                images=(insert.digest for insert in session.inserts),
                 matcher=session.matcher and session.matcher.clone(),
             )
             session.sampler = sampler

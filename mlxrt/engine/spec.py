@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from mlxrt.api.options import Options
 from mlxrt.loading.adapters import Adapter
 from mlxrt.sampling.grammar import Constraint, Matcher
+from mlxrt.sampling.labels import Labels
 from mlxrt.sampling.settings import Sampling
 from mlxrt.sampling.thought import ThoughtBudget
 from mlxrt.speculation.speculator import Drafting
@@ -27,6 +28,7 @@ class RequestSpec:
     reader: ReplyReader
     drafting: Drafting | None
     adapter: Adapter | None = None
+    labels: Labels | None = None  # to rank, in place of sampling the answer
     thought: ThoughtBudget | None = None
     unenforced: tuple[str, ...] = ()
     scored_from: int | None = None  # prompt logprobs start at this token, not at the second

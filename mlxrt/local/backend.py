@@ -92,7 +92,9 @@ class LocalBackend(EngineHandle):
         mailboxes = [Mailbox() for _ in specs]
         engine_thread().post(partial(self._submit, specs, mailboxes))
         return [
-            Stream(mailbox, len(spec.prompt.tokens), partial(self._cancel, mailbox))
+            Stream(
+                mailbox, len(spec.prompt.tokens), partial(self._cancel, mailbox), spec.unenforced
+            )
             for spec, mailbox in zip(specs, mailboxes, strict=True)
         ]
 

@@ -19,11 +19,11 @@ from mlxrt.engine.thread import engine_thread
 from mlxrt.errors import EngineFailure, InvalidArgument, OutOfMemory
 from mlxrt.forward.packed import PackedModel, pack, read_stacked
 from mlxrt.kv.disk import DiskPrefixes
-from mlxrt.loading import blas, device
+from mlxrt.loading import adapters, blas, device, generation
 from mlxrt.loading.heads import HeadSource
 from mlxrt.loading.source import Source, locate
 from mlxrt.loading.tokenizer import load_tokenizer
-from mlxrt.loading.weights import Module, Weights, load_weights
+from mlxrt.loading.weights import Module, Weights, content_id, load_weights
 from mlxrt.local.adapters import attach_adapters
 from mlxrt.local.backend import LocalBackend
 from mlxrt.local.drafter import attach_head, find_head
@@ -33,7 +33,6 @@ from mlxrt.memory.budget import MemoryBudget
 from mlxrt.memory.ledger import Ledger
 from mlxrt.memory.reuse import PrefixReuse
 from mlxrt.ranks.launch import is_launched
-from mlxrt.sampling.settings import Sampling
 from mlxrt.speculation.draft_model import DraftModel, check_tokenizers
 from mlxrt.speculation.speculator import Speculator
 from mlxrt.text.codec import Codec
@@ -50,6 +49,8 @@ class _Fetched(NamedTuple):
     draft: Source | None  # a language model
     head: HeadSource | None
     codec: Codec
+    adapter_codecs: dict[str, Codec]  # for the named adapters that have their own template
+    content_id: str
 
 
 def build(name: str | Path, options: LoadOptions) -> LocalBackend:
@@ -141,9 +142,14 @@ def _locate(
 def _fetch(name: str | Path, options: LoadOptions, limit: int | None) -> _Fetched:
     source = _locate(name, options, limit)
     check_max_context(source, options)
+    generation.check(source.name, source.generation_config)
     trust = options.trust_remote_code
-    tokenizer = load_tokenizer(source, trust_remote_code=trust)
-    codec = Codec(tokenizer, source.config, source.generation_config)
+    codec = _codec(source, _template_of(options.adapter), trust)
+    adapter_codecs = {}
+    for adapter, folder in (options.adapters or {}).items():
+        template = _template_of(folder)
+        if template not in (None, codec.hf_tokenizer.chat_template):
+            adapter_codecs[adapter] = _codec(source, template, trust)
     draft = None
     if options.draft_model is not None:
         draft = _locate(options.draft_model, options, limit, drafter=True)
@@ -152,7 +158,17 @@ def _fetch(name: str | Path, options: LoadOptions, limit: int | None) -> _Fetche
     if draft:
         draft_tokenizer = load_tokenizer(draft, trust_remote_code=trust)
         check_tokenizers(codec.hf_tokenizer, Codec(draft_tokenizer, {}, {}).hf_tokenizer)
-    return _Fetched(source, draft, head, codec)
+    content = content_id(source, options.adapter)
+    return _Fetched(source, draft, head, codec, adapter_codecs, content)
+
+
+def _template_of(adapter: str | Path | None) -> str | None:
+    return None if adapter is None else adapters.chat_template(Path(adapter).expanduser())
+
+
+def _codec(source: Source, template: str | None, trust_remote_code: bool) -> Codec:
+    tokenizer = load_tokenizer(source, trust_remote_code=trust_remote_code, chat_template=template)
+    return Codec(tokenizer, source.config, source.generation_config)
 
 
 def check_max_context(source: Source, options: LoadOptions) -> None:
@@ -172,7 +188,7 @@ def _assemble(
     options: LoadOptions,
     after_closing: Callable[[], None] = lambda: None,
 ) -> LocalBackend:
-    source, draft, head, codec = fetched
+    source, draft, head, codec, adapter_codecs, content = fetched
     with budget.loading(weights.nbytes):  # the ledger must wait for the store that a head brings
         trained, drafter = attach_head(head, source, packed, weights.dtype, budget, options)
     identity = f"{weights.fingerprint} {packed.store.format}"
@@ -196,8 +212,9 @@ def _assemble(
     configure_device(budget, options.wire_memory)
     preparer = Preparer(
         codec,
+        adapter_codecs,
         vision or tower.refusal(source),
-        Sampling.from_generation_config(source.generation_config),
+        source.generation_config,
         options.max_context or source.context_length,
         packed.vocab_size,
     )
@@ -216,6 +233,8 @@ def _assemble(
         has_template=codec.has_template,
         drafter=drafter,
         adapters=tuple(packed.adapters),
+        content_id=content,
+        adapter_ids=tuple(adapter.fingerprint for adapter in packed.adapters.values()),
         shares_prefixes=share is not False,
     )
     close = closer([engine], budget, options.wire_memory, after_closing)

@@ -39,6 +39,7 @@ def fit(
     if dropped is None:
         cuts = _lasting_cuts(messages, starts, context // 2)
         dropped = cuts[bisect_left(cuts, True, key=lambda n: bool(without(n, context - room)))]
+    dropped = min(dropped, max(len(starts) - 1, 0))
     if not (spec := without(dropped, context - room)):
         # Each drop changes the prompt's start and costs a whole prefill, so drop a few at once.
         limit = (context - room) * 3 // 4

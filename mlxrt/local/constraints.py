@@ -2,14 +2,17 @@
 
 import json
 import re
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 from mlxrt.api.options import Options
 from mlxrt.errors import GrammarError
-from mlxrt.sampling.given_schemas import json_schema
+from mlxrt.sampling.given_schemas import has_description, json_schema
 from mlxrt.sampling.grammar import Constraint, Grammars, Matcher
+from mlxrt.sampling.labels import Labels
 from mlxrt.sampling.relax import relaxed
+from mlxrt.text.codec import Codec
 from mlxrt.text.prompt import Prompt
 
 # What only compiling shows: branches that overlap, or a keyword that a call format cannot spell.
@@ -36,6 +39,33 @@ def compile_grammar(grammars: Grammars, options: Options, prompt: Prompt) -> Com
             if not (named := _REFUSED.search(str(error))) or named[0] in refused:
                 raise
             refused.add(named[0])
+
+
+def shows_schema(options: Options) -> bool:
+    """Descriptions are written for the model. A schema without any only distracts a small one."""
+    if options.schema is None:
+        return False
+    if options.show_schema is None:
+        return has_description(json_schema(options.schema))
+    return options.show_schema
+
+
+def encode_labels(codec: Codec, prompt: Prompt, texts: Sequence[str], limit: int) -> Labels | None:
+    """Each label has the tokens that `score` would give it, up to the reply's `limit`."""
+    layout = prompt.layout
+    opening = prompt.tokens[-1:] + codec.encode_markup(layout.header)
+    paths = []
+    for text in texts:
+        tokens = codec.encode_answer(opening, text, layout)
+        padding = " " if layout.leading_space and not text[0].isspace() else ""
+        if b"".join(map(codec.token_bytes, tokens)) != (padding + text).encode():
+            return None  # the tokenizer normalises it, so only the grammar can spell it
+        paths.append(tuple(tokens[:limit]))
+    return Labels(
+        texts=tuple(text.encode() for text in texts),
+        tokens=tuple(paths),
+        open_reply=layout.thought == "closed" and not layout.header and not layout.calls,
+    )
 
 
 def describe(schema: Any) -> str:

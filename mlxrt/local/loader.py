@@ -4,7 +4,6 @@ import time
 import weakref
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import asdict
 from typing import Any, cast
 
 import mlx.core as mx
@@ -81,7 +80,6 @@ class LocalLoader:
 
 
 def _listing(found: source.Source) -> Listing:
-    sampling = asdict(Sampling.for_chat(found.generation_config))
     return Listing(
         name=found.name.rstrip("/"),
         path=found.path,
@@ -91,7 +89,7 @@ def _listing(found: source.Source) -> Listing:
         precision=found.quantization or found.stored_dtype,
         disk_bytes=found.disk_bytes,
         modified=found.modified,
-        chat_sampling={name: value for name, value in sampling.items() if value is not None},
+        sampling=Sampling.from_generation_config(found.generation_config),
         task="generate" if found.is_judge else found.task,
         also_reranks=found.is_judge,
     )

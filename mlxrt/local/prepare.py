@@ -1,5 +1,6 @@
 """From a prompt and its options to the engine's request. It is slow, so callers' threads do it."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cache
@@ -11,8 +12,9 @@ from mlxrt.api.options import Options, checked_tokens
 from mlxrt.engine.core import Engine
 from mlxrt.engine.spec import RequestSpec
 from mlxrt.errors import ContextOverflow, ImageError, InvalidArgument
-from mlxrt.loading import adapters
-from mlxrt.local.constraints import compile_grammar, describe
+from mlxrt.loading import adapters, generation
+from mlxrt.loading.config import Config
+from mlxrt.local.constraints import compile_grammar, describe, encode_labels, shows_schema
 from mlxrt.sampling.grammar import Grammars
 from mlxrt.sampling.settings import Sampling
 from mlxrt.sampling.thought import ThoughtBudget, ThoughtMarkers
@@ -31,17 +33,23 @@ class Preparer:
     def __init__(
         self,
         codec: Codec,
+        adapter_codecs: Mapping[str, Codec],
         vision: "Vision | ImageError",
-        defaults: Sampling,
+        generation_config: Config,
         context_length: int,
         vocab_size: int,
     ) -> None:
         self.codec = codec
-        self.defaults = defaults
+        self.defaults = Sampling.from_generation_config(generation_config)
         self.context_length = context_length
         self.vocab_size = vocab_size
-        self.grammars = Grammars(codec.hf_tokenizer, vocab_size, codec.end_tokens)
+        self._grammars = cache(lambda own: Grammars(own.hf_tokenizer, vocab_size, own.end_tokens))
+        self.grammars = self._grammars(codec)
+        self._adapter_codecs = adapter_codecs
         self._vision = vision
+        banned = generation.banned_tokens(generation_config)
+        self._bans = {token: -math.inf for token in banned if 0 <= token < vocab_size}
+        self._stops = generation.stop_strings(generation_config)
         self._markers = cache(
             lambda thinking: ThoughtMarkers(
                 thinking, codec.encode_markup, codec.token_bytes, vocab_size
@@ -49,22 +57,30 @@ class Preparer:
         )
 
     def settings(self, sampling: Sampling) -> Sampling:
-        settings = sampling.over(self.defaults)
+        settings = sampling.completed(self.defaults)
         settings.check_vocab(self.vocab_size)
-        return settings
+        if not self._bans:
+            return settings
+        return replace(settings, logit_bias={**(settings.logit_bias or {}), **self._bans})
+
+    def codec_for(self, options: Options) -> Codec:
+        return self._adapter_codecs.get(options.adapter or "", self.codec)
 
     def tokenize(
         self, prompt: AnyPrompt, options: Options, limit: int
     ) -> tuple[Prompt, list[Insert]]:
+        codec = self.codec_for(options)
         earlier: Sequence[int] = ()
         truncates = False
         if isinstance(prompt, Resumed):
             earlier, truncates, prompt = prompt.tokens, prompt.truncates, prompt.prompt
         if options.images:
             self._require_vision()
+        if isinstance(prompt, str) and not options.raw and options.suffix is None:
+            codec.refuse_templated(prompt)
         try:
-            rendered = self.codec.prompt(
-                _with_options(prompt, options, templated=self.codec.has_template),
+            rendered = codec.prompt(
+                _with_options(prompt, options, templated=codec.has_template),
                 limit=limit,
                 raw=options.raw,
                 tools=options.tools,
@@ -90,20 +106,34 @@ class Preparer:
         sampling = self.settings(options.sampling)
         adapter = adapters.choose(engine.packed.adapters, options.adapter)
         rendered, inserts = self.tokenize(prompt, options, self.context_length)
-        if (room := self.context_length - len(rendered.tokens)) < 0:
+        room = self.context_length - len(rendered.tokens)
+        if room < 0:
             raise ContextOverflow(len(rendered.tokens), self.context_length)
-        rendered = replace(rendered, tokens=checked_tokens(rendered.tokens, self.vocab_size))
-        constraint, matcher, unenforced = compile_grammar(self.grammars, options, rendered)
+        if room == 0 and options.max_tokens != 0:  # a reply needs a token too
+            raise ContextOverflow(len(rendered.tokens), self.context_length - 1)
+        codec = self.codec_for(options)
+        tokens = checked_tokens(rendered.tokens, self.vocab_size)
+        end_tokens = rendered.end_tokens | codec.end_tokens
+        rendered = replace(rendered, tokens=tokens, end_tokens=end_tokens)
+        constraint, matcher, unenforced = compile_grammar(self._grammars(codec), options, rendered)
+        stops = (*options.stop, *self._stops)
+        max_tokens = room if options.max_tokens is None else min(options.max_tokens, room)
+        labels = None
+        if constraint and constraint.labels and options.sampling.wants_likeliest:
+            labels = encode_labels(self.codec, rendered, constraint.labels, max_tokens)
+            # A thought before the label is sampled, and must not vary from run to run.
+            sampling = replace(sampling, seed=sampling.seed or 0)
         specs = [
             RequestSpec(
                 prompt=rendered,
                 inserts=inserts,
                 options=options,
                 sampling=sampling,
-                max_tokens=room if options.max_tokens is None else min(options.max_tokens, room),
+                max_tokens=max_tokens,
+                labels=labels,
                 constraint=constraint,
                 matcher=matcher and matcher.clone(),
-                reader=self.codec.reader(rendered, stop=options.stop, constrained=bool(constraint)),
+                reader=self.codec.reader(rendered, stop=stops, constrained=bool(constraint)),
                 drafting=engine.speculator.admit(
                     sampling,
                     constrained=matcher is not None,
@@ -158,11 +188,14 @@ def _with_options(prompt: Any, options: Options, *, templated: bool) -> PromptLi
     prompt = prompt.tolist() if hasattr(prompt, "tolist") else prompt
     if options.images:
         prompt = _with_images(_as_messages(prompt), options)
-    if options.show_schema and options.schema is not None:
+    if shows_schema(options):
         messages = _as_messages(prompt)
-        if options.raw or not templated or not any(isinstance(m, Mapping) for m in messages):
+        is_chat = any(isinstance(message, Mapping) for message in messages)
+        is_plain = options.raw or options.suffix is not None or isinstance(prompt, Gap)
+        if templated and is_chat and not is_plain:
+            prompt = with_instruction(messages, describe(options.schema))
+        elif options.show_schema:
             raise InvalidArgument("show_schema needs a chat template, and this prompt gets none")
-        prompt = with_instruction(messages, describe(options.schema))
     if options.suffix is None:
         return cast(PromptLike | Gap, prompt)
     if not isinstance(prompt, str):

@@ -33,7 +33,7 @@ def start(
     if isinstance(continuations, str | bytes) or not isinstance(continuations, Iterable):
         raise InvalidArgument("score takes a list of continuations")
     options = replace(options, max_tokens=0, prompt_logprobs=0, speculation="off")
-    if options.reasoning is None and backend.info.reasoning:
+    if options.reasoning is None:
         options = replace(options, reasoning=False)  # or they would be scored as thoughts
     [base] = backend.prepare(prompt, options)
     header = base.prompt.layout.header
@@ -41,8 +41,7 @@ def start(
     specs: list[RequestSpec] = []
     for continuation in continuations:
         if isinstance(continuation, str) and continuation:
-            space = " " * (base.prompt.layout.leading_space and not continuation[0].isspace())
-            continuation = backend.codec.encode_after(opening, space + continuation)
+            continuation = backend.codec.encode_answer(opening, continuation, base.prompt.layout)
         ids = [] if isinstance(continuation, str) else continuation
         if not (own := checked_tokens(ids, backend.vocab_size)):
             raise InvalidArgument(f"continuation {len(specs)} is empty")

@@ -69,10 +69,12 @@ class Client:
         while self._mailboxes:
             self._mailboxes.popitem()[1].put(loss.again())
 
-    def _open_stream(self, reference: tuple[int, int]) -> Stream:
-        number, prompt_tokens = reference
+    def _open_stream(self, reference: tuple[int, int, tuple[str, ...]]) -> Stream:
+        number, prompt_tokens, unenforced = reference
         mailbox = self._mailboxes[number] = Mailbox()
-        return Stream(mailbox, prompt_tokens, partial(self.channel.post, Cancel(number)))
+        return Stream(
+            mailbox, prompt_tokens, partial(self.channel.post, Cancel(number)), unenforced
+        )
 
 
 @dataclass(eq=False)

@@ -50,7 +50,7 @@ class Host:
                 return None
             number = next(self._stream_numbers)
             started[number] = self._streams[number] = value
-            return number, value.prompt_tokens
+            return number, value.prompt_tokens, value.unenforced
 
         try:
             self._channel.send(Answer(call.number, self._run(call)), refer)

@@ -81,12 +81,24 @@ class RowMaker:
             if isinstance(given, str):
                 draft = next(drafts)
             elif work.prompt_name is None:
+                if work.doubts_ids:
+                    self._check_own_ids(index, given)
                 tokens = checked_tokens(given, self._vocab_size)
                 draft = _Draft(self._texts.keep(tokens, self._limit), len(tokens))
             else:
                 raise InvalidArgument("token ids are fed as they are, so they take no prompt_name")
             rows.append(self._row(f"input {index}", draft, work.truncate))
         return rows
+
+    def _check_own_ids(self, index: int, ids: Sequence[int]) -> None:
+        opening, closing = self._texts.around_one
+        has_opening = list(ids[: len(opening)]) == opening
+        has_closing = list(ids[len(ids) - len(closing) :]) == closing
+        if not (opening + closing and has_opening and has_closing):
+            raise InvalidArgument(
+                f"input {index} has token ids that may be another tokenizer's, such as OpenAI's: "
+                "send the text. LangChain does with check_embedding_ctx_length=False"
+            )
 
     def for_reranking(self, work: Reranking) -> list[Row]:
         prompt = self._prompt(None)

@@ -1,15 +1,14 @@
 """Users' texts as tokens, in which a marker that they typed stays text."""
 
-import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import groupby
 from typing import Any
 
-from tokenizers import Regex, models, normalizers, pre_tokenizers
+from tokenizers import normalizers
 
 from mlxrt.errors import InvalidArgument
 from mlxrt.loading.recipe import Recipe
-from mlxrt.text.vocabulary import Vocabulary
+from mlxrt.text.vocabulary import Vocabulary, split_inside
 
 _TEXTS_AT_ONCE = 128  # the tokenizer takes a hundred bytes a token
 _CHARACTERS_A_TOKEN = 8  # nearly always more than enough
@@ -25,8 +24,7 @@ class TextEncoder:
             own = [] if backend.normalizer is None else [backend.normalizer]
             backend.normalizer = normalizers.Sequence([normalizers.Lowercase(), *own])
         self.vocabulary = Vocabulary(tokenizer, markup)
-        if isinstance(backend.model, models.Unigram):
-            _split_inside(backend, self.vocabulary.controls)
+        split_inside(backend, self.vocabulary.controls)
         backend.no_truncation()
         backend.no_padding()
         self.keeps_end: bool = tokenizer.truncation_side == "left"
@@ -86,20 +84,6 @@ class TextEncoder:
         except (TypeError, UnicodeError):
             raise InvalidArgument("a text is not valid Unicode: it has a lone surrogate") from None
         return [encoding.ids for encoding in encodings]
-
-
-def _split_inside(backend: Any, controls: Iterable[str]) -> None:
-    """A Unigram model, such as XLM-RoBERTa's, has control tokens among its ordinary pieces.
-
-    It would find them in a text again, so each one that reaches it is split after its first
-    character. Those that are meant as control tokens have been taken out by then.
-    """
-    starts = [f"{re.escape(control[0])}(?={re.escape(control[1:])})" for control in controls]
-    if not starts:
-        return
-    split = pre_tokenizers.Split(Regex("|".join(starts)), "merged_with_previous")
-    own = [] if backend.pre_tokenizer is None else [backend.pre_tokenizer]
-    backend.pre_tokenizer = pre_tokenizers.Sequence([*own, split])
 
 
 def _around(encoding: Any) -> list[list[int]]:

@@ -11,7 +11,17 @@ import numpy as np
 from mlxrt.errors import GenerationError
 from mlxrt.sampling.stages import SampleRow, adjust, noise, on_rows, shape, take_rows
 
-__all__ = ["Drawn", "Draws", "Logprobs", "SampleRow", "draw", "guess", "score", "scratch_bytes"]
+__all__ = [
+    "Drawn",
+    "Draws",
+    "Logprobs",
+    "SampleRow",
+    "draw",
+    "guess",
+    "score",
+    "score_each",
+    "scratch_bytes",
+]
 
 
 @dataclass(frozen=True)
@@ -93,6 +103,17 @@ def score(logits: mx.array, targets: Sequence[int], top: int) -> list[Logprobs]:
         return []
     table = _tabulate(logits, mx.array(list(targets))[:, None], top)
     return [_logprobs(line, top) for line in _read(table)]
+
+
+def score_each(logits: mx.array, targets: Sequence[int], top: int) -> list[Logprobs]:
+    """The log-probability of every target under one row of logits, which must be sound."""
+    [first] = score(logits[None], targets[:1], top)
+    row = logits.astype(mx.float32)
+    total = mx.logsumexp(row)
+    values = cast(list[float], (row[mx.array(list(targets))] - total).tolist())
+    if fault := _fault(cast(float, total.item())):
+        raise fault
+    return [Logprobs(value, first.top) for value in values]
 
 
 def scratch_bytes(rows: int, vocab: int, *, scoring: bool = False) -> int:

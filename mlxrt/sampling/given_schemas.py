@@ -13,6 +13,7 @@ _WRAPPERS = {
 _SHAPES = {"$ref", "enum", "const", "anyOf", "oneOf", "allOf", "properties"}
 _NOTES = {"title", "description", "id"}
 _ANNOTATIONS = {"default", "examples", "deprecated", "nullable", "readOnly", "writeOnly"}
+_JSON_TYPES = {str: "string", int: "integer", bool: "boolean", type(None): "null"}
 _EXAMPLE = '{"type": "object", "properties": {"name": {"type": "string"}}, "required": ["name"]}'
 
 
@@ -44,6 +45,31 @@ def unwrapped(schema: Node) -> Node:
             break
         schema = schema[inner[0]]
     return {"type": "object"} if schema == {"type": "json_object"} else schema
+
+
+def has_description(node: object) -> bool:
+    """A property that is named "description" has a schema for its value, and not text."""
+    if isinstance(node, list):
+        return any(map(has_description, node))
+    if not isinstance(node, dict):
+        return False
+    text = node.get("description")
+    if isinstance(text, str) and text.strip():
+        return True
+    return any(map(has_description, node.values()))
+
+
+def listed_answers(schema: Node) -> list[object]:
+    """Every value that the schema allows, if it is nothing but such a list."""
+    if schema.keys() - {"type", "enum", *_NOTES, *_ANNOTATIONS}:
+        return []
+    if "enum" not in schema:
+        return [True, False] if schema.get("type") == "boolean" else []
+    values = list(schema["enum"])
+    kinds = {_JSON_TYPES.get(type(value)) for value in values}
+    if None in kinds or ("type" in schema and [schema["type"]] != list(kinds)):
+        return []
+    return values
 
 
 def refuse_mistaken(schema: Node) -> None:

@@ -4,7 +4,7 @@ import copy
 import json
 import re
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from functools import lru_cache
@@ -12,10 +12,10 @@ from itertools import islice
 from typing import Any
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, regex_to_lark
-from llguidance.gbnf_to_lark import gbnf_to_lark
 
 from mlxrt.errors import GenerationError, GrammarError
-from mlxrt.sampling.given_schemas import json_schema, parsed, refuse_mistaken
+from mlxrt.sampling import gbnf
+from mlxrt.sampling.given_schemas import json_schema, listed_answers, parsed, refuse_mistaken
 from mlxrt.sampling.schema import enforceable
 from mlxrt.sampling.vocabulary import grammar_tokenizer
 
@@ -25,7 +25,6 @@ MAX_PARTS = 50_000  # rules, groups, and the keys and arrays of schemas
 _STACK_BYTES = 512 << 20  # only what is used takes memory
 _setting_stack = threading.Lock()
 
-_GBNF_RULE = re.compile(r"^[ \t]*[\w-]+\s*::=", re.MULTILINE)
 # Strings, comments and regexes are matched only so that a "%json" inside one is passed over.
 _LARK_PIECE = re.compile(r'"(?:\\.|[^"\\\n])*"|(?://|#)[^\n]*|/(?:\\.|[^/\\\n])+/|(%json\s*)')
 _PART = re.compile(r'"(?:\\.|[^"\\\n])*"|(?://|#)[^\n]*|/(?:\\.|[^/\\\n])+/|(:+|[(\[])')
@@ -37,6 +36,7 @@ class Constraint:
 
     lark: str
     schema: Any = field(default=None, compare=False)
+    labels: tuple[str, ...] = ()  # every answer that it allows, if it is a list of them
 
     @classmethod
     def of(
@@ -47,6 +47,8 @@ class Constraint:
         grammar: str | None = None,
         choices: Sequence[str] | None = None,
     ) -> "Constraint | None":
+        if isinstance(choices, Iterator):
+            choices = list(choices)
         options = {"schema": schema, "regex": regex, "grammar": grammar, "choices": choices}
         given = [name for name, value in options.items() if value is not None]
         if not given:
@@ -58,9 +60,9 @@ class Constraint:
             lark.encode()  # refuses lone surrogates
         except GrammarError:
             raise
-        except Exception as error:  # the GBNF converter raises all sorts
+        except Exception as error:  # a caller's value may be of any type
             raise GrammarError(f"invalid {given[0]}: {error}") from error
-        return cls(lark, schema)
+        return cls(lark, schema, _labels(schema, choices))
 
     def parse(self, text: str) -> object:
         """The value of a finished reply: an instance of its type, a JSON value, or None."""
@@ -113,6 +115,12 @@ class Matcher:
             if token in self._end_tokens:
                 return count + 1
         return len(tokens)
+
+    def completes(self, text: bytes) -> bool:
+        """Whether the reply could end with `text`, from here."""
+        trial = self._state.deep_copy()
+        tokens = self.tokenizer.tokenize_bytes(text)
+        return trial.try_consume_tokens(tokens) == len(tokens) and trial.is_accepting()
 
     def mask(self, ahead: Sequence[int] = ()) -> bytes:
         """One bit a token, lowest first, set if it may follow the uncommitted tokens `ahead`."""
@@ -227,7 +235,7 @@ def _from_grammar(text: str) -> str:
     if not text.strip():
         raise GrammarError("the grammar is empty")
     _check_size(text)
-    return gbnf_to_lark(text) if _GBNF_RULE.search(text) else _with_checked_schemas(text)
+    return gbnf.to_lark(text) if gbnf.is_gbnf(text) else _with_checked_schemas(text)
 
 
 def _from_choices(choices: Sequence[str]) -> str:
@@ -235,6 +243,15 @@ def _from_choices(choices: Sequence[str]) -> str:
     if not texts or not all(isinstance(text, str) for text in texts):
         raise GrammarError("choices must be a list of one or more strings")
     return "start: CHOICE\nCHOICE: " + " | ".join(json.dumps(t, ensure_ascii=False) for t in texts)
+
+
+def _labels(schema: Any, choices: Sequence[str] | None) -> tuple[str, ...]:
+    if schema is not None:
+        values = listed_answers(json_schema(schema))
+        return tuple(json.dumps(value, ensure_ascii=False) for value in values)
+    if choices is None or "" in choices:  # an empty answer has no score
+        return ()
+    return tuple(choices)
 
 
 _TO_LARK: dict[str, Any] = {

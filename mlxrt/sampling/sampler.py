@@ -3,10 +3,12 @@
 import copy
 import hashlib
 import secrets
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import reduce
 from numbers import Integral
+
+import numpy as np
 
 from mlxrt.errors import GenerationError
 from mlxrt.sampling.grammar import Matcher
@@ -34,18 +36,26 @@ class Sampler:
         tokens: Sequence[int],
         *,
         generated: int = 0,
+        images: Iterable[bytes] = (),
         matcher: Matcher | None = None,
         thought: ThoughtBudget | None = None,
         choice: int = 0,
         logprobs: int | None = None,
     ) -> None:
-        """Forget all state and start after `tokens`, whose last `generated` are the reply's."""
+        """Forget all state and start after `tokens`, whose last `generated` are the reply's.
+
+        `images` has a digest of each thing in the prompt that its tokens do not show.
+        """
         prompt = tokens[: len(tokens) - generated]
         self.matcher = matcher
         self._thought = thought
         self.logprobs = logprobs
         self._choice = choice
         self._position = len(prompt)
+        # Without it, one seed would make all prompts of one length lean to the same answer.
+        self._prompt_key = b""
+        if self.settings.seed is not None:
+            self._prompt_key = _digest_of(prompt, images)
         self._tokens = list(prompt) if self.on_host else []
         self._host: HostSampler | None = None
         self.penalties.reset(prompt)
@@ -85,7 +95,7 @@ class Sampler:
         return twin
 
     def entropy(self, ahead: int = 0) -> bytes:
-        """Sixteen bytes fixed by seed, choice and position: all the randomness of one draw."""
+        """Sixteen bytes fixed by seed, prompt, choice and position: one draw's randomness."""
         return self._digest(self._position + ahead)
 
     def draw_on_host(self, logits: Vector) -> int:
@@ -118,7 +128,11 @@ class Sampler:
 
     def _digest(self, position: int) -> bytes:
         key = f"{self._seed:x} {self._choice} {position}"
-        return hashlib.blake2b(key.encode(), digest_size=16).digest()
+        return hashlib.blake2b(self._prompt_key + key.encode(), digest_size=16).digest()
+
+
+def _digest_of(prompt: Sequence[int], images: Iterable[bytes]) -> bytes:
+    return hashlib.sha256(np.array(prompt, "<i4").tobytes() + b"".join(images)).digest()
 
 
 @contextmanager

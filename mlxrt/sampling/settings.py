@@ -24,8 +24,16 @@ _RANGES = {
     "frequency_penalty": (-1e3, 1e3),
     "presence_penalty": (-1e3, 1e3),
 }
-_SHAPING = ("temperature", "top_k", "top_p", "min_p", "typical_p", "xtc_probability")
-_UNSHAPED = {"temperature": 1, "top_p": 1, "typical_p": 1}  # the others do nothing at 0
+# The settings that shape the distribution, each with the value at which it does nothing.
+_NEUTRAL = {
+    "temperature": 1,
+    "top_k": 0,
+    "top_p": 1,
+    "min_p": 0,
+    "typical_p": 1,
+    "xtc_probability": 0,
+}
+_SHAPING = tuple(_NEUTRAL)
 
 
 @dataclass(frozen=True)
@@ -54,24 +62,32 @@ class Sampling:
     @classmethod
     def from_generation_config(cls, config: Mapping[str, Any]) -> "Sampling":
         """A checkpoint's defaults. An unusable value must not stop the model from loading."""
-        given: dict[str, Any] = {"temperature": 1.0}
+        given: dict[str, Any] = {}
         for name in (*_RANGES, "top_k"):
             with suppress(InvalidArgument):
                 given[name] = _checked(name, config.get(name))
         if config.get("do_sample") is False:
             given["temperature"] = 0.0
+        # transformers saves values that do nothing, such as a temperature of 1, unasked.
+        chosen = [name for name in _SHAPING if given.get(name) not in (None, _NEUTRAL[name])]
+        if not chosen:
+            given |= dict.fromkeys(_SHAPING)
         return cls(**given)
 
-    @classmethod
-    def for_chat(cls, config: Mapping[str, Any]) -> "Sampling":
-        """The defaults for a person's chat: the checkpoint's, or sound ones if it shapes nothing.
+    def completed(self, checkpoint: "Sampling") -> "Sampling":
+        """What a request with these settings gets, wherever it comes from.
 
-        Left alone, such a checkpoint is sampled from its whole tail, and often talks nonsense.
+        If nobody chose a temperature or a cut-off, it gets sound ones. Sampled from its whole
+        tail, a model often talks nonsense.
         """
-        own = cls.from_generation_config(config)
-        if any(getattr(own, name) not in (None, _UNSHAPED.get(name, 0)) for name in _SHAPING):
-            return own
-        return replace(own, temperature=0.6, top_p=0.9, min_p=0.05)
+        settings = self.over(checkpoint)
+        if settings.sampler is not None:
+            return settings
+        if not (settings.shaped or settings.greedy):
+            return replace(settings, temperature=0.6, top_p=0.9, min_p=0.05)
+        if settings.temperature is None:
+            return replace(settings, temperature=1.0)
+        return settings
 
     def over(self, defaults: "Sampling") -> "Sampling":
         """These settings, with `defaults` filling the gaps."""
@@ -100,6 +116,11 @@ class Sampling:
         """Whether a temperature or a cut-off is given, and the temperature is not zero."""
         cold = self.temperature is not None and self.temperature < _GREEDY_BELOW
         return not cold and any(getattr(self, name) is not None for name in _SHAPING)
+
+    @property
+    def wants_likeliest(self) -> bool:
+        """Whether a caller who gave just these asked neither for chance nor for other logits."""
+        return not (self.shaped or self.penalised or self.logit_bias or self.sampler)
 
     def _given(self) -> dict[str, Any]:
         values = {each.name: getattr(self, each.name) for each in fields(self)}

@@ -128,3 +128,18 @@ def test_a_turn_that_is_not_plain_data_is_refused(model):
     with pytest.raises(mlxrt.InvalidArgument, match="plain data"):
         chat.send({"role": "user", "content": (word for word in "ab")})
     assert chat.messages == []
+
+
+def test_a_long_turn_that_fails_leaves_the_chat_as_it_was(load, checkpoint):
+    def broken(logits, tokens):
+        raise RuntimeError
+
+    model = load(checkpoint(), max_context=400)
+    chat, twin = (model.chat(max_tokens=3, temperature=0) for _ in range(2))
+    for each in (chat, twin):
+        for _ in range(3):
+            each.send("the red cat and the dog")
+    with pytest.raises(mlxrt.GenerationError):
+        chat.send(" one" * 330, sampler=broken)
+    assert chat.dropped_turns == 0
+    assert chat.send("why").usage.prompt_tokens == twin.send("why").usage.prompt_tokens

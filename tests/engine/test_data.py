@@ -214,3 +214,26 @@ def test_a_system_prompt_that_cannot_be_used_is_refused(model):
     ):
         with pytest.raises(mlxrt.InvalidArgument, match="system"):
             model.generate(prompt, system="Be brief.", raw=raw)
+
+
+def test_a_schema_is_shown_by_default_only_if_it_has_descriptions(model):
+    class Pet(pydantic.BaseModel):
+        name: str = pydantic.Field(description="What it answers to")
+
+    bare = {"type": "object", "properties": {"description": {"type": "string"}}}
+    assert "What it answers to" in model.detokenize(model.tokenize("Hi", schema=Pet))
+    assert model.tokenize("Hi", schema=bare) == model.tokenize("Hi")
+    assert model.tokenize("Hi", schema=Pet, show_schema=False) == model.tokenize("Hi")
+    assert model.tokenize("Hi", schema=Pet, raw=True) == model.encode("Hi")
+
+
+@pytest.mark.parametrize("cued", [True, False])
+def test_a_prompt_that_has_been_through_the_template_is_refused(model, checkpoint, cued):
+    messages = [{"role": "user", "content": "Sky?"}]
+    tokenizer = AutoTokenizer.from_pretrained(checkpoint())
+    text = tokenizer.apply_chat_template(messages, add_generation_prompt=cued, tokenize=False)
+    with pytest.raises(mlxrt.InvalidArgument, match="raw=True"):
+        model.generate(text)
+    assert model.tokenize(text, raw=True) == tokenizer.encode(text)
+    for quoted in (f"What is this? {text}", [{"role": "user", "content": text}]):
+        assert model.tokenize(quoted).count(tokenizer.eos_token_id) == 1

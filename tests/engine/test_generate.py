@@ -70,7 +70,9 @@ def test_a_reply_runs_to_the_end_of_the_context(load, checkpoint):
     for limit in (None, 32000):
         reply = model.generate(ids(1, 21), **greedy(limit))
         assert (len(reply.tokens), reply.finish_reason) == (9, "length")
-    assert model.generate(ids(1, 30)).finish_reason == "length"
+    assert model.generate(ids(1, 30), max_tokens=0).finish_reason == "length"
+    with pytest.raises(mlxrt.ContextOverflow, match="30 tokens > 29"):
+        model.generate(ids(1, 30))
     with pytest.raises(mlxrt.ContextOverflow, match="31 tokens > 30"):
         model.generate(ids(1, 31))
 

@@ -107,13 +107,20 @@ def test_a_model_for_another_task_is_refused(server, path, model, status, words)
     assert response.status_code == status and words in response.text
 
 
-def test_an_unknown_name_reaches_the_only_model_for_the_task():
-    def pool(*tasks):
+def test_an_unknown_name_reaches_the_only_model_for_the_task_unless_it_embeds():
+    def pool(*tasks, default=None):
         listings = [replace(LISTING, name=task, task=task) for task in tasks]
-        return ModelPool(None, [ServedModel(listing, {}) for listing in listings])
+        return ModelPool(None, [ServedModel(listing, {}) for listing in listings], default=default)
 
-    for task in (tasks := ("embed", "generate", "rerank")):
+    tasks = ("embed", "generate", "rerank")
+    for task in tasks[1:]:
         assert pool(*tasks).find("unknown", task=task).name == task
+    for each in (pool("embed"), pool(*tasks), pool(*tasks, default="generate")):
+        assert each.find("", task="embed").name == "embed"
+        with pytest.raises(Refusal, match="'text-embedding-3-small' is not served") as refusal:
+            each.find("text-embedding-3-small", task="embed")
+        assert refusal.value.status == 404
+    assert pool(*tasks, default="embed").find("unknown", task="embed").name == "embed"
     with pytest.raises(Refusal, match="needs an embedding model, which this server lacks"):
         pool("generate").find("unknown", task="embed")
 
@@ -161,3 +168,21 @@ def test_requests_generated_from_the_schemas_give_no_5xx(server):
             statuses.add((response := server.http.post(path, json=body)).status_code)
             assert response.status_code == 200 or wire.error_of(path, response.json())
         assert statuses == {200, 400}, path
+
+
+def test_openais_token_ids_are_refused_with_the_cure(server):
+    with pytest.raises(openai.BadRequestError, match="check_embedding_ctx_length=False"):
+        openai_client(server).embeddings.create(model=MINILM, input=[[15339, 1917]])
+
+
+def test_a_header_counts_the_inputs_that_were_cut(server):
+    long = "cat " * 2000
+    for path, body, cut in (
+        ("/v1/embeddings", {"model": TINY, "input": [long, "a", long], "truncate": True}, "2"),
+        ("/api/embed", {"model": TINY, "input": [long]}, "1"),
+        ("/api/embeddings", {"model": TINY, "prompt": long}, "1"),
+        ("/v1/rerank", {"model": MARCO, "query": "a", "documents": ["a", long]}, "1"),
+        ("/api/embed", {"model": TINY, "input": ["a"]}, None),
+    ):
+        response = server.http.post(path, json=body).raise_for_status()
+        assert response.headers.get("mlxrt-truncated-inputs") == cut

@@ -45,22 +45,25 @@ def test_settings_are_hashable_values_that_keep_their_own_copy():
     assert settings != Sampling(logit_bias=bias, top_k=3, temperature=0.5)
 
 
+def in_use(config, **given):
+    return Sampling(**given).completed(Sampling.from_generation_config(config))
+
+
 def test_checkpoint_defaults():
-    read = Sampling.from_generation_config
-    assert read({}) == Sampling(temperature=1)
-    assert read({"temperature": None, "top_p": 7, "top_k": 20}) == Sampling(temperature=1, top_k=20)
-    assert read({"do_sample": False, "temperature": 0.6}).greedy
-    assert not Sampling(temperature=0.7).over(read({"do_sample": False})).greedy
+    assert in_use({"temperature": None, "top_p": 7, "top_k": 20}) == Sampling(
+        temperature=1, top_k=20
+    )
+    assert in_use({"do_sample": False, "temperature": 0.6}).greedy
+    assert not in_use({"do_sample": False}, temperature=0.7).greedy
 
 
-def test_a_chat_gets_sound_defaults_only_if_the_checkpoint_shapes_nothing():
+def test_sound_defaults_apply_only_if_nobody_shapes_anything():
     sound = {"temperature": 0.6, "top_p": 0.9, "min_p": 0.05}
-    assert Sampling.for_chat({}) == Sampling(**sound)
-    assert Sampling.for_chat({"temperature": 1.0, "top_p": 1.0}) == Sampling(**sound)
+    assert in_use({}) == in_use({"temperature": 1.0, "top_p": 1.0}) == Sampling(**sound)
     penalised = {"repetition_penalty": 1.1}
-    assert Sampling.for_chat(penalised) == Sampling(**sound, **penalised)
-    for config in ({"top_k": 64}, {"temperature": 0.15}, {"do_sample": False}):
-        assert Sampling.for_chat(config) == Sampling.from_generation_config(config)
+    assert in_use(penalised) == in_use({}, **penalised) == Sampling(**sound, **penalised)
+    assert in_use({"temperature": 0.15}) == in_use({}, temperature=0.15) == Sampling(0.15)
+    assert in_use({}, temperature=1) == Sampling(temperature=1)
 
 
 def test_given_values_win_even_when_zero_and_host_samplers_inherit_no_shaping():

@@ -157,7 +157,19 @@ def test_draws_are_keyed_by_seed_choice_and_position():
     drawn = [tokens(flat, [each])[0] for each in rows]
     assert len(set(drawn[:6] + drawn[8:])) == 8
     assert rows[6].sampler.entropy() != rows[7].sampler.entropy()
-    assert tokens(flat, [SampleRow(row(seed=0).sampler, (2,))]) == drawn[-1:]
+    drafted = tokens(flat, [SampleRow(rows[0].sampler, (2,))])
+    rows[0].sampler.commit(2)
+    assert drafted == tokens(flat, rows[:1]) != drawn[:1]
+
+
+def test_one_seed_draws_anew_for_each_prompt_and_each_image():
+    coin = mx.zeros((40, 2))
+    prompts = [row([5, number], seed=1) for number in range(40)]
+    images = [row(seed=1) for _ in range(40)]
+    for number, each in enumerate(images):
+        each.sampler.begin([5, 5], images=[bytes([number])])
+    for rows in (prompts, images):
+        assert 10 <= sum(tokens(coin, rows)) <= 30  # a fair coin is outside once in 1,400 tries
 
 
 def test_a_draft_model_of_another_width_gets_the_same_noise():
