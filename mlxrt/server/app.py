@@ -25,6 +25,7 @@ from mlxrt.server.dialects import (
 from mlxrt.server.exchange import REFUSAL, Service, service_of
 from mlxrt.server.guard import Access, Guard
 from mlxrt.server.refusal import Refusal
+from mlxrt.server.remarks import Remarks, header_name
 
 
 def create_app(service: Service, access: Access) -> ASGIApp:
@@ -39,7 +40,12 @@ def create_app(service: Service, access: Access) -> ASGIApp:
     app: ASGIApp = Guard(api, access, service.metrics)
     if access.origins:  # outermost, because a browser's preflight carries no key
         app = CORSMiddleware(
-            app, access.origins, ["*"], allow_headers=["*"], allow_private_network=True
+            app,
+            access.origins,
+            ["*"],
+            allow_headers=["*"],
+            allow_private_network=True,
+            expose_headers=[header_name(name) for name in Remarks._fields],
         )
     return app
 

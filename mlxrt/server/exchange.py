@@ -4,7 +4,6 @@ import asyncio
 from collections.abc import Callable
 from contextlib import AsyncExitStack
 from typing import cast
-from urllib.parse import quote
 
 from starlette.requests import Request
 from starlette.responses import Response
@@ -18,6 +17,7 @@ from mlxrt.server.job import EventWriter, Started
 from mlxrt.server.metrics import Metrics
 from mlxrt.server.pool import ModelPool
 from mlxrt.server.refusal import Json, Refusal, json_response, refusal_for
+from mlxrt.server.remarks import Remarks
 from mlxrt.server.served import ServedModel
 from mlxrt.server.stored import ResponseStore
 
@@ -86,7 +86,7 @@ class Exchange(Response):
         self._served = service.pool.find(self._job.model)
         self._adapter = service.pool.adapter_for(self._job.model)
         writer.model = self._adapter or self._served.name
-        self._started = Started([], self._job.ignored)
+        self._started = Started([], Remarks(ignored=self._job.ignored))
         self._outbox: list[str] = []
         self._news = asyncio.Event()
         self._streaming = False  # once true, the status is 200 and errors travel as events
@@ -217,7 +217,7 @@ class Exchange(Response):
             await self._refusal.response(scope["path"])(scope, receive, send)
         else:
             response = await asyncio.to_thread(lambda: json_response(self._writer.result()))
-            response.raw_headers += self._ignored_header()
+            response.raw_headers += self._started.remarks.headers()
             await response(scope, receive, send)
 
     async def _deliver_events(self, send: Send) -> None:
@@ -225,7 +225,7 @@ class Exchange(Response):
             (b"content-type", self._writer.media_type.encode()),
             (b"cache-control", b"no-cache"),
             (b"x-accel-buffering", b"no"),  # or nginx holds the events back
-            *self._ignored_header(),
+            *self._started.remarks.headers(),
         ]
         await send({"type": "http.response.start", "status": 200, "headers": headers})
         more = True
@@ -236,18 +236,8 @@ class Exchange(Response):
             self._outbox.clear()
             await send({"type": "http.response.body", "body": body, "more_body": more})
 
-    def _ignored_header(self) -> list[tuple[bytes, bytes]]:
-        names = ", ".join(self._started.ignored)
-        return [(b"mlxrt-ignored", names.encode())] if names else []
-
     def _note(self) -> str:
-        unenforced = {name for reply in self._writer.replies.values() for name in reply.unenforced}
-        remarks = {
-            "dropped_turns": self._started.dropped_turns,
-            "unenforced": quote(",".join(sorted(unenforced)), safe=",$"),
-            "ignored": ",".join(self._started.ignored),
-        }
-        return self._outcome() + "".join(f" {key}={said}" for key, said in remarks.items() if said)
+        return self._outcome() + self._started.remarks.note()
 
     def _outcome(self) -> str:
         if self._refusal is not None or not self._over:

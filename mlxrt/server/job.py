@@ -14,14 +14,14 @@ from mlxrt.api.stream import Stream
 from mlxrt.errors import ContextOverflow
 from mlxrt.server import history, limits
 from mlxrt.server.refusal import Json, Refusal, to_json
+from mlxrt.server.remarks import Remarks
 
 IF_ABLE = "if able"  # as `reasoning`: on, but no error for a model that cannot
 
 
 class Started(NamedTuple):
     streams: list[Stream]
-    ignored: tuple[str, ...]
-    dropped_turns: int = 0
+    remarks: Remarks
 
 
 @dataclass(frozen=True)
@@ -58,13 +58,17 @@ class Generation:
 
         def attempt(first: AnyPrompt) -> Started:
             ignored = self.ignored + ("attachments",) * history.has_placeholder(first)
+            dropped_turns = 0
             try:
-                return Started(backend.submit([first, *self.prompts[1:]], options, self.n), ignored)
+                streams = backend.submit([first, *self.prompts[1:]], options, self.n)
             except ContextOverflow:
                 if not (self.truncates and isinstance(first, list)):
                     raise
                 turn = backend.submit_turn(first, options, None)
-                return Started([turn.stream], ignored, turn.dropped_turns)
+                streams = [turn.stream]
+                dropped_turns = turn.dropped_turns
+            unenforced = streams[0].unenforced
+            return Started(streams, Remarks(dropped_turns, unenforced=unenforced, ignored=ignored))
 
         return history.with_readable_images(self.prompts[0], backend, attempt)
 

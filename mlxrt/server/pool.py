@@ -57,7 +57,7 @@ class ModelPool:
         """
         able = [served for served in self.models if served.listing.task == (task or "generate")]
         found = self._named(name)
-        if not found and not exactly:
+        if not found and not exactly and (task != "embed" or self._stands_in(name, able)):
             if self.default and (self.default in able or not task):
                 found = self.default
             elif (len(able) == 1 and not able[0].adapters) or (task and not able):
@@ -74,6 +74,11 @@ class ModelPool:
             cure = f"such as {able[0].name}" if able else "which this server lacks: add a --model"
             raise Refusal(f"{wrong_task(found.name, found.listing.task, task)}, {cure}")
         return found
+
+    def _stands_in(self, name: str, embedders: Sequence[ServedModel]) -> bool:
+        """Another model's vectors would spoil an index, so one must have been chosen for that."""
+        is_chosen = bool(self._default_name) and self.default in embedders
+        return is_chosen or not name or not embedders
 
     def adapter_for(self, name: str) -> str | None:
         """The adapter that a request for this model name gets."""

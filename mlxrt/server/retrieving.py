@@ -13,6 +13,7 @@ from mlxrt.errors import MlxrtError
 from mlxrt.server import limits
 from mlxrt.server.exchange import NOTE, Service, disconnection, service_of
 from mlxrt.server.refusal import Refusal
+from mlxrt.server.remarks import Remarks
 from mlxrt.server.served import ServedModel
 from mlxrt.server.threads import in_thread
 
@@ -42,6 +43,7 @@ async def retrieve(
         working.cancel()
         departure.cancel()
     request.scope[NOTE] += f" inputs={len(outputs.values)} prompt={outputs.tokens}"
+    request.scope[NOTE] += Remarks(truncated_inputs=outputs.cut).note()
     return outputs
 
 

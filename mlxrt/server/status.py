@@ -10,6 +10,7 @@ from starlette.responses import Response
 
 from mlxrt.api.backend import Backend
 from mlxrt.api.loader import STALL_SECONDS
+from mlxrt.api.options import Options
 from mlxrt.api.stats import Stats
 from mlxrt.server.exchange import service_of
 from mlxrt.server.job import check_countable
@@ -87,7 +88,7 @@ async def detokenize(request: Request, body: DetokenizeRequest) -> Response:
 
 
 def _describe(served: ServedModel, stats: Stats | None, defaults: Json) -> Json:
-    sampling = {**served.listing.chat_sampling, **defaults}
+    sampling = asdict(Options.of(defaults).sampling.completed(served.listing.sampling))
     described: Json = {
         "name": served.name,
         "loaded": stats is not None,
@@ -96,7 +97,7 @@ def _describe(served: ServedModel, stats: Stats | None, defaults: Json) -> Json:
         "vision": served.vision,
         "adapters": served.adapters,
         "context_length": served.context_length,
-        "chat_sampling": {name: sampling[name] for name in _SHOWN if name in sampling},
+        "chat_sampling": {name: sampling[name] for name in _SHOWN if sampling[name] is not None},
     }
     if stats is not None:
         described["stats"] = asdict(stats)

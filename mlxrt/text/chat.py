@@ -1,6 +1,7 @@
 """From messages to a prompt, for a model with a chat template."""
 
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 from mlxrt.errors import InvalidArgument
@@ -107,6 +108,32 @@ class ChatEncoder:
         cue = "" if continuing else self._generation_prompt(options) + silencer
         boundaries = self._boundaries(tokens, cue if text.endswith(cue) else "")
         return Prompt(tokens, boundaries, tuple(reader.images), layout, vocabulary)
+
+    def is_rendering(self, text: str) -> bool:
+        """Whether `text` opens as the template's output does, and has a question's end in it."""
+        openings, question_end = self._signs_of_rendering
+        return text.lstrip().startswith(openings) and question_end in text
+
+    @cached_property
+    def _signs_of_rendering(self) -> tuple[tuple[str, ...], str]:
+        """The first markers, also for a text without BOS, and the one that follows a question."""
+        openings: set[str] = set()
+        for turns in ([ASKED], [Message("system", (SYSTEM,)), ASKED]):
+            before = self._renderer.probe(turns).partition(QUESTION)[0]
+            markers = self._markers_in(before)[:2]
+            openings.update(markers or before.split()[:1])
+            openings.update(before[: before.index(one) + len(one)].lstrip() for one in markers)
+        cued = self._renderer.probe([ASKED], add_generation_prompt=True)
+        ends = self._markers_in(cued.partition(QUESTION)[2])
+        if not ends:  # a template of plain words cannot be told from a user's own
+            return (), ""
+        return tuple(openings - {ends[0]} or openings), ends[0]
+
+    def _markers_in(self, text: str) -> list[str]:
+        markers: list[str] = []
+        for piece in self._vocabulary.split(text):
+            markers += [piece] if piece in self._vocabulary.controls else MARKER.findall(piece)
+        return markers
 
     def _find_header(self) -> str:
         """What the template writes between the generation prompt, or a thought, and an answer."""

@@ -7,7 +7,7 @@ from typing import Any
 
 from mlxrt.errors import InvalidArgument
 from mlxrt.text.chat import ChatEncoder
-from mlxrt.text.formats import MARKUP
+from mlxrt.text.formats import MARKUP, Layout
 from mlxrt.text.infill import InfillEncoder
 from mlxrt.text.messages import read_tool_choice, read_tools
 from mlxrt.text.prompt import Prompt
@@ -55,6 +55,20 @@ class Codec:
             if whole[: len(start)] == start:  # no token straddles the seam
                 return whole[len(start) :]
         return encode(escaped, escaped=True)
+
+    def encode_answer(self, tokens: Sequence[int], text: str, layout: Layout) -> list[int]:
+        """An answer that follows `tokens`, with the space that some templates put before one."""
+        if layout.leading_space and not text[0].isspace():
+            text = f" {text}"
+        return self.encode_after(tokens, text)
+
+    def refuse_templated(self, text: str) -> None:
+        """A program that has applied the template itself would have it applied twice."""
+        if self._chat is not None and self._chat.is_rendering(text):
+            raise InvalidArgument(
+                "this prompt has been through the chat template already: pass raw=True (--raw) "
+                "to run it as it is, or give the messages instead"
+            )
 
     def decode(self, tokens: Sequence[int]) -> str:
         return self._vocabulary.decode(_token_ids(tokens))

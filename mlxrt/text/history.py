@@ -1,6 +1,6 @@
 """Rewrites of a conversation for templates that cannot render it as it is. None loses text."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from itertools import groupby, pairwise
 
@@ -10,6 +10,12 @@ from mlxrt.text.schemas import to_json
 from mlxrt.text.types import ToolCall
 
 History = Sequence[Message]
+
+_AFTER_RESULTS = (
+    "Using this result, write your answer as a plain sentence, unless you need a different call "
+    "first."
+)
+_IMAGE_NOTE = "(The image is in the next message.)"
 
 
 def link_results(messages: History) -> Iterator[Message]:
@@ -76,10 +82,57 @@ def calls_as_text(messages: History, calls: CallFormat) -> Iterator[Message]:
         yield replace(message, calls=())
 
 
-def results_as_text(messages: History) -> Iterator[Message]:
+def results_as_text(messages: History, *, explained: bool) -> Iterator[Message]:
+    """A model that was not trained on the format needs it `explained`, or it calls again."""
     for is_result, run in groupby(messages, lambda message: message.role == "tool"):
-        turns = list(run)
-        yield from [_joined([_result_as_text(result) for result in turns])] if is_result else turns
+        if not is_result:
+            yield from run
+            continue
+        results = [_result_as_text(result) for result in run]
+        if explained:
+            results.append(Message("user", (_AFTER_RESULTS,)))
+        yield _joined(results)
+
+
+def system_in_results(messages: History) -> list[Message]:
+    """Add a system message to the tool result beside it.
+
+    As a user's turn it would end the tool loop, whose thoughts many templates then drop.
+    """
+    turns: list[Message] = []
+    for message in messages:
+        previous = turns[-1] if turns else Message("user")
+        if message.role == "system" and previous.role == "tool":
+            turns[-1] = _joined([previous, message])
+        elif message.role == "tool" and previous.role == "system" and len(turns) > 1:
+            turns[-1] = replace(message, texts=_joined([previous, message]).texts)
+        else:
+            turns.append(message)
+    return turns
+
+
+def images_in_user_turns(messages: History, blind_roles: Collection[str]) -> list[Message]:
+    """Move the images of these roles to a user's turn that follows. Their order stays."""
+    turns: list[Message] = []
+    moved = 0
+    for message, following in zip(messages, [*messages[1:], None], strict=True):
+        images = len(message.texts) - 1
+        if images and (message.role in blind_roles or moved):
+            message = replace(message, texts=("\n".join(_with_notes(message.texts)),))
+            moved += images
+        turns.append(message)
+        # Nothing may come between a call and its results.
+        if moved and (following is None or following.role != "tool"):
+            turns.append(Message("user", ("",) * (moved + 1)))
+            moved = 0
+    return turns
+
+
+def _with_notes(texts: Sequence[str]) -> list[str]:
+    noted = [texts[0]]
+    for text in texts[1:]:
+        noted += [_IMAGE_NOTE, text]
+    return [text for text in noted if text]
 
 
 def one_call_a_turn(messages: History) -> Iterator[Message]:

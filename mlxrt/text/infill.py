@@ -22,6 +22,7 @@ _LAYOUTS = [
     )
 ]
 _TEXTS = {"PREFIX", "SUFFIX"}
+_OWN_NAME = "file\n"  # editors do not say what the file with the gap is called
 _REPOSITORY = ("<|repo_name|>", "<repo_name>")
 _FILE = ("<|file_sep|>", "<file_sep>", "<|file_separator|>")
 _ENDS = ("<|endoftext|>", "<|fim_pad|>", "<fim_pad>", "<fim-pad>", "▁<EOT>", *_REPOSITORY, *_FILE)
@@ -34,6 +35,8 @@ class InfillEncoder:
         self._vocabulary = Vocabulary(tokenizer, " ".join(_MARKERS))
         controls = self._vocabulary.controls
         self._layout = next((one for one in _LAYOUTS if set(one) - _TEXTS <= set(controls)), None)
+        # It has no line break after the repository's name, and the file's name inside the prefix.
+        self._is_starcoder2 = "<file_sep>" in controls
         self._ends = frozenset(controls[marker] for marker in _MARKERS if marker in controls)
 
     def encode(self, gap: Gap, limit: int) -> Prompt:
@@ -44,7 +47,10 @@ class InfillEncoder:
             )
         vocabulary = self._vocabulary
         texts = {"PREFIX": vocabulary.escape(gap.prefix), "SUFFIX": vocabulary.escape(gap.suffix)}
-        text = self._files(gap) + "".join(texts.get(word, word) for word in self._layout)
+        files = self._files(gap)
+        if self._is_starcoder2 and gap.files:
+            texts["PREFIX"] = _OWN_NAME + texts["PREFIX"]
+        text = files + "".join(texts.get(word, word) for word in self._layout)
         vocabulary.refuse_far_beyond(text, limit)
         opening = [] if vocabulary.bos is None else [vocabulary.bos]
         return Prompt(opening + vocabulary.encode(text, escaped=True), end_tokens=self._ends)
@@ -54,6 +60,9 @@ class InfillEncoder:
         separator = next(filter(controls.__contains__, _FILE), None)
         if not (separator and gap.files):
             return "".join(f"{escape(text)}\n\n" for _, text in gap.files)
-        repository = next((f"{each}project\n" for each in _REPOSITORY if each in controls), "")
         files = "".join(f"{separator}{escape(name)}\n{escape(text)}" for name, text in gap.files)
-        return f"{repository}{files}{separator}file\n"
+        repository = next((f"{each}project" for each in _REPOSITORY if each in controls), "")
+        if self._is_starcoder2:
+            return f"{repository}{files}{separator}"
+        heading = f"{repository}\n" if repository else ""
+        return f"{heading}{files}{separator}{_OWN_NAME}"

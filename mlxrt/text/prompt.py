@@ -16,7 +16,7 @@ class Prompt:
     images: tuple[object, ...] = ()
     layout: Layout = field(default_factory=Layout, repr=False)
     vocabulary: Vocabulary | None = field(default=None, repr=False, compare=False)
-    end_tokens: frozenset[int] = frozenset()  # beside the model's own
+    end_tokens: frozenset[int] = frozenset()  # all of them, once it is a request's
 
     def frame(self, constrained: bool) -> str | None:
         """Lark for the whole reply, if it needs any. `@answer` is the user's grammar."""

@@ -33,8 +33,10 @@ class ReplyReader:
         self._reasoning: list[str] = []
         self._call_deltas: list[tuple[ToolCallDelta, list[str]]] = []  # each with its fragments
 
-    def feed(self, token: int) -> Delta:
-        self._parser.feed(self._utf8.decode(self._token_bytes(token)))
+    def feed(self, token: int, *, padded: bool = False) -> Delta:
+        """A `padded` token begins with the template's space, which is no part of the answer."""
+        text = self._utf8.decode(self._token_bytes(token))
+        self._parser.feed(text.removeprefix(" ") if padded else text)
         return self._delta()
 
     def finish(self, cut: bool) -> Delta:

@@ -1,5 +1,6 @@
 """Any conversation through a chat template, rewritten where the template would lose a part."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -9,6 +10,7 @@ from mlxrt.errors import ImageError, InvalidArgument
 from mlxrt.text import history
 from mlxrt.text.derive import find_call_format
 from mlxrt.text.formats import GENERIC, CallFormat
+from mlxrt.text.markup import pieces
 from mlxrt.text.messages import Message, Tool
 from mlxrt.text.renderer import (
     ANSWER,
@@ -50,9 +52,16 @@ class Template:
         calls: CallFormat,
         options: Mapping[str, Any],
     ) -> str:
-        if any(len(message.texts) > 1 for message in messages) and not self._shows_images:
+        has_images = any(len(message.texts) > 1 for message in messages)
+        if has_images and not self._shows_images:
             raise ImageError("this model's chat template has no place for images")
+        if any(message.role == "system" for message in messages[1:]):
+            _, shows_later_system, _ = self._shows_system
+            if not shows_later_system:
+                messages = history.system_in_results(messages)
         messages = self._fit_calls(list(history.link_results(messages)), calls)
+        if has_images:
+            messages = history.images_in_user_turns(messages, self._blind_roles)
         if tools and calls is self._own_calls and self._shows_tools:
             try:
                 return self._render(messages, [*map(self._signatures.fit, tools)], options)
@@ -84,7 +93,9 @@ class Template:
         is_own = calls is self._own_calls
         if not is_own or self._renderer.call_tools is None:
             turns = list(history.calls_as_text(messages, calls))
-            return list(turns if is_own and self._shows_results else history.results_as_text(turns))
+            if is_own and self._shows_results:
+                return turns
+            return list(history.results_as_text(turns, explained=not is_own))
         if not self._shows_parallel_calls:
             messages = list(history.one_call_a_turn(messages))
         beside, as_reasoning, lasting, own_turn = self._shows_text_of_calls
@@ -107,7 +118,36 @@ class Template:
     @cached_property
     def _shows_images(self) -> bool:
         text = self._renderer.probe([Message("user", ("", QUESTION))])
-        return QUESTION in text and "'type'" not in text and text != self._renderer.probe([ASKED])
+        prints_parts = "'type'" in text or '"type"' in text
+        return QUESTION in text and not prints_parts and text != self._renderer.probe([ASKED])
+
+    @cached_property
+    def _blind_roles(self) -> set[str]:
+        """The roles in whose messages the template drops an image, or cannot take one."""
+        call, result = answered(CALLED)
+        places = {
+            "system": ([], _SYSTEM, [ASKED]),
+            "assistant": ([ASKED], ANSWERED, [ASKED]),
+            "tool": ([ASKED, call], result, []),
+        }
+        tools = self._renderer.call_tools or ()
+        blind = set()
+        for role, (before, message, after) in places.items():
+            with_one = replace(message, texts=("", *message.texts))
+            with_two = replace(message, texts=("", "", *message.texts))
+            one = self._renderer.probe([*before, with_one, *after], tools)
+            two = self._renderer.probe([*before, with_two, *after], tools)
+            if two.count(self._image_marker) != one.count(self._image_marker) + 1:
+                blind.add(role)
+        return blind
+
+    @cached_property
+    def _image_marker(self) -> str:
+        """What the template adds to a question for one more image."""
+        one = self._renderer.probe([Message("user", ("", QUESTION))])
+        two = self._renderer.probe([Message("user", ("", "", QUESTION))])
+        added = Counter(pieces(two)) - Counter(pieces(one))
+        return max(added, key=len, default="")
 
     @cached_property
     def _shows_system(self) -> tuple[bool, bool, bool]:

@@ -3,11 +3,11 @@
 import re
 import threading
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import Any
 
-from tokenizers import AddedToken, Tokenizer, normalizers
+from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, pre_tokenizers
 
 from mlxrt.errors import ContextOverflow, InvalidArgument
 
@@ -110,6 +110,7 @@ class Vocabulary:
         own = [] if self._backend.normalizer is None else [self._backend.normalizer]
         tokenizer.normalizer = normalizers.Sequence([*steps, *own])
         tokenizer.pre_tokenizer = self._backend.pre_tokenizer
+        split_inside(tokenizer, self.controls)
         tokenizer.add_tokens(
             [
                 AddedToken(
@@ -133,6 +134,20 @@ class Vocabulary:
                 for run in (runs if escaped else [text])
                 for token in self._tokenizer.encode(run, add_special_tokens=False)
             ]
+
+
+def split_inside(backend: Any, controls: Iterable[str]) -> None:
+    """A Unigram model, such as XLM-RoBERTa's, has control tokens among its ordinary pieces.
+
+    It would find them in a text again, so each one that reaches it is split after its first
+    character. Those that are meant as control tokens have been taken out by then.
+    """
+    starts = [f"{re.escape(control[0])}(?={re.escape(control[1:])})" for control in controls]
+    if not (starts and isinstance(backend.model, models.Unigram)):
+        return
+    split = pre_tokenizers.Split(Regex("|".join(starts)), "merged_with_previous")
+    own = [] if backend.pre_tokenizer is None else [backend.pre_tokenizer]
+    backend.pre_tokenizer = pre_tokenizers.Sequence([*own, split])
 
 
 def check_unicode(text: str, where: str) -> None:

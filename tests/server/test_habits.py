@@ -415,3 +415,13 @@ def test_filling_in_the_middle(several, server):
     ended = infill(logit_bias={separator: 100}).json()
     assert (ended["content"], ended["stop_type"]) == ("", "eos")
     assert "no fill-in-the-middle tokens" in infill(server).json()["error"]["message"]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_headers_tell_of_dropped_turns_and_unenforced_keywords(linked, stream):
+    turns = [{"role": role, "content": words(30, role)} for role in ("user", "assistant")] * 12
+    schema = {"type": "array", "items": {"type": "null"}, "uniqueItems": True}
+    body = {"messages": turns[:-1], "format": schema, "options": {"num_predict": 2}}
+    headers = linked.http.post("/api/chat", json=body | {"model": "m", "stream": stream}).headers
+    assert 0 < int(headers["mlxrt-dropped-turns"]) < 12
+    assert headers["mlxrt-unenforced"] == "uniqueItems"

@@ -30,7 +30,8 @@ def test_replies_are_those_of_a_local_model(server, checkpoint):
     backend = connect(server, "tiny-llama")
     options = {"seed": 3, "max_tokens": 6, "logprobs": 2, "logit_bias": {5: -100}}
     with mlxrt.load(checkpoint()) as model:
-        assert (backend.defaults, backend.context_length) == (model.defaults, model.context_length)
+        assert mlxrt.Sampling().completed(backend.defaults) == model.defaults
+        assert backend.context_length == model.context_length
         streams = backend.submit([HELLO, [4, 5, 6]], Options.of(options), n=2)
         wanted = [s for p in (HELLO, [4, 5, 6]) for s in model.stream_choices(p, 2, **options)]
         for ours, theirs in zip(streams, wanted, strict=True):

@@ -1,5 +1,7 @@
 """Fill in the middle, in each family's own tokens and order."""
 
+import re
+
 import pytest
 from tokenizers import Tokenizer
 from transformers import PreTrainedTokenizerFast
@@ -33,3 +35,18 @@ def test_the_prompt_has_the_familys_form_and_a_files_text_stays_text(pieces):
     typed = encoder.encode(Gap(pieces[0], pieces[2], [("a", pieces[2])]), 100).tokens
     assert [each for each in typed if each in markers] == markers
     assert tokenizer.decode(typed).count(pieces[2]) == 3
+
+
+@pytest.mark.parametrize(
+    "expected",
+    [
+        # As in the StarCoder2 paper, and in Qwen2.5-Coder's report.
+        "<repo_name>project<file_sep>a\nx<file_sep><fim_prefix>file\none<fim_suffix>two<fim_middle>",
+        "<|repo_name|>project\n<|file_sep|>a\nx<|file_sep|>file\n"
+        "<|fim_prefix|>one<|fim_suffix|>two<|fim_middle|>",
+    ],
+)
+def test_other_files_are_laid_out_as_the_family_was_trained(expected):
+    tokenizer = tokenizer_with(*re.findall("<[^>]+>", expected))
+    prompt = InfillEncoder(tokenizer).encode(Gap("one", "two", [("a", "x")]), 100)
+    assert prompt.tokens == tokenizer.encode(expected)

@@ -12,6 +12,7 @@ from mlxrt.api.reply import Chunk, TokenLogprob
 from mlxrt.server import history
 from mlxrt.server.dialects import common
 from mlxrt.server.dialects.choices import ChoicesRequest, ChoicesWriter
+from mlxrt.server.dialects.content_logprobs import ContentLogprobs
 from mlxrt.server.exchange import respond
 from mlxrt.server.job import Generation
 from mlxrt.server.parsing import Body, Limit, Many, Messages, Tools, TopCount, Unsupported, post
@@ -157,6 +158,11 @@ class ChatWriter(ChoicesWriter):
     chunk_object = "chat.completion.chunk"
     whole_object = "chat.completion"
 
+    def __init__(self, job: Generation, request: ChatRequest) -> None:
+        super().__init__(job, request)
+        self._content = [ContentLogprobs() for _ in range(job.choices)]
+        self._logprobs: list[list[TokenLogprob]] = [[] for _ in range(job.choices)]
+
     def start(self) -> list[Json]:
         opening = {"role": "assistant", "content": ""}
         return [self.event(_choice(index, opening)) for index in range(self.job.choices)]
@@ -170,8 +176,10 @@ class ChatWriter(ChoicesWriter):
         if chunk.tool_calls:
             delta["tool_calls"] = [_call_delta(call) for call in chunk.tool_calls]
         events = []
-        if delta or chunk.logprobs:
-            events.append(self.event(_choice(index, delta, chunk.logprobs)))
+        logprobs = self._content[index].feed(chunk)
+        self._logprobs[index] += logprobs
+        if delta:
+            events.append(self.event(_choice(index, delta, logprobs)))
         if chunk.reply:
             events.append(self.event(_choice(index, {}, (), chunk.reply.finish_reason)))
         return events
@@ -190,7 +198,7 @@ class ChatWriter(ChoicesWriter):
         return {
             "index": index,
             "message": message,
-            "logprobs": _logprobs(reply.logprobs) if self.job.options["logprobs"] else None,
+            "logprobs": _logprobs(self._logprobs[index]) if self.job.options["logprobs"] else None,
             "finish_reason": reply.finish_reason,
         }
 

@@ -30,6 +30,7 @@ from mlxrt.server.parsing import (
     post,
 )
 from mlxrt.server.refusal import Json, Refusal, json_response
+from mlxrt.server.remarks import Remarks
 
 router = APIRouter(include_in_schema=False)
 _IMAGE = TypeAdapter[Any](Image)
@@ -118,7 +119,7 @@ class _Job(Generation):
             streams = [stream]
         tokens = streams[0].prompt_tokens
         self.accepted.append(wire.Accepted(prompt_tokens=tokens, dropped_turns=dropped))
-        return Started(streams, (), dropped)
+        return Started(streams, Remarks(dropped, unenforced=streams[0].unenforced))
 
 
 class _Writer(LineWriter):

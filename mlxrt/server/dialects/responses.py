@@ -7,6 +7,7 @@ from itertools import count
 from mlxrt.api.reply import Chunk
 from mlxrt.server.dialects import common
 from mlxrt.server.dialects.blocks import Block, BlockWriter
+from mlxrt.server.dialects.content_logprobs import ContentLogprobs
 from mlxrt.server.dialects.responses_request import ResponsesRequest
 from mlxrt.server.job import new_id
 from mlxrt.server.refusal import Json, Refusal, to_json
@@ -22,7 +23,8 @@ class ResponseWriter(BlockWriter):
         self._sequence = count()
         self._done: list[Json] = []
         self._reasoning_tokens = 0
-        self._held_logprobs: list[Json] = []  # of tokens whose text has not been released
+        self._content = ContentLogprobs()
+        self._chunk_logprobs: list[Json] = []  # of the text in the chunk that is being fed
         self._logprobs: dict[int, list[Json]] = defaultdict(list)
         self._fixed = _fixed_fields(request)
 
@@ -32,8 +34,7 @@ class ResponseWriter(BlockWriter):
     def feed(self, index: int, chunk: Chunk) -> list[Json]:
         if chunk.reasoning:
             self._reasoning_tokens += len(chunk.tokens)
-        if chunk.logprobs:
-            self._held_logprobs += common.logprob_entries(chunk.logprobs)
+        self._chunk_logprobs = common.logprob_entries(self._content.feed(chunk))
         return super().feed(index, chunk)
 
     def opened(self, block: Block) -> list[Json]:
@@ -46,8 +47,8 @@ class ResponseWriter(BlockWriter):
         ]
 
     def grew(self, block: Block, piece: str) -> list[Json]:
-        logprobs, self._held_logprobs = self._held_logprobs, []
         if block.kind == "text":
+            logprobs = self._chunk_logprobs
             self._logprobs[block.index] += logprobs
             return [self._block_event("output_text.delta", block, delta=piece, logprobs=logprobs)]
         if block.kind == "reasoning":

@@ -19,6 +19,7 @@ from mlxrt.server.exchange import service_of
 from mlxrt.server.job import new_id
 from mlxrt.server.parsing import Body, Count, Many, Unsupported, post
 from mlxrt.server.refusal import Json, json_response, to_json
+from mlxrt.server.remarks import Remarks
 from mlxrt.server.retrieving import retrieve
 
 router = APIRouter()
@@ -90,8 +91,10 @@ async def embeddings(request: Request, body: EmbeddingsRequest) -> Response:
     served = service_of(request).pool.find(body.model, task="embed")
     is_one = isinstance(body.input, str) or isinstance(body.input[0], int)
     inputs: list[str | list[int]] = [body.input] if is_one else body.input  # type: ignore[list-item, assignment]
-    work = Embedding(inputs, body.prompt_name, body.dimensions, truncate=body.truncate)
-    vectors, tokens, _ = await retrieve(request, served, work)
+    work = Embedding(
+        inputs, body.prompt_name, body.dimensions, truncate=body.truncate, doubts_ids=True
+    )
+    vectors, tokens, cut = await retrieve(request, served, work)
 
     def item(index: int) -> Json:
         if body.encoding_format == "base64":
@@ -101,7 +104,7 @@ async def embeddings(request: Request, body: EmbeddingsRequest) -> Response:
         return {"object": "embedding", "index": index, "embedding": vector}
 
     fields = {"object": "list", "model": served.name, "usage": _usage(tokens)}
-    return _with_vectors(fields, "data", vectors, item)
+    return _telling(cut, _with_vectors(fields, "data", vectors, item))
 
 
 @post(router, "/api/embed", OllamaEmbedRequest)
@@ -110,18 +113,19 @@ async def ollama_embed(request: Request, body: OllamaEmbedRequest) -> Response:
     served, began = service_of(request).pool.find(body.model, task="embed"), time.monotonic_ns()
     inputs = [body.input] if body.input and isinstance(body.input, str) else body.input
     work = Embedding(inputs, body.prompt_name, body.dimensions or None, True, body.truncate)
-    vectors, tokens, _ = await retrieve(request, served, work, body.keep_seconds)
+    vectors, tokens, cut = await retrieve(request, served, work, body.keep_seconds)
     duration = time.monotonic_ns() - began
     fields = {"model": served.name, "total_duration": duration, "prompt_eval_count": tokens}
-    return _with_vectors(fields, "embeddings", vectors, lambda index: vectors[index].tolist())
+    response = _with_vectors(fields, "embeddings", vectors, lambda index: vectors[index].tolist())
+    return _telling(cut, response)
 
 
 @post(router, "/api/embeddings", OllamaEmbeddingsRequest)
 async def ollama_embeddings(request: Request, body: OllamaEmbeddingsRequest) -> Response:
     served = service_of(request).pool.find(body.model, task="embed")
     work = Embedding([body.prompt] if body.prompt else [], body.prompt_name, truncate=True)
-    vectors, _, _ = await retrieve(request, served, work, body.keep_seconds)
-    return json_response({"embedding": vectors.ravel().tolist()})
+    vectors, _, cut = await retrieve(request, served, work, body.keep_seconds)
+    return _telling(cut, json_response({"embedding": vectors.ravel().tolist()}))
 
 
 @post(router, "/v1/rerank", RerankRequest)
@@ -136,7 +140,13 @@ async def rerank(request: Request, body: RerankRequest) -> Response:
         for index, score in outputs.ranking(body.top_n)
     ]
     fields = {"id": new_id("rerank-"), "object": "list", "model": served.name}
-    return json_response(fields | {"results": results, "usage": _usage(outputs.tokens)})
+    response = json_response(fields | {"results": results, "usage": _usage(outputs.tokens)})
+    return _telling(outputs.cut, response)
+
+
+def _telling(truncated_inputs: int, response: Response) -> Response:
+    response.raw_headers += Remarks(truncated_inputs=truncated_inputs).headers()
+    return response
 
 
 def _usage(tokens: int) -> Json:

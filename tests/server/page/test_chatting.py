@@ -115,10 +115,10 @@ def test_images_are_attached_pasted_and_removed(page):
     expect(page.locator("footer")).to_contain_text("2 tokens")
 
 
-def test_sound_sampling_defaults_are_shown_and_sent_and_the_servers_flags_win(page):
-    expect(page.locator("#sampling")).to_have_text("temperature 0 · top_p 0.9 · min_p 0.05")
+def test_the_sampling_in_use_is_shown_and_sent(page):
+    expect(page.locator("#sampling")).to_have_text("temperature 0")  # the server's flag
     body = ask(page, "Hello", max_tokens=1)
-    assert (body["temperature"], body["top_p"], body["min_p"]) == (0, 0.9, 0.05)
+    assert body["temperature"] == 0 and body.keys().isdisjoint({"top_p", "min_p"})
 
 
 def test_a_refused_message_goes_back_to_the_box(page):
