@@ -11,11 +11,12 @@ from mlxrt.errors import InvalidArgument, format_bytes
 _IMAGES = {".png", ".jpg", ".jpeg", ".gif", ".webp", ".bmp", ".tif", ".tiff", ".heic", ".avif"}
 _BYTES_PER_TOKEN = 16  # more than any text has, so a larger file cannot fit
 # A terminal writes a dragged file's path in quotes, or with a backslash before each space.
-_WORD = re.compile(r"""(?<![^\s(])(@?)(?:'([^'\n]+)'|"([^"\n]+)"|((?:\\.|[^\s\\])+))""")
+# It leaves other spaces bare, such as the narrow one before "PM" in a screenshot's name.
+_WORD = re.compile(r"""(?<![^\s(])(@?)(?:'([^'\n]+)'|"([^"\n]+)"|((?:\\.|[^ \t\r\n\\])+))""")
 
 
 def _file(name: str) -> Path | None:
-    for spelling in (name, name.rstrip(".,;:?!)")):
+    for spelling in (name, name.rstrip(".,;:?!)"), *name.split()[:1]):
         with suppress(OSError, RuntimeError, ValueError):
             if (path := Path(spelling).expanduser()).is_file():
                 return path
@@ -45,6 +46,8 @@ def attach(message: str, *, context_length: int, vision: bool) -> tuple[str, lis
         if (path := _file(name)) is None:
             if asked and re.search(r"/|\.\w", name) and "\n" not in message:
                 notice(f"There is no file {name}, so @{name} is sent as text.")
+            elif not asked and Path(name).suffix.lower() in _IMAGES:
+                notice(f"There is no file {name}, so it is sent as text.")
         elif path.suffix.lower() in _IMAGES:
             if not vision:
                 raise InvalidArgument(f"this model cannot see {path.name}; use a vision model")

@@ -1,5 +1,6 @@
 """`generate --batch`: each row is a request. Here results are written as they finish."""
 
+import io
 import sys
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
@@ -42,6 +43,8 @@ class Batch:
 
     def run(self, backend: Backend, system: str | None, defaults: Record, adapter: object) -> int:
         """Write a result for each row, and return how many failed."""
+        if isinstance(sys.stdout, io.TextIOWrapper):  # JSON is UTF-8, whatever the locale
+            sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
         reader = RowReader(self._template, system, defaults, self._rows.is_table)
         is_table = self._rows.is_table or self._template or self._output
         with Tally(self._count, "rows" if is_table else "lines") as tally:

@@ -106,6 +106,8 @@ def _print_report(report: dict[str, Any]) -> None:
         write(sys.stdout, f"{legend}\n\n")
         header = ("WORKLOAD", "FIGURE", "MLXRT", "OTHER", "RATIO", "SPREAD", "AGAINST")
         print_table([header, *map(_cells, report["results"])])
+    if "tier" in report and not report["tier"].startswith(("routed", "hybrid")):
+        write(sys.stdout, f"The model runs in a slower tier than most, {report['tier']}\n")
     skipped = report.get("skipped", {})
     for reason in dict.fromkeys(skipped.values()):
         names = ", ".join(name for name in skipped if skipped[name] == reason)

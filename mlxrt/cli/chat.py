@@ -1,6 +1,8 @@
 """`mlxrt chat`: a conversation at the terminal, or one turn of it from a pipe."""
 
 import sys
+from dataclasses import replace
+from pathlib import Path
 from typing import Annotated
 
 from typer import Option
@@ -37,10 +39,18 @@ def chat(
         raise InvalidArgument("stdin is empty; pipe in a message, or run this in a terminal")
     options = sampling.keywords() | {"image_splitting": image_splitting}
     system_prompt = system.read()
-    if model is None and name is not None and (model := saved.model_of(name)):
-        notice(f"Continuing with {model}; --model picks another.")
+    adapter = saved.AdapterNote()
+    if model is None and name is not None:
+        model = saved.model_of(name)
+        if loading.adapter is None:
+            adapter = saved.adapter_of(name)
+        if adapter.flags:
+            loading = replace(loading, adapter=list(map(Path, adapter.flags)))
+        if model is not None:
+            used = " and ".join([model, *adapter.flags])
+            notice(f"Continuing with {used}; --model picks another.")
     with ModelSlot(where, loading) as slot:
-        opened = slot.open(model)
+        opened = slot.open(model, adapted=adapter.is_servers)
         conversation = Conversation(
             opened.backend, options, autosave=save, markdown=piped is None, slot=slot
         )

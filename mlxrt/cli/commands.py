@@ -139,16 +139,20 @@ def _load(conversation: Conversation, name: str) -> None:
     notice(f"/load NAME opens one.{older}" if known else "There are no saved chats yet.")
 
 
-def _title(name: str) -> str:
-    """The first question. No image or KV is read for it."""
+def _questions(name: str) -> list[str]:
+    """What the user said in a saved chat. No image or KV is read for it."""
     from mlxrt.kv.files import StoredFile
     from mlxrt.local.chat_file import KIND, entries_in
 
+    messages = entries_in(StoredFile(saved.chat_path(name), KIND))
+    return [_text(message) for message in messages if message.get("role") == "user"]
+
+
+def _title(name: str) -> str:
     try:
-        messages = entries_in(StoredFile(saved.chat_path(name), KIND))
+        first = next(iter(_questions(name)), "")
     except StorageError:
         return "(cannot be read)"
-    first = next((_text(message) for message in messages if message.get("role") == "user"), "")
     title = " ".join(first[:1000].split())
     return title if len(title) <= 40 else f"{title[:39]}…"
 
@@ -175,7 +179,13 @@ def _export(conversation: Conversation, name: str) -> None:
 def _delete(conversation: Conversation, name: str) -> None:
     if not name:
         raise InvalidArgument(f"write /delete NAME; this chat is {conversation.name}")
-    saved.delete(saved.find(name))
+    try:
+        questions = _questions(saved.find(name))
+    except StorageError:  # a damaged chat can be deleted too
+        questions = []
+    typed = [question.replace("[image] ", "").strip() for question in questions]
+    conversation.history.forget(saved.find(name), typed)
+    saved.delete(name)
     notice(f"Deleted {name}.")
     if name == conversation.name:
         _clear(conversation, "")

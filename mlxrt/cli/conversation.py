@@ -5,8 +5,10 @@ from pathlib import Path
 from typing import Any
 
 from mlxrt.api.backend import Backend
+from mlxrt.api.options import Options
 from mlxrt.chat import Chat
 from mlxrt.cli import saved
+from mlxrt.cli.history import InputHistory
 from mlxrt.cli.opening import ModelSlot, Opened
 from mlxrt.cli.reply import PlainWriter, TextWriter, describe_sampling, show, summarise
 from mlxrt.cli.terminal import complain, notice
@@ -30,13 +32,16 @@ class Conversation:
         self._slot = slot
         self.chat = Chat(backend, None, (), {})
         self.name = saved.fresh_name()
+        self.history = InputHistory(lambda: self.name, on_disk=False)
         self.images: list[Path] = []  # For the next message.
         self._markdown = markdown and sys.stdout.isatty()
         self._unsaved = False
         self._saved_at: int | None = None
 
     def setting(self, name: str) -> Any:
-        return self._keywords().get(name, getattr(self.backend.defaults, name, None))
+        keywords = self._keywords()
+        sampling = Options.of(keywords).sampling.completed(self.backend.defaults)
+        return keywords.get(name, getattr(sampling, name, None))
 
     def describe(self) -> str:
         return f"{self.backend.name} · {describe_sampling(self.backend, self._keywords())}"
@@ -118,6 +123,7 @@ class Conversation:
             path = saved.chat_path(name)
             saved.make_folder(path.parent)
             saved.remember_model(name, self.backend.name)
+            saved.remember_adapter(name, self._slot.adapter if self._slot else saved.AdapterNote())
             self.chat.save(path, kv=kv)
         except OSError as error:
             raise StorageError(str(error)) from error
@@ -127,6 +133,8 @@ class Conversation:
         """Save with KV. A name that the user chose replaces one that was made up."""
         old, saved_at = self.name, self._saved_at
         self.save(name, kv=True)
+        if old != self.name:
+            self.history.rename(old, self.name)
         if old != self.name and saved.is_fresh(old) and self._modified(old) == saved_at:
             saved.delete(old)
 

@@ -78,7 +78,9 @@ def pull(
 
 
 def rm(
-    models: Annotated[list[str], Argument(metavar="MODEL", help="A name, or a unique part of it.")],
+    models: Annotated[
+        list[str], Argument(metavar="MODEL", help="A name or, without --yes, a part.")
+    ],
     yes: Yes = False,
 ) -> None:
     """Delete models from the Hugging Face cache, which other programs share."""
@@ -98,6 +100,8 @@ def rm(
             raise InvalidArgument(f"{name} belongs to LM Studio: delete it there")
         if name in served:
             raise InvalidArgument(f"a server offers {name}: end it first, with mlxrt stop --quit")
+        if yes and name.lower() != aliases.get(typed.lower(), typed).lower():
+            raise InvalidArgument(f"--yes needs a model's whole name: is {typed!r} {name}?")
         chosen[name] = format_bytes(hub.cached_bytes(name))
     for name, size in chosen.items():
         if yes or _agreed(f"Delete {name} ({size})?"):

@@ -3,12 +3,14 @@
 The file is an SQLite database, whose `user_version` is the format's version. In version 1,
 `settings` has a name and a JSON value for each thing that all replies depend on, and `results`
 has each row's result under a digest of its index and cells, so a changed row is answered again.
+A setting whose name starts with "content of " is a digest of files. It is compared only if both
+the journal and the job have it.
 """
 
 import hashlib
 import json
 import sqlite3
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
 from pathlib import Path
 
@@ -16,6 +18,7 @@ from mlxrt.cli.rows import Record, Row
 from mlxrt.errors import InvalidArgument, StorageError
 
 VERSION = 1
+_CONTENT = "content of "
 _TABLES = f"""
     BEGIN;
     CREATE TABLE settings (name TEXT PRIMARY KEY, value TEXT);
@@ -62,7 +65,7 @@ class Journal:
         values = (key, "error" in result, json.dumps(result, default=list))
         self._database.execute("INSERT OR REPLACE INTO results VALUES (?, ?, ?)", values)
 
-    def begin(self, path: Path | None, settings: Record) -> None:
+    def begin(self, path: Path | None, settings: Record, contents: Mapping[str, str]) -> None:
         """Forget the rows that failed, and refuse to mix two jobs' replies."""
         database = self._database
         if not (version := database.execute("PRAGMA user_version").fetchone()[0]):
@@ -71,6 +74,7 @@ class Journal:
             raise StorageError(f"{path} is of version {version}: update mlxrt to go on with it")
         now = {name: json.dumps(value, default=str) for name, value in settings.items()}
         before = dict(database.execute("SELECT name, value FROM settings"))
+        digests = {name: before.pop(name) for name in list(before) if name.startswith(_CONTENT)}
         database.execute("BEGIN")
         database.execute("DELETE FROM results WHERE failed")
         if len(self) and (changed := now.items() ^ before.items()):
@@ -79,14 +83,22 @@ class Journal:
                 f"{path} is from a job whose {name} was {before.get(name, 'not given'):.100}; "
                 "give the same flags to go on, or delete it and its output to start again"
             )
+        for name, content in contents.items():
+            digest = json.dumps(content)
+            if len(self) and digests.get(_CONTENT + name, digest) != digest:
+                raise InvalidArgument(
+                    f"the {name} has changed since {path} was begun; put it back to go on, or "
+                    "delete that file and its output to start again"
+                )
+            digests[_CONTENT + name] = digest
         database.execute("DELETE FROM settings")
-        database.executemany("INSERT INTO settings VALUES (?, ?)", now.items())
+        database.executemany("INSERT INTO settings VALUES (?, ?)", (now | digests).items())
         database.execute("COMMIT")
         database.execute("CREATE TEMP TABLE queue (key BLOB, line INTEGER, fields TEXT)")
 
 
 @contextmanager
-def opened(path: Path | None, settings: Record) -> Iterator[Journal]:
+def opened(path: Path | None, settings: Record, contents: Mapping[str, str]) -> Iterator[Journal]:
     """The journal at `path`, for this process alone; or a temporary one."""
     try:
         with closing(sqlite3.connect(path or "", timeout=0, isolation_level=None)) as database:
@@ -94,7 +106,7 @@ def opened(path: Path | None, settings: Record) -> Iterator[Journal]:
             for pragma in ("locking_mode = EXCLUSIVE", "journal_mode = WAL", "synchronous = 1"):
                 database.execute(f"PRAGMA {pragma}")
             journal = Journal(database)
-            journal.begin(path, settings)
+            journal.begin(path, settings, contents)
             yield journal
     except sqlite3.Error as error:
         busy = getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_BUSY

@@ -1,20 +1,17 @@
 """`mlxrt launch`: a coding agent, pointed at a server by its environment and flags alone."""
 
-import json
 import os
 import shutil
 import signal
 import subprocess
 import sys
 import time
-from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Literal, NamedTuple
+from typing import Annotated, Literal
 
 from typer import Argument
 
-from mlxrt.cli import names, settings
-from mlxrt.cli.files import parse_object
+from mlxrt.cli import agents, names, settings
 from mlxrt.cli.opening import ServerUrl, choose, find_servers, not_offered, wait_for
 from mlxrt.cli.options import LoadFlags, ModelName
 from mlxrt.cli.terminal import notice
@@ -24,66 +21,6 @@ from mlxrt.remote import running
 
 _IDLE_UNLOAD = "30m"
 _AGENT_CONTEXT = 32_768  # their opening prompts alone take up to about half of this
-Environment = dict[str, str]
-
-
-class _Target(NamedTuple):
-    url: str
-    key: str
-    model: str
-    context: int
-
-
-def _claude(target: _Target, environment: Environment) -> list[str]:
-    for vendor in ("BEDROCK", "VERTEX", "FOUNDRY"):  # each would win over the URL
-        environment.pop(f"CLAUDE_CODE_USE_{vendor}", None)
-    tiers = (f"ANTHROPIC_DEFAULT_{tier}_MODEL" for tier in ("OPUS", "SONNET", "HAIKU"))
-    for name in ("ANTHROPIC_MODEL", "CLAUDE_CODE_SUBAGENT_MODEL", *tiers):
-        environment[name] = target.model
-    environment["ANTHROPIC_BASE_URL"] = target.url
-    environment["ANTHROPIC_AUTH_TOKEN"] = target.key
-    environment["ANTHROPIC_API_KEY"] = ""  # the user's real key is not for this server
-    environment["CLAUDE_CODE_MAX_CONTEXT_TOKENS"] = str(target.context)
-    return []
-
-
-def _codex(target: _Target, environment: Environment) -> list[str]:
-    environment["MLXRT_AGENT_KEY"] = target.key  # as a flag, other users could read it
-    config = {
-        "model": target.model,
-        "model_context_window": target.context,
-        "model_provider": "mlxrt",
-        "model_providers.mlxrt.name": "mlxrt",
-        "model_providers.mlxrt.base_url": f"{target.url}/v1",
-        "model_providers.mlxrt.wire_api": "responses",
-        "model_providers.mlxrt.env_key": "MLXRT_AGENT_KEY",
-    }
-    pairs = (f"{name}={json.dumps(value, ensure_ascii=False)}" for name, value in config.items())
-    return [word for pair in pairs for word in ("-c", pair)]
-
-
-def _opencode(target: _Target, environment: Environment) -> list[str]:
-    variable = "OPENCODE_CONFIG_CONTENT"
-    config = parse_object(environment.get(variable) or "{}", variable)
-    limit = {"context": target.context, "output": target.context // 4}
-    provider = {
-        "npm": "@ai-sdk/openai-compatible",
-        "name": "mlxrt",
-        "options": {"baseURL": f"{target.url}/v1", "apiKey": target.key},
-        "models": {target.model: {"name": target.model, "limit": limit}},
-    }
-    config["provider"] = config.get("provider", {}) | {"mlxrt": provider}
-    config["model"] = config["small_model"] = f"mlxrt/{target.model}"
-    environment[variable] = json.dumps(config)
-    return []
-
-
-# Each changes the child's environment, and returns its flags.
-_AGENTS: dict[str, Callable[[_Target, Environment], list[str]]] = {
-    "claude": _claude,
-    "codex": _codex,
-    "opencode": _opencode,
-}
 
 
 def launch(
@@ -97,6 +34,7 @@ def launch(
 
     if (program := shutil.which(agent)) is None:
         raise InvalidArgument(f"{agent} is not on PATH: install it first")
+    agents.check_local(agent, arguments or [])
     kept, servers = settings.read(), find_servers(url)
     source, offers = choose(model, kept, servers)
     if url is not None and not offers:
@@ -106,11 +44,10 @@ def launch(
     notice(f"Running {agent} with {name} on the server at {server.url}.")
     if context < _AGENT_CONTEXT:
         notice(f"Its context of {context:,} tokens is short for a coding agent.")
-    environment = dict(os.environ)
-    target = _Target(server.url, server.api_key or "unused", name, context)
-    flags = _AGENTS[agent](target, environment)
+    target = agents.Target(server.url, server.api_key or "unused", name, context)
+    words, environment = agents.pointed_at(target, agent, arguments or [])
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Python ignores it, which a child would inherit
-    os.execve(program, [agent, *flags, *(arguments or [])], environment)
+    os.execve(program, [agent, *words], environment)
 
 
 def _start(model: str, kept: settings.Settings) -> tuple[running.Server, str]:

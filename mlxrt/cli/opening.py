@@ -3,13 +3,14 @@
 import os
 import time
 from contextlib import ExitStack
-from dataclasses import asdict, dataclass, fields, replace
+from dataclasses import dataclass, fields, replace
 from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
 from typer import Option
 
 from mlxrt.cli import names, settings
-from mlxrt.cli.options import LoadFlags, SamplingFlags
+from mlxrt.cli.options import LoadFlags, SamplingFlags, split_adapter
+from mlxrt.cli.saved import AdapterNote
 from mlxrt.cli.terminal import notice
 from mlxrt.errors import InvalidArgument
 from mlxrt.loading.device import default_model
@@ -43,17 +44,8 @@ class Opened(NamedTuple):
         return self.system if given is None and not raw else given
 
     def defaults_under(self, given: dict[str, Any]) -> dict[str, Any]:
-        """For a person to read: sound sampling, if neither they nor the checkpoint chose any."""
-        from mlxrt.api.options import Options
-        from mlxrt.sampling.settings import Sampling
-
-        chosen = Options.of(self.sampling | given)
-        if chosen.raw:
-            return self.sampling | {"reasoning": None}
-        if chosen.sampling.shaped or chosen.sampling.greedy:
-            return self.sampling
-        sound = asdict(Sampling.for_chat(asdict(self.backend.defaults)))
-        return {name: value for name, value in sound.items() if value is not None} | self.sampling
+        """Raw text has no thought to turn on or off."""
+        return self.sampling | {"reasoning": None} if given.get("raw") else self.sampling
 
 
 def find_servers(url: str | None) -> list[running.Server]:
@@ -92,7 +84,11 @@ def wait_for(server: running.Server) -> bool:
 
 
 def choose(
-    typed: str | None, kept: settings.Settings, servers: list[running.Server]
+    typed: str | None,
+    kept: settings.Settings,
+    servers: list[running.Server],
+    *,
+    adapted: bool = False,
 ) -> tuple[str, list[tuple[running.Server, str]]]:
     """The model that the user means, and the servers that offer it, with their names for it."""
     offers = [(server, name) for server in servers for name in server.models]
@@ -105,8 +101,8 @@ def choose(
     model = names.resolve(typed, kept.aliases, (server.models[name] for server, name in offers))
     if model != typed:
         notice(f"{typed} is {model}.")
-    plain = [(server, name) for server, name in offers if not server.adapted]
-    return model, [(s, name) for s, name in plain if s.models[name] == names.in_full(model)]
+    alike = [(server, name) for server, name in offers if server.adapted == adapted]
+    return model, [(s, name) for s, name in alike if s.models[name] == names.in_full(model)]
 
 
 def not_offered(model: str, servers: list[running.Server]) -> InvalidArgument:
@@ -122,6 +118,7 @@ class ModelSlot(ExitStack):
         super().__init__()
         self.is_empty = True
         self._where = where
+        self._is_adapted_server = False
         self._loading = loading
         given = [
             each.name for each in fields(loading) if getattr(loading, each.name) != each.default
@@ -131,23 +128,44 @@ class ModelSlot(ExitStack):
         if where.server is not None and flags:
             raise InvalidArgument(f"{self._local_flag} is for a local model: drop it or --server")
 
-    def open(self, typed: str | None) -> Opened:
-        """If this fails, `is_empty` tells whether the last model was closed for it."""
+    @property
+    def adapter(self) -> AdapterNote:
+        """That of the open model, unless it comes from the settings, which give it again."""
+        flags = []
+        for name, folder in map(split_adapter, self._loading.adapter or ()):
+            path = names.in_full(str(folder))
+            flags.append(path if name is None else f"{name}={path}")
+        return AdapterNote(tuple(flags), self._is_adapted_server)
+
+    def open(self, typed: str | None, *, adapted: bool = False) -> Opened:
+        """If this fails, `is_empty` tells whether the last model was closed for it.
+
+        An `adapted` model must come from a server that applies an adapter to it.
+        """
         kept, url, flag = settings.read(), self._where.server, self._local_flag
         kept.export_limits()
         servers = [] if self._where.local or is_launched() else find_servers(url)
         # A flag such as --adapter is meant for the default model, not for what a server has.
-        model, offers = choose(typed, kept, [] if flag and typed is None else servers)
+        usable = [] if flag and typed is None else servers
+        model, offers = choose(typed, kept, usable, adapted=adapted)
+        if adapted and (flag or not offers):
+            raise InvalidArgument(
+                f"this chat had a server's adapter on {model}: start that server again, give "
+                "--adapter, or give --model to go on without it"
+            )
         if url is not None and not offers:
             raise not_offered(model, servers)
         if servers and (flag or not offers):
             reason = f"{flag} was given" if flag else "the server does not offer it"
             notice(f"Loading {model} here, since {reason}.")
-        if backend := None if flag else _connect(offers, required=url is not None):
+        backend = None if flag else _connect(offers, required=url is not None)
+        is_served = backend is not None
+        if backend is not None:
             self.close()
         else:
             with names.suggesting([model], kept.aliases):
                 backend = self._load(model, for_loading(self._loading, model, kept))
+        self._is_adapted_server = is_served and offers[0][0].adapted
         self.is_empty, values = False, kept.of(model)
         sampling = settings.filled(SamplingFlags(), values).keywords()
         if not backend.info.reasoning:

@@ -119,7 +119,7 @@ class LoadFlags:
     trust_remote_code: Annotated[
         bool, _flag("Let the checkpoint run its own code.", "--trust-remote-code")
     ] = False
-    wire_memory: Annotated[bool | None, _flag("Off lets a Mac page the weights out.")] = None
+    wire_memory: Annotated[bool | None, _flag("Off lets a Mac page large weights out.")] = None
     sharding: Annotated[
         Literal["tensor", "pipeline"] | None, _flag("Under mlx.launch, how to split the model.")
     ] = None

@@ -4,12 +4,11 @@ import re
 import sys
 import termios
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 
 from prompt_toolkit import PromptSession
 from prompt_toolkit.completion import WordCompleter
 from prompt_toolkit.filters import Condition
-from prompt_toolkit.history import FileHistory, History, InMemoryHistory
 from prompt_toolkit.key_binding import KeyBindings
 from prompt_toolkit.output import create_output
 from prompt_toolkit.shortcuts import CompleteStyle
@@ -17,24 +16,21 @@ from prompt_toolkit.shortcuts import CompleteStyle
 from mlxrt.cli import saved
 from mlxrt.cli.commands import COMMANDS, QUOTES, handle, recap
 from mlxrt.cli.conversation import Conversation
+from mlxrt.cli.history import InputHistory
 from mlxrt.cli.terminal import complain, notice
 from mlxrt.errors import MlxrtError
 
 _OPEN_QUOTES = re.compile(rf"(/(set +)?system +)?{QUOTES}(?!.*{QUOTES})", re.DOTALL | re.IGNORECASE)
 
 
-class _History(FileHistory):
-    def store_string(self, string: str) -> None:
-        with suppress(OSError, UnicodeError):  # A full disk must not swallow the message.
-            super().store_string(string)
-
-
-def _history(on_disk: bool) -> History:
+def _history(conversation: Conversation) -> InputHistory:
     try:
-        return _History(saved.history_path()) if on_disk else InMemoryHistory()
+        if conversation.autosave:
+            saved.history_path()
+        return InputHistory(lambda: conversation.name, on_disk=conversation.autosave)
     except OSError as error:
         complain(f"input history will not be kept: {error}")
-        return InMemoryHistory()
+        return conversation.history
 
 
 @contextmanager
@@ -50,6 +46,7 @@ def _without_echo() -> Iterator[None]:
 
 
 def converse(conversation: Conversation) -> None:
+    conversation.history = _history(conversation)
     keys = KeyBindings()
     keys.add("escape", "enter")(lambda event: event.current_buffer.insert_text("\n"))
     in_quotes = Condition(lambda: bool(_OPEN_QUOTES.match(editor.default_buffer.text)))
@@ -57,7 +54,7 @@ def converse(conversation: Conversation) -> None:
     editor = PromptSession[str](
         [("bold ansicyan", ">>> ")],
         prompt_continuation="... ",
-        history=_history(conversation.autosave),
+        history=conversation.history,
         key_bindings=keys,
         completer=WordCompleter([f"/{name}" for name in COMMANDS], sentence=True),
         complete_style=CompleteStyle.READLINE_LIKE,

@@ -90,7 +90,7 @@ def describe_sampling(backend: "Backend", keywords: dict[str, Any]) -> str:
     """The temperature and cut-offs that a request with these keywords gets."""
     from mlxrt.api.options import Options
 
-    used = Options.of(keywords).sampling.over(backend.defaults)
+    used = Options.of(keywords).sampling.completed(backend.defaults)
     shown = ["temperature"] if used.greedy else ["temperature", "top_k", "top_p", "min_p"]
     values = {name: getattr(used, name) for name in shown}
     return " · ".join(f"{name} {value:g}" for name, value in values.items() if value is not None)

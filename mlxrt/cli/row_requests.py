@@ -15,7 +15,8 @@ from mlxrt.api.defaults import keywords_over, with_system
 from mlxrt.api.options import Keywords, Options
 from mlxrt.api.reply import Reply
 from mlxrt.api.stream import InFlight, Stream
-from mlxrt.cli.rows import Record, Row, folded
+from mlxrt.cli.delimited import folded
+from mlxrt.cli.rows import Record, Row
 from mlxrt.errors import InvalidArgument, MlxrtError
 
 if TYPE_CHECKING:

@@ -1,19 +1,29 @@
 """Where chats and typed input are kept, readable by their owner alone."""
 
+import json
 import os
 import re
 import secrets
 import time
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from mlxrt.cli.names import in_full
 from mlxrt.errors import InvalidArgument, StorageError
 from mlxrt.loading.paths import data_dir, write_atomically
 
+HISTORY = "history-v1"
 _NAME = re.compile(r"\w[\w .-]{0,59}")
 _FRESH_NAME = re.compile(r"\d{8}-\d{4}-[0-9a-f]{4}")
 _SUFFIX = ".safetensors"
+
+
+class AdapterNote(NamedTuple):
+    """The adapter that a chat was last saved with."""
+
+    flags: tuple[str, ...] = ()  # the values of --adapter, with folders in full
+    is_servers: bool = False  # a server applied it to every request, from a folder not known here
 
 
 def chat_path(name: str) -> Path:
@@ -59,7 +69,7 @@ def make_folder(folder: Path) -> None:
 def history_path() -> Path:
     """The input history's file, created if need be. Its format's version is in its name."""
     make_folder(data_dir())
-    path = data_dir() / "history-v1"
+    path = data_dir() / HISTORY
     path.touch(0o600)
     return path
 
@@ -82,10 +92,32 @@ def model_of(name: str) -> str | None:
     return None
 
 
+def remember_adapter(name: str, adapter: AdapterNote) -> None:
+    if adapter == AdapterNote():
+        _adapter_path(name).unlink(missing_ok=True)
+        return
+    content = json.dumps(adapter._asdict())
+    write_atomically(_adapter_path(name), lambda path: path.write_text(content))
+
+
+def adapter_of(name: str) -> AdapterNote:
+    try:
+        noted = json.loads(_adapter_path(name).read_bytes())
+        return AdapterNote(tuple(noted["flags"]), noted["is_servers"])
+    except FileNotFoundError:
+        return AdapterNote()
+    except (ValueError, LookupError, TypeError) as error:
+        raise StorageError(f"{_adapter_path(name)} is damaged: give --model") from error
+
+
 def delete(name: str) -> None:
-    for path in (chat_path(name), _model_path(name)):
+    for path in (chat_path(name), _model_path(name), _adapter_path(name)):
         path.unlink(missing_ok=True)
 
 
 def _model_path(name: str) -> Path:
     return chat_path(name).with_suffix(".model-v1")
+
+
+def _adapter_path(name: str) -> Path:
+    return chat_path(name).with_suffix(".adapter-v1")

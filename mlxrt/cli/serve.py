@@ -86,8 +86,9 @@ def serve(
         ),
     ] = None,
     show_schema: Annotated[
-        bool, typer.Option("--show-schema", help="Put a response format's schema in the prompt.")
-    ] = False,
+        bool | None,
+        typer.Option(help="Put a response format's schema in the prompt. Unset: if described."),
+    ] = None,
     sampling: SamplingFlags,
     loading: LoadFlags,
 ) -> None:

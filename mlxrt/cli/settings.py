@@ -7,6 +7,7 @@ import os
 import re
 import tomllib
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, fields, replace
 from functools import partial
 from pathlib import Path
@@ -95,12 +96,16 @@ def read() -> Settings:
         return Settings()
     text = read_text(path)
     try:
-        return _parse(tomllib.loads(text))
+        settings = _parse(tomllib.loads(text))
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         hint = "".join(f"; {cure}" for sign, cure in _SLIPS.items() if re.search(sign, text))
         raise InvalidArgument(f"{path} is not valid TOML: {error}{hint}") from None
     except InvalidArgument as error:
         raise InvalidArgument(f"{path}: {error}") from None
+    if "api_key" in settings.serve and path.stat().st_mode & 0o077:
+        with suppress(OSError):  # it may be on a read-only disk
+            path.chmod(0o600)
+    return settings
 
 
 def _parse(content: Values) -> Settings:

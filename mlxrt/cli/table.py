@@ -13,6 +13,7 @@ from mlxrt.api.backend import Backend
 from mlxrt.api.options import Options
 from mlxrt.api.reply import Reply
 from mlxrt.cli import journal as journals
+from mlxrt.cli.delimited import folded
 from mlxrt.cli.names import in_full
 from mlxrt.cli.row_requests import (
     RowReader,
@@ -23,7 +24,7 @@ from mlxrt.cli.row_requests import (
     to_json,
     without_nan,
 )
-from mlxrt.cli.rows import Record, RowFile, folded
+from mlxrt.cli.rows import Record, RowFile
 from mlxrt.cli.tally import Tally
 from mlxrt.cli.terminal import notice, write
 from mlxrt.errors import EngineFailure, InvalidArgument, MlxrtError, ModelClosed
@@ -73,13 +74,16 @@ def check_output(output: Path, source: Path) -> None:
         raise InvalidArgument(f"--output must end in one of {', '.join(_FORMATS)}")
     if not output.parent.is_dir():
         raise InvalidArgument(f"there is no folder {output.parent} for --output")
-    if output.exists() and output.stat().st_size:
-        if source.exists() and output.samefile(source):
-            raise InvalidArgument("--output must be another file than --batch")
-        if not journals.path_for(output).exists():
-            raise InvalidArgument(
-                f"{output} exists, and is no unfinished job's: delete it, or choose another name"
-            )
+    if output.exists() and source.exists() and output.samefile(source):
+        raise InvalidArgument("--output must be another file than --batch")
+    _check_free(output)
+
+
+def _check_free(output: Path) -> None:
+    if output.exists() and output.stat().st_size and not journals.path_for(output).exists():
+        raise InvalidArgument(
+            f"{output} exists, and is no unfinished job's: delete it, or choose another name"
+        )
 
 
 def run(
@@ -95,7 +99,12 @@ def run(
     settings = _settings(backend, reader, adapter)
     columns = _Columns(rows, reader, backend.info.reasoning)
     path = output and journals.path_for(output)
-    with journals.opened(path, settings) as journal, _writer(output, columns, tally) as put:
+    if output:
+        _check_free(output)  # again, as loading the model may have taken minutes
+    with (
+        journals.opened(path, settings, _contents(backend)) as journal,
+        _writer(output, columns, tally) as put,
+    ):
         if finished := len(journal):
             tally.hide()
             notice(f"Going on from {path}, which has {finished} finished rows.")
@@ -129,8 +138,18 @@ def _settings(backend: Backend, reader: RowReader, adapter: object) -> Record:
     return {name: value for name, value in (shared | reader.defaults).items() if value is not None}
 
 
+def _contents(backend: Backend) -> dict[str, str]:
+    """A folder keeps its name when it is trained again."""
+    info = backend.info
+    adapters = zip(info.adapters, info.adapter_ids, strict=False)  # an older server gives no ids
+    contents = {f"adapter {name}": content for name, content in adapters}
+    if info.content_id:
+        contents["model or its adapter"] = info.content_id
+    return contents
+
+
 def _for_row(reader: RowReader, index: int) -> RowReader:
-    """Under one seed all rows would draw the same noise, and lean to the same answer."""
+    """A seed for each row makes a job repeat, and gives two like rows a draw each."""
     seed = (reader.defaults.get("seed", 0) << 32) + index
     return replace(reader, defaults=reader.defaults | {"seed": seed, "priority": "batch"})
 

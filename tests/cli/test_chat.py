@@ -5,11 +5,16 @@ import stat
 from pathlib import Path
 
 import pytest
+from prompt_toolkit.history import FileHistory
 
 import mlxrt
 from mlxrt.cli import saved
+from mlxrt.cli.attachments import attach
 from mlxrt.cli.commands import handle
 from mlxrt.cli.conversation import Conversation
+from mlxrt.cli.history import InputHistory
+from tests import tiny
+from tests.adapters import train
 
 OPTIONS = {"temperature": 0, "max_tokens": 4}
 
@@ -185,3 +190,48 @@ def test_a_chat_that_outgrows_the_context_says_so(checkpoint, capsys):
         enter(conversation, *["Say a few more words, please."] * 6)
         assert "dropped the oldest" in capsys.readouterr().err
         assert len(asked(conversation.chat)) == 7
+
+
+def test_a_resumed_chat_keeps_its_adapter(run, checkpoint, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    train(tiny.build_model(), Path("tuned"), 8)
+    flags = ("--temp", 0, "--max-tokens", 8)
+    run("chat", "-m", checkpoint(), "--adapter", "tuned", *flags, stdin=b"Hi")
+    monkeypatch.chdir("/")
+    again = ("chat", "-c", "--no-save", *flags)
+    tuned = run(*again, "-m", checkpoint(), "--adapter", tmp_path / "tuned", stdin=b"Why?").out
+    assert (
+        run(*again, stdin=b"Why?").out
+        == tuned
+        != run(*again, "-m", checkpoint(), stdin=b"Why?").out
+    )
+
+    [note] = saved.chat_path("any").parent.glob("*.adapter-v1")
+    shutil.copy(Path(__file__).parents[1] / "fixtures/chat.adapter-v1", note)
+    assert "had a server's adapter" in run(*again, stdin=b"Why?").err
+
+
+def test_deleting_a_chat_deletes_what_was_typed_in_it(model):
+    def typing(*lines):
+        for line in lines:
+            chat.history.append_string(line)
+            handle(chat, line)
+
+    FileHistory(saved.history_path()).store_string("an old\nsecret")  # with no chat's name
+    chat = start(model, "an old\nsecret")
+    chat.history = InputHistory(lambda: chat.name, on_disk=True)
+    typing("/system secret", "an undone secret", "/undo", "/save mine", "/clear", "kept\n+ in all")
+    typing("/delete mine")
+    assert "secret" not in saved.history_path().read_text()
+    left = ["/delete mine", "kept\n+ in all"]
+    assert chat.history.load_history_strings() == left
+    assert list(FileHistory(saved.history_path()).load_history_strings()) == left
+
+
+@pytest.mark.parametrize("spell", [lambda path: path.replace(" ", "\\ "), "'{}'".format])
+def test_a_dragged_screenshot_is_attached(tmp_path, capsys, spell):
+    path = tmp_path / "Screenshot 2026-12-31 at 1.02.03\u202fPM.png"
+    assert attach(f"What? {spell(str(path))} ", context_length=9, vision=True)[1] == []
+    assert "There is no file" in capsys.readouterr().err
+    path.touch()
+    assert attach(f"What? {spell(str(path))} ", context_length=9, vision=True)[1] == [path]

@@ -49,6 +49,7 @@ def test_pull_list_run_and_rm(run, hub, monkeypatch):  # noqa: F811
     for command in (["generate", "Hi", "-m"], ["pull"], ["rm"], ["serve", "--port=0", "-m"]):
         assert f"did you mean {REPOSITORY}?" in run(*command, "tinny").err
     assert "add --yes" in run("rm", "tin", stdin=b"y\n").err
+    assert "--yes needs a model's whole name" in run("rm", "tin", "--yes").err
     for answer, left in (("n", [REPOSITORY]), ("y", [])):
         result = run("rm", "tin", stdin=answer.encode() + b"\n", typed=True)
         assert f"Delete {REPOSITORY} (" in result.err

@@ -11,6 +11,7 @@ import pytest
 
 from mlxrt.cli import settings
 from mlxrt.cli.options import LoadFlags
+from mlxrt.loading import paths
 from tests.cli.test_machine import facts
 from tests.server.process import REAL, Server, until
 
@@ -140,17 +141,26 @@ def test_a_mistake_is_named_with_its_file(run, write, text, cause):
     assert result.code == 1 and cause in result.err and "settings.toml" in result.err
 
 
-def test_a_person_gets_sound_sampling_unless_someone_chose(run, checkpoint, model):
+def test_every_way_in_gets_sound_sampling_unless_someone_chose(run, checkpoint, model):
     flags = ("-m", checkpoint(), "--seed", 1, "--max-tokens", 12)
 
     def expected(**sampling):
         return model.generate("Hi", seed=1, max_tokens=12, **sampling).text.rstrip()
 
     sound = expected(temperature=0.6, top_p=0.9, min_p=0.05)
-    assert run("chat", *flags, stdin=b"Hi").out.rstrip() == sound != expected()
+    assert run("chat", *flags, stdin=b"Hi").out.rstrip() == sound == expected()
     assert run("generate", "Hi", *flags).out.rstrip() == sound
-    assert run("generate", "Hi", *flags, "--temp", 1).out.rstrip() == expected()
+    assert (
+        run("generate", "Hi", *flags, "--temp", 1).out.rstrip() == expected(temperature=1) != sound
+    )
     shown = run("generate", "Hi", *flags, terminal=True).err
     assert "temperature 0.6 · top_p 0.9 · min_p 0.05" in shown
     batch = run("generate", "--batch", "-", *flags, stdin=b"Hi").out
     assert json.loads(batch)["text"].rstrip() == expected()
+
+
+def test_a_file_with_a_key_is_kept_from_other_users(write):
+    write('[serve]\napi_key = "sesame"')
+    paths.settings_path().chmod(0o644)
+    settings.read()
+    assert paths.settings_path().stat().st_mode & 0o777 == 0o600

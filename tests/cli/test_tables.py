@@ -20,6 +20,8 @@ from mlxrt.api.stream import Mailbox, Stream
 from mlxrt.cli import batch, journal, row_requests, rows
 from mlxrt.cli.files import open_text, read_schema
 from mlxrt.cli.options import LoadFlags
+from tests import tiny
+from tests.adapters import train
 from tests.manual import ROOT
 
 CLEAN = 'id,text\n1,"Good, café"\n2,"two\nlines; ""quoted"""\n3,Bad\n'
@@ -276,3 +278,65 @@ def test_the_manuals_recipe(job, run, checkpoint):
     table = written("labelled.csv")
     assert [row["text"] for row in table] == ["Lovely, and quick.", "It broke in a day."]
     assert {row["reply"] for row in table} <= {"Good", "Bad"}
+
+
+@pytest.mark.parametrize(
+    ("content", "expected"),
+    [
+        ("text\na\nb\nvideo, text\nc\n", ["a", "b", "video, text", "c"]),
+        ("text\nvideo, text\n", ["video, text"]),
+        ("text\nvideo;text\na\nb\n", ["video;text", "a", "b"]),
+        ("Text\n\nid,text\n1,a\n2,b\n", ["a", "b"]),
+        ("Reviews\ntext\na, b\nc\n", ["a, b", "c"]),
+        ('id\ttext\n1\t"Waterproof" it is not.\n2\tb\n', ['"Waterproof" it is not.', "b"]),
+        ('text\n"Waterproof" it is not.\n"open\nb\n', ['"Waterproof" it is not.', '"open', "b"]),
+        ('id\ttext\n1\t"Great\n2\tb\n3\tonly 5"\n', ['"Great', "b", 'only 5"']),
+        ('id\ttext\n1\t"Great\n2\t"b" c\n', ['"Great', '"b" c']),
+        ('id,text\n1,"Dear Al,\nyes, 1,000 of them"\n', ["Dear Al,\nyes, 1,000 of them"]),
+    ],
+)
+def test_no_row_vanishes_or_merges(tmp_path, content, expected):
+    assert prompts(tmp_path, content) == expected
+
+
+def test_what_may_be_read_in_two_ways_is_told(tmp_path, capsys):
+    [problem, other] = prompts(tmp_path, 'id,text\n1,"Great, but\n2,b\n3,only 5"\n4,d\n')
+    assert "join 3 lines" in problem and other == "d"
+    prompts(tmp_path, 'text\n"Great\nb\nonly 5"\n')
+    assert "lines 2 to 4" in capsys.readouterr().err
+    with pytest.raises(mlxrt.InvalidArgument, match="may be line 1 or line 2"):
+        prompts(tmp_path, "text\nvideo, text\nyes, no\n")
+
+
+def test_json_lines_are_utf_8_under_any_locale(model, tmp_path, monkeypatch):
+    monkeypatch.setattr(
+        "sys.stdout", stdout := io.TextIOWrapper(io.BytesIO(), "ascii", "backslashreplace")
+    )
+    (source := tmp_path / "in.csv").write_text("text\né🙂\n", "utf-8")
+    echo(Echo(model.info), source, None)
+    assert json.loads(stdout.buffer.getvalue())["reply"] == "#é🙂"
+
+
+def test_an_output_that_appears_while_the_model_loads_is_kept(model, tmp_path):
+    source, output = numbers(tmp_path / "in.csv", 3), tmp_path / "out.csv"
+    with batch.open_batch(source, "#{text}", output) as opened:
+        output.write_text("mine")
+        with pytest.raises(mlxrt.InvalidArgument, match="exists"):
+            opened.run(Echo(model.info), None, {}, None)
+    assert [path.read_text() for path in tmp_path.glob("out*")] == ["mine"]
+
+
+@pytest.mark.parametrize("named", [False, True])
+def test_a_job_does_not_go_on_with_an_adapter_that_was_trained_again(checkpoint, tmp_path, named):
+    def info(rank):
+        train(tiny.build_model(), folder := tmp_path / "adapter", rank)
+        options = {"adapters": {"sql": folder}} if named else {"adapter": folder}
+        with mlxrt.load(checkpoint(), **options) as model:
+            return model.info
+
+    source, output = numbers(tmp_path / "in.csv", 9), tmp_path / "out.csv"
+    with pytest.raises(KeyboardInterrupt):
+        echo(Echo(info(4), [], 5), source, output)
+    with pytest.raises(mlxrt.InvalidArgument, match=r"adapter.* has changed"):
+        echo(Echo(info(8)), source, output)
+    assert echo(Echo(info(4)), source, output) == 0
