@@ -12,7 +12,6 @@ from typing import Any
 import psutil
 
 from mlxrt.bench import check, llama, tuning
-from mlxrt.bench.figures import Figure
 from mlxrt.bench.jobs import OUT_OF_TIME, Run, Skipped, perform
 from mlxrt.bench.rig import Rig
 from mlxrt.bench.workloads import Workload
@@ -21,7 +20,6 @@ from mlxrt.loading import blas, device
 FORMAT = 1
 INTERRUPTED = "interrupted"
 Progress = Callable[[str], None]
-summarise = Figure.summarise  # its released name
 
 
 def report(

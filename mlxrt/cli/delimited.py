@@ -12,7 +12,7 @@ from mlxrt.cli.files import check_decoded
 from mlxrt.cli.terminal import notice
 from mlxrt.errors import InvalidArgument
 
-MAX_ROW = 1 << 24  # characters in a cell, or in an element of an array
+MAX_ROW = 1 << 24  # characters in a cell
 HEADER_WITHIN = 50  # rows
 SEPARATORS = ",;\t|"
 # Files joined end to end have a byte order mark at each seam, and DOS ends one with Ctrl-Z.

@@ -1,6 +1,5 @@
 """Reading text as people's editors and shells save it."""
 
-import codecs
 import io
 import json
 import os
@@ -16,20 +15,7 @@ from typing import Any, TextIO
 from mlxrt.errors import InvalidArgument
 
 STDIN = Path("-")
-_SAMPLE = 1 << 20
-_UNDECODED = re.compile("[\udc80-\udcff]")
-
-
-def _encoding(data: bytes) -> str:
-    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return "utf-32"
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    # Without a mark, UTF-16 shows by the zero half of each ASCII character.
-    even, odd = data[0::2].count(0), data[1::2].count(0)
-    if max(even, odd) > len(data) // 8:
-        return "utf-16-be" if even > odd else "utf-16-le"
-    return "utf-8-sig"
+_UNDECODED = re.compile("[\0\udc80-\udcff]")
 
 
 @contextmanager
@@ -45,7 +31,7 @@ def open_text(path: Path) -> Iterator[TextIO]:
                 shutil.copyfileobj(data, spool := files.enter_context(tempfile.TemporaryFile()))
                 data = spool
             data.seek(0)
-            encoding = _encoding(data.read(_SAMPLE))
+            encoding = json.detect_encoding(data.read(4))  # of any text, not only JSON
             data.seek(0)
         except OSError as error:
             raise InvalidArgument(f"cannot read {path}: {error.strerror}") from error
@@ -66,14 +52,20 @@ def read_text(path: Path) -> str:
         return check_decoded(file.read(), "stdin" if path == STDIN else path)
 
 
-def parse_object(text: str, what: object) -> dict[str, Any]:
+def parse_json(text: str, what: object) -> Any:
     try:
-        value = json.loads(text)
+        return json.loads(text)
     except json.JSONDecodeError as error:
-        place = f"line {error.lineno}, " * ("\n" in text) + f"column {error.colno}"
+        place = f"column {error.colno}"
+        if "\n" in text:
+            place = f"line {error.lineno}, {place}"
         raise InvalidArgument(f"{what} is not valid JSON: {error.msg} ({place})") from error
     except (ValueError, RecursionError) as error:  # A huge number, or deep nesting.
         raise InvalidArgument(f"{what} is not valid JSON: {error}") from error
+
+
+def parse_object(text: str, what: object) -> dict[str, Any]:
+    value = parse_json(text, what)
     if not isinstance(value, dict):
         raise InvalidArgument(f"{what} must be a JSON object, in braces")
     return value

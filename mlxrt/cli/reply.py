@@ -1,18 +1,17 @@
 """Showing a reply as it streams: the answer on stdout, reasoning and remarks on stderr."""
 
-import shutil
 import sys
 from typing import TYPE_CHECKING, Any, Protocol, TextIO
 
+from mlxrt.cli.progress import Bar
 from mlxrt.cli.terminal import notice, write
 
 if TYPE_CHECKING:
     from mlxrt.api.backend import Backend
-    from mlxrt.api.reply import Progress, Reply
+    from mlxrt.api.reply import Reply
     from mlxrt.api.stream import Stream
 
 _LONG_PROMPT = 256  # tokens to read; a bar for fewer would only flicker
-_BAR_WIDTH = 24
 
 
 class TextWriter(Protocol):
@@ -38,41 +37,17 @@ class PlainWriter:
             self.write("\n")
 
 
-class PrefillBar:
-    """A line on stderr while a long prompt is read. It leaves no trace."""
-
-    def __init__(self) -> None:
-        self._shown = False
-
-    def update(self, progress: "Progress") -> None:
-        total, done = progress.total, progress.processed
-        if not self._shown and total - done < _LONG_PROMPT:
-            return
-        filled = _BAR_WIDTH * done // total
-        line = f"Reading [{'#' * filled:{_BAR_WIDTH}}] {done:,}/{total:,} tokens"
-        if (read := done - progress.cached) > 0:
-            line += f", {(total - done) * progress.seconds / read:.0f} s left"
-        self._draw(line[: shutil.get_terminal_size().columns - 1])
-
-    def close(self) -> None:
-        if self._shown:
-            self._draw("")
-
-    def _draw(self, line: str) -> None:
-        self._shown = bool(line)
-        sys.stderr.write(f"\r{line}\x1b[K")
-        sys.stderr.flush()
-
-
 def show(stream: "Stream", answer: TextWriter) -> "Reply":
     """Write the stream out. Any exception, Ctrl-C included, cancels it."""
-    reasoning, bar = PlainWriter(sys.stderr, dim=True), PrefillBar()
+    reasoning = PlainWriter(sys.stderr, dim=True)
+    bar = Bar("Reading", "tokens")
     try:
         for chunk in stream:
             if chunk.progress:
-                bar.update(chunk.progress)
+                if chunk.progress.total - chunk.progress.cached >= _LONG_PROMPT:
+                    bar.show(chunk.progress.processed, chunk.progress.total)
                 continue
-            bar.close()
+            bar.hide()
             if chunk.reasoning:
                 reasoning.write(chunk.reasoning)
             if chunk.text:
@@ -80,7 +55,7 @@ def show(stream: "Stream", answer: TextWriter) -> "Reply":
                 answer.write(chunk.text)
     finally:
         stream.close()
-        bar.close()
+        bar.hide()
         reasoning.close()
         answer.close()
     return stream.result()

@@ -1,21 +1,18 @@
-"""The rows of a batch file, read one at a time: lines of text or JSON, a JSON array, or a table."""
+"""The rows of a batch file: lines of text or JSON, a JSON array, or a table."""
 
-import json
 import math
 import re
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
-from itertools import count
 from pathlib import Path
 from typing import Any, TextIO
 
-from mlxrt.cli.delimited import MAX_ROW, SEAM, SEPARATORS, Table, folded
-from mlxrt.cli.files import STDIN, check_decoded, parse_object
+from mlxrt.cli.delimited import SEAM, SEPARATORS, Table, folded
+from mlxrt.cli.files import STDIN, check_decoded, parse_json, parse_object
 from mlxrt.errors import InvalidArgument
 
 _BLOCK = 1 << 16
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
-_SPACE = re.compile(r"[\s\x1a]*")
 
 Record = dict[str, Any]
 
@@ -88,45 +85,9 @@ def _json_row(number: int, value: object) -> Row:
 
 
 def _array_rows(file: TextIO, name: str) -> Iterator[Row]:
-    """`json` reads only whole documents, so it is given the elements one by one."""
-    text, at, decode = "", 0, json.JSONDecoder().raw_decode
-
-    def read_more() -> bool:
-        nonlocal text, at
-        more = check_decoded(file.read(max(_BLOCK, len(text) - at)), name)
-        text, at = text[at:] + more, 0
-        return bool(more)
-
-    def peek() -> str:
-        nonlocal at
-        while True:
-            at = space.end() if (space := _SPACE.match(text, at)) else at
-            if at < len(text) or not read_more():
-                return text[at : at + 1]
-
-    for number in count(1):
-        if peek() != ("[" if number == 1 else ","):
-            break
-        at += 1
-        if peek() == "]":
-            break
-        while True:
-            try:
-                value, at = decode(text, at)
-                break
-            except (ValueError, RecursionError) as error:
-                too_long = len(text) - at > MAX_ROW
-                if too_long or not read_more():
-                    limit = f", or is over {MAX_ROW:,} characters" * too_long
-                    cause = getattr(error, "msg", error)
-                    message = f"row {number} of {name} is not valid JSON{limit}: {cause}"
-                    raise InvalidArgument(message) from None
+    text = check_decoded(file.read(), name).rstrip().rstrip(SEAM)
+    for number, value in enumerate(parse_json(text, name), 1):
         yield _json_row(number, value)
-    if peek() != "]":
-        raise InvalidArgument(f"{name} is not valid JSON: no , or ] follows row {number - 1}")
-    at += 1
-    if peek():
-        raise InvalidArgument(f"{name} is not valid JSON: it goes on after the array's closing ]")
 
 
 def _looks_like_header(start: str) -> bool:

@@ -34,7 +34,6 @@ _SLIPS = {
     "[\\u201c\\u201d\\u2018\\u2019]": "make its curly quotes straight",
     "\\xa0": "replace its no-break spaces",
     r"\A\s*```": "remove its Markdown fence",
-    r"\A\{\\rtf": "save it as plain text",
 }
 _DOTS = 'a name with a dot needs quotes, like "Qwen3-0.6B"'
 

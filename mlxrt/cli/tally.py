@@ -1,17 +1,20 @@
 """A batch's progress on a terminal, its failures, and its last word."""
 
-import sys
 from collections.abc import Mapping
 from typing import Self
 
+from mlxrt.cli.progress import Bar
 from mlxrt.cli.terminal import complain, notice
 
 
 class Tally:
     def __init__(self, total: int, unit: str) -> None:
         self.failed = 0
-        self._total, self._unit = total, unit
-        self._done = self._cut = 0
+        self._total = total
+        self._unit = unit
+        self._done = 0
+        self._cut = 0
+        self._bar = Bar("Answering", unit)
 
     def add(self, line: int, result: Mapping[str, object]) -> None:
         self._done += 1
@@ -20,18 +23,14 @@ class Tally:
             self.failed += 1
             self.hide()
             complain(f"line {line}: {result['error']}")
-        self._show(f"{self._done}/{self._total} {self._unit}")
+        self._bar.show(self._done, self._total)
 
     def hide(self) -> None:
         """Clear the progress, before anything else is written."""
-        self._show("")
-
-    def _show(self, text: str) -> None:
-        if sys.stderr.isatty():
-            print(f"\r\x1b[2K{text}", end="", file=sys.stderr, flush=True)
+        self._bar.hide()
 
     def __enter__(self) -> Self:
-        self._show(f"0/{self._total} {self._unit}")
+        self._bar.show(0, self._total)
         return self
 
     def __exit__(self, error: object, *_: object) -> None:

@@ -317,7 +317,6 @@ class Engine:
         self._recent.append(step)
         if is_typical:
             self._sizer.observe(step)
-            self.reuse.sharing.trials.observe(step)
             self.speculator.observe(rows, prefill, drafts, seconds)
 
 

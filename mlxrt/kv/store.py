@@ -178,13 +178,6 @@ class Store:
             self._fit_stacks()
             self._placement.fit()
 
-    def export(self, cache: Cache) -> tuple[dict[str, mx.array], dict[str, Any]]:
-        """A copy of the cache, as `restore` takes it."""
-        views, meta = self.export_views(cache)
-        arrays = {name: mx.array(portable.whole(runs)) for name, runs in views.items()}
-        mx.eval(arrays)
-        return arrays, meta
-
     def export_views(self, cache: Cache) -> tuple[dict[str, portable.Runs], dict[str, Any]]:
         """The cache, uncopied. If it runs while the views live, MLX copies it then."""
         slab, leaves = cache.slab, range(len(self.layout.leaves))

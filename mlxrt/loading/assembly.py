@@ -1,7 +1,6 @@
 """Has mlx-lm build a checkpoint's model, as its makers meant it. The weights are left unread."""
 
 import contextlib
-import dataclasses
 import json
 import tempfile
 from collections.abc import Iterator
@@ -9,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 from mlx_lm import utils as mlx_lm
-from mlx_lm.models.cache import make_prompt_cache
 
 from mlxrt.errors import LoadError
 from mlxrt.loading import config as configs
@@ -19,15 +17,16 @@ from mlxrt.loading.corrections import Module, Unsupported, correct
 from mlxrt.loading.normalise import normalise
 from mlxrt.loading.source import Source
 
+# Raise it when a change here, in `normalise` or in `corrections` gives some model other logits.
+# It is part of every fingerprint, so KV that was stored before is computed again.
+VERSION = 1
+
 # How MLX says that weights do not fit a model.
 _MISFITS = ("Expected shape", "Missing", "Received")
-# It changes no logit, except through a RoPE, which is compared itself.
-_INERT = {"max_position_embeddings"}
 _TIED = "tie_word_embeddings"
 
 
-def assemble(source: Source, trust_remote_code: bool) -> tuple[Module, Config]:
-    """The model, and the settings in which it differs from what mlx-lm alone would have built."""
+def assemble(source: Source, trust_remote_code: bool) -> Module:
     try:
         return _assemble(source, trust_remote_code)
     except Unsupported as error:
@@ -46,32 +45,26 @@ def assemble(source: Source, trust_remote_code: bool) -> tuple[Module, Config]:
         ) from error
 
 
-def _assemble(source: Source, trust_remote_code: bool) -> tuple[Module, Config]:
+def _assemble(source: Source, trust_remote_code: bool) -> Module:
     stated = mlx_lm._decode_tagged_floats(source.config)
     if own_file := stated.get("model_file"):  # Its own code says what its config means.
         with _staged(source, {**stated, "model_file": str(source.path / own_file)}) as folder:
-            return mlx_lm.load_model(folder, lazy=True, trust_remote_code=trust_remote_code)[0], {}
+            return mlx_lm.load_model(folder, lazy=True, trust_remote_code=trust_remote_code)[0]
 
     config, meant = normalise(stated)
     tied = _settle_head(source, config, stated)
     try:
-        stock = _load(source, stated, tied=None)
-    except Exception:
-        stock = None
-    before = {} if stock is None else dict(_settings(stock))
-    try:
         module = _load(source, config, tied)
     except ValueError as error:
-        if stock is None or not str(error).startswith(_MISFITS):
+        if not str(error).startswith(_MISFITS):
             raise
-        module = stock  # Made for mlx-lm: the weights fit its defaults, and not transformers'.
+        # Made for mlx-lm: the weights may fit its defaults, and not transformers'.
+        try:
+            module = _load(source, stated, tied=None)
+        except Exception:
+            raise error from None
     correct(module, meant, source)
-    after = dict(_settings(module))
-    changed = {key: after.get(key) for key in before if after.get(key) != before[key]}
-    # Of a tensor that is in two of the files, mlx-lm takes whichever it reads last.
-    if sum(len(files.read_tensors(file)) for file in source.weight_files) > len(source.tensors):
-        changed["doubled tensors"] = "by the index"
-    return module, changed
+    return module
 
 
 def _settle_head(source: Source, config: Config, stated: Config) -> bool | None:
@@ -136,20 +129,3 @@ def _staged(source: Source, config: Config) -> Iterator[Path]:
         for index, file in enumerate(source.weight_files):
             (folder / f"model-{index}.safetensors").symlink_to(file)
         yield folder
-
-
-def _settings(model: Module) -> Iterator[tuple[str, object]]:
-    """The plain values that a model computes with, by their place in it."""
-    for path, module in model.named_modules():
-        yield path, type(module).__name__
-        held = {**vars(module), **module}
-        for name, value in list(held.items()):
-            if dataclasses.is_dataclass(value):
-                fields = vars(value).keys() - _INERT
-                held |= {f"{name}.{field}": getattr(value, field) for field in fields}
-        for name, value in held.items():
-            if name == "_freqs" and value is not None:
-                yield f"{path}.{name}", value.tolist()
-            elif isinstance(value, bool | int | float | str) and name != "_training":
-                yield f"{path}.{name}", value
-    yield "windows", [getattr(cache, "max_size", None) for cache in make_prompt_cache(model)]

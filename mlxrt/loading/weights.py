@@ -14,9 +14,8 @@ from mlx.utils import tree_map_with_path, tree_unflatten
 from mlx_lm import utils as mlx_lm
 
 from mlxrt.errors import LoadError
-from mlxrt.loading import adapters, files
+from mlxrt.loading import adapters, assembly, files
 from mlxrt.loading import config as configs
-from mlxrt.loading.assembly import assemble
 from mlxrt.loading.corrections import Module as Module
 from mlxrt.loading.parameters import read_parameters
 from mlxrt.loading.source import Source
@@ -64,7 +63,7 @@ def load_weights(
     """
     configs.check_loadable(source.name, source.config, trust_remote_code=trust_remote_code)
     adapter = None if adapter is None else adapters.weights_file(Path(adapter).expanduser())
-    module, corrected = assemble(source, trust_remote_code)
+    module = assembly.assemble(source, trust_remote_code)
     parameters = mlx_lm.get_total_parameters(module)
     if adapter is not None:
         _apply_adapter(module, adapter, source.name)
@@ -72,7 +71,7 @@ def load_weights(
         prepare(module)
     module.eval()
     module.update(in_dtype(module, module.parameters(), dtype, source.stored_dtype))
-    fingerprint = _fingerprint(source, corrected, dtype, adapter)
+    fingerprint = _fingerprint(source, dtype, adapter)
     if prepare is None and fingerprint in _lent:
         module = _lent[fingerprint]
     try:
@@ -144,12 +143,6 @@ def _digest(described: object) -> str:
     return hashlib.sha256(json.dumps(described, sort_keys=True).encode()).hexdigest()[:32]
 
 
-def _fingerprint(
-    source: Source, corrected: configs.Config, dtype: str, adapter: Path | None
-) -> str:
+def _fingerprint(source: Source, dtype: str, adapter: Path | None) -> str:
     parts = _files_of(source, adapter and adapter.parent)
-    described = [source.config, dtype, *map(files.identity, parts)]
-    # KV that was stored under mlx-lm's own reading of a config stays valid if that was right.
-    if corrected:
-        described.append(corrected)
-    return _digest(described)
+    return _digest([assembly.VERSION, source.config, dtype, *map(files.identity, parts)])

@@ -7,11 +7,8 @@ fused attention kernel, and on some devices a group is too.
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
-import numpy as np
-
 from mlxrt.kv.prefix import Keys
 from mlxrt.kv.shared import SharedPrefix
-from mlxrt.memory.copy_trials import CopyTrials
 from mlxrt.memory.ledger import Ledger
 from mlxrt.memory.sequence import SequenceState
 
@@ -27,7 +24,6 @@ class PrefixSharing:
     """With `mode` True a group always shares, with False never, and with None if that is faster."""
 
     def __init__(self, ledger: Ledger, mode: bool | None) -> None:
-        self.trials = CopyTrials()
         self._ledger = ledger
         self._store = ledger.store
         self._cache = ledger.prefix_cache
@@ -81,7 +77,6 @@ class PrefixSharing:
 
     def settle(self, running: Sequence[SequenceState], *, crowded: bool) -> None:
         """Before a step: hand out copies where they are faster, unless others wait for memory."""
-        self._share_again(*self.trials.losers(running))
         groups: dict[SharedPrefix, list[SequenceState]] = {}
         for sequence in running:
             if sequence.cache.prefix.length:
@@ -91,11 +86,6 @@ class PrefixSharing:
         for prefix, group in groups.items():
             if len(group) > 1:
                 self._patience.update(dict.fromkeys(group, PATIENCE))
-                wanted = self._mode is None and self.trials.wants_copies(group, prefix.length)
-                if wanted and not crowded and self._find_room(group, sparing=True):
-                    self.trials.begin(group, prefix.length)
-                    for sequence in group:
-                        self._adopt(sequence, sequence, 0)
                 continue
             (sequence,) = group
             left = self._patience[sequence] = before.get(sequence, PATIENCE * (not undisturbed)) - 1
@@ -119,16 +109,6 @@ class PrefixSharing:
         holder, length = _best_holder(common)
         length = min(length, common[sequence], sequence.cache.length)
         return self._is_worth(sequence, length, urgent) and self._adopt(sequence, holder, length)
-
-    def _share_again(self, group: Sequence[SequenceState], length: int) -> None:
-        if len(group) > 1:
-            first, *others = group
-            self.offer(first, min(length, first.cache.length), urgent=True)
-            length = first.cache.prefix.length
-            keys = first.keys()[:length]
-            for each in others:  # a session may have been rewound since
-                if each.cache.length >= length and np.array_equal(each.keys()[:length], keys):
-                    self._adopt(each, first, length)
 
     def _is_worth(self, sequence: SequenceState, length: int, urgent: bool) -> bool:
         cache = sequence.cache

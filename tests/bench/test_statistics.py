@@ -40,8 +40,8 @@ def test_step_costs_leave_out_partial_batches_and_the_ends():
 
 def test_the_ratio_is_the_median_of_pairs_and_above_one_when_we_do_better():
     ours, theirs = [10, 40, 30], [5, 10, 60]  # the ratio of the medians would be 3
-    rates = measure.summarise(figures.DECODE, ours, theirs)
-    times = measure.summarise(figures.TOTAL, ours, theirs)
+    rates = figures.DECODE.summarise(ours, theirs)
+    times = figures.TOTAL.summarise(ours, theirs)
     assert (rates["ratio"], rates["spread"]) == (2, [0.5, 4])
     assert (times["ratio"], times["spread"]) == (0.5, [0.25, 2])
 

@@ -23,7 +23,8 @@ from mlxrt.cli.opening import ModelSlot, ServerFlags
 from mlxrt.cli.options import LoadFlags
 from mlxrt.loading import paths
 from mlxrt.remote import running
-from tests.server.process import has_ended, until
+from tests.polling import until
+from tests.server.process import has_ended
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 GREEDY = {"temperature": 0, "max_tokens": 5}

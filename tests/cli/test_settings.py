@@ -13,7 +13,8 @@ from mlxrt.cli import settings
 from mlxrt.cli.options import LoadFlags
 from mlxrt.loading import paths
 from tests.cli.test_machine import facts
-from tests.server.process import REAL, Server, until
+from tests.polling import until
+from tests.server.process import REAL, Server
 
 FIXTURE = Path(__file__).parents[1] / "fixtures/settings-v1.toml"
 
@@ -120,7 +121,7 @@ def test_a_file_as_people_type_it(write, home, encoding):
         ("system = \u201cHi\u201d", "curly quotes"),
         ("seed\xa0= 1", "no-break spaces"),
         ("```toml\nseed = 1\n```", "Markdown fence"),
-        ("{\\rtf1 seed = 1}", "plain text"),
+        ("{\\rtf1 seed = 1}", "not valid TOML"),
         ('memory_limit = "lots"', "is not a size"),
         ('dtype = "int4"', "float16"),
         ("[models.Qwen3-0.6B]\nseed = 1", "needs quotes"),

@@ -98,9 +98,9 @@ def test_every_form_gives_the_clean_files_prompts(tmp_path, form, monkeypatch):
         ("text,Text\na,b\n", "two columns named"),
         ('id,text\n1,a\n2,"open\n3,c\n', "starts on line 3"),
         ("id,text\n1,café\n".encode("cp1252"), "line 2 .* save it as UTF-8"),
-        ('[{"text": "a"}, {"text": ', "row 2 .* not valid JSON"),
-        ('[{"text": "a"} {"text": "b"}]', "follows row 1"),
-        ('[{"text": "a"}]\n[{"text": "b"}]', "goes on after"),
+        ('[{"text": "a"}, {"text": ', "not valid JSON: Expecting value .column 25"),
+        ('[{"text": "a"} {"text": "b"}]', "Expecting ',' delimiter .column 16"),
+        ('[{"text": "a"}]\n[{"text": "b"}]', "Extra data .line 2"),
         ('{\n"rows": []}', "one JSON object"),
     ],
 )

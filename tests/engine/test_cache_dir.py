@@ -5,7 +5,6 @@ import random
 import subprocess
 import sys
 import threading
-import time
 from contextlib import contextmanager
 
 import mlx.core as mx
@@ -31,11 +30,11 @@ from tests.engine.support import (
     solo,
     watch_tasks,
 )
+from tests.polling import until
 
 
 def written(model):
-    while settled(model) and engine_of(model).ledger.writes:
-        time.sleep(0.001)
+    until(lambda: settled(model) and not engine_of(model).ledger.writes)
 
 
 def saved(path):

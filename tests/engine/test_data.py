@@ -18,6 +18,7 @@ from mlxrt.api.options import Options
 from mlxrt.engine import core
 from mlxrt.memory import reuse
 from tests.engine.support import KINDS, engine_of, greedy, ids, settled, steps_since, stock
+from tests.polling import soon
 
 
 @pytest.fixture(scope="module")
@@ -158,8 +159,7 @@ def test_cancelling_the_task_cancels_the_request(model, monkeypatch, moment):
         task.cancel()
         await asyncio.wait([task])
         resume.set()
-        while not streams:
-            await asyncio.sleep(0.01)
+        await soon(lambda: streams)
         return await asyncio.to_thread(streams[0].result)
 
     monkeypatch.setattr(model, "stream", start)

@@ -14,6 +14,7 @@ from tests.engine.support import (
     settled,
     solo,
 )
+from tests.polling import until
 
 every_kind = pytest.mark.parametrize("architecture", KINDS)
 
@@ -194,8 +195,7 @@ def test_a_prefix_that_was_trimmed_from_the_folder_is_written_again(load, checkp
     assert model.generate(ids(1, 90), **greedy(1)).usage.cached_tokens == 89
     next(tmp_path.glob(f"*{SUFFIX}")).unlink()  # as another model's write may
     model.generate(ids(2, 90), **greedy(1))
-    while not list(tmp_path.glob(f"*{SUFFIX}")):
-        settled(model)
+    until(lambda: list(tmp_path.glob(f"*{SUFFIX}")))
     model.close()
     assert run_once(load, checkpoint(), cache_dir=tmp_path).usage.cached_tokens == 89
 

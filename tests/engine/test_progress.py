@@ -4,6 +4,7 @@ import io
 import sys
 
 from mlxrt.cli.reply import PlainWriter, show
+from mlxrt.cli.terminal import printable
 from tests.cli.support import Screen
 from tests.engine.support import greedy, ids
 
@@ -25,11 +26,14 @@ def test_progress_counts_from_the_cached_prefix_to_the_end(load, checkpoint):
 def test_the_terminals_bar_is_for_long_prompts_and_leaves_no_trace(load, checkpoint, monkeypatch):
     model = load(checkpoint(), prefill_chunk=200)
     monkeypatch.setattr(sys, "stderr", terminal := io.StringIO())
+    terminal.isatty = lambda: True
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setenv("COLUMNS", "80")
     for length in (100, 400):
         assert "Reading" not in terminal.getvalue()
         stream = model.stream(ids(length, length), return_progress=True, **greedy(2))
         reply = show(stream, PlainWriter(terminal))
-    assert f"[{'#' * 12:24}] 200/400 tokens, " in terminal.getvalue()
+    assert "200/400 tokens" in terminal.getvalue()
     screen = Screen(80, 5)
     screen.feed(terminal.getvalue().replace("\n", "\r\n"))
-    assert screen.lines()[1:] == [reply.text.rstrip()]
+    assert screen.lines()[1:] == [printable(reply.text).rstrip()]

@@ -1,7 +1,6 @@
 import gc
 import random
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import mlx.core as mx
@@ -23,6 +22,7 @@ from tests.engine.support import (
     stock,
     stock_logits,
 )
+from tests.polling import until
 
 
 def rows(*sessions, sampling=GREEDY):
@@ -312,8 +312,7 @@ def test_closing_the_model_answers_a_call_that_is_under_way(load, checkpoint, mo
 def test_the_last_pass_is_timed_without_waiting_for_the_next_call(model):
     session = model.session()
     model.prefill({session: ids(1, 5)})
-    before, deadline = settled(model).steps, time.monotonic() + 30
+    before = settled(model).steps
     model.decode(rows(session))
-    while model.stats().steps == before and time.monotonic() < deadline:
-        time.sleep(0.01)
+    until(lambda: model.stats().steps > before)
     assert model.stats().steps == before + 1

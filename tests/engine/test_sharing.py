@@ -2,7 +2,6 @@
 
 import gc
 import random
-from dataclasses import replace
 from types import SimpleNamespace
 
 import mlx.core as mx
@@ -13,7 +12,7 @@ from mlx_lm.models.cache import make_prompt_cache, trim_prompt_cache
 
 import mlxrt
 from mlxrt.forward import attention, products
-from mlxrt.memory import copy_trials, sharing
+from mlxrt.memory import sharing
 from tests.engine.support import (
     GREEDY,
     around_passes,
@@ -133,26 +132,13 @@ def test_cached_conversations_hold_their_system_prompt_once_and_run_alone_on_a_c
 
 
 @pytest.mark.usefixtures("short_prefixes")
-@pytest.mark.parametrize("copy_seconds", [0.5, 2.0])
-def test_step_times_choose_between_sharing_and_copies(model, checkpoint, monkeypatch, copy_seconds):
-    monkeypatch.setattr(copy_trials, "STEPS_BEFORE_TRIAL", 20)
-    passes, trials = watch_sharing(model, monkeypatch), engine_of(model).reuse.sharing.trials
-    observe = trials.observe
-
-    def timed(step):
-        seconds = 1.0 if any(passes[-1]) else copy_seconds
-        observe(replace(step, seconds=seconds))
-
-    monkeypatch.setattr(trials, "observe", timed)
+def test_a_group_shares_for_as_long_as_it_runs_together(model, checkpoint, monkeypatch):
+    passes = watch_sharing(model, monkeypatch)
     prompts = [SYSTEM + ids(n, 9) for n in range(3)]
     replies = model.generate_many(prompts, **greedy(60))
     for prompt, reply in zip(prompts, replies, strict=True):
         assert_greedy(checkpoint(), prompt, reply)
-    together = [rows[0] for rows in passes if len(rows) == 3]
-    assert (together[5], together[28], together[-1]) == (600, 0, 600 * (copy_seconds > 1))
-    passes.clear()
-    model.generate_many([ids(1, 600) + ids(n, 9) for n in range(3)], **greedy(30))
-    assert {rows[0] for rows in passes if len(rows) == 3} == {together[-1]}
+    assert {tuple(rows) for rows in passes if len(rows) == 3} == {(600, 600, 600)}
 
 
 @pytest.mark.usefixtures("short_prefixes")

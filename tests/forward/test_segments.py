@@ -9,6 +9,7 @@ from mlxrt.forward.packed import pack
 from mlxrt.forward.segment import EmbeddedSpan, Segment
 from tests import tiny
 from tests.forward.harness import cache_free, distance, feed, to_numpy
+from tests.kv.support import exported
 
 TOKENS = list(range(10, 70))
 
@@ -133,7 +134,7 @@ def test_positions_on_several_axes_shift_the_text_after_them():
     span = EmbeddedSpan(4, 10, embeddings, positions=mx.array(grid), axes=axes)
     logits, _, cache = run_in_chunks(packed, [7, 12, 13], [span])
     forked = packed.store.fork(cache, 11)
-    restored = packed.store.restore(*packed.store.export(cache))
+    restored = packed.store.restore(*exported(packed.store, cache))
     packed.store.cut(cache, 4)
     later = feed(packed, {forked: TOKENS[11:14], restored: TOKENS[13:14], cache: TOKENS[4:14]})
     assert distance(later[2], cache_free(model, TOKENS[:14])[-1]) < 1e-4

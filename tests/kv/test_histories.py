@@ -14,6 +14,7 @@ from mlxrt.forward.segment import Segment
 from mlxrt.forward.structure import ModelStructure
 from tests import tiny
 from tests.forward.harness import cache_free, distance, to_numpy
+from tests.kv.support import exported
 
 
 class World:
@@ -109,7 +110,7 @@ class World:
             common = len(list(takewhile(lambda pair: pair[0] == pair[1], pairs)))
             self.store.adopt(cache, other, self.random.choice([0, common, common]))
         elif action == "copy":
-            arrays, meta = self.store.export(cache)
+            arrays, meta = exported(self.store, cache)
             self.add(self.store.restore(arrays, json.loads(json.dumps(meta))), self.tokens[cache])
         else:
             getattr(self.store, action)(cache)

@@ -13,6 +13,7 @@ from mlxrt.forward.packed import pack
 from mlxrt.forward.segment import Segment
 from tests import tiny
 from tests.forward.harness import feed, lines_run, ops
+from tests.kv.support import exported
 
 ROUNDING = 3 * 16384  # MLX lets each array keep a buffer that is up to 16 KiB too large
 
@@ -50,7 +51,7 @@ def grown(packed, *lengths):
     """Caches of these lengths, made by padding an export: long prefills would be slow."""
     seed = packed.store.new()
     feed(packed, {seed: [5]})
-    arrays, meta = packed.store.export(seed)
+    arrays, meta = exported(packed.store, seed)
     packed.store.release(seed)
     caches = []
     for length in lengths:

@@ -12,6 +12,7 @@ from mlxrt.forward.packed import pack
 from mlxrt.forward.segment import EmbeddedSpan, Segment
 from tests import tiny
 from tests.forward.harness import cache_free, distance, feed
+from tests.kv.support import exported
 
 TOKENS = list(range(10, 310))
 FIXTURE = Path(__file__).parent.parent / "fixtures" / "kv-export-v1.json"
@@ -98,7 +99,7 @@ def test_a_nan_harms_neither_neighbours_nor_the_slots_next_owner():
 @pytest.mark.parametrize("architecture", ["gemma3_text", "minimax_m3_vl", "deepseek_v41"])
 def test_an_export_survives_a_file_with_its_snapshots(architecture, tmp_path):
     _, packed, cache = filled(architecture, snapshots=[20], length=60)
-    arrays, meta = packed.store.export(cache)
+    arrays, meta = exported(packed.store, cache)
     mx.save_safetensors(tmp_path / "kv.safetensors", arrays)
     twin = packed.store.restore(mx.load(tmp_path / "kv.safetensors"), json.loads(json.dumps(meta)))
     for length in (60, 20):
@@ -109,7 +110,7 @@ def test_an_export_survives_a_file_with_its_snapshots(architecture, tmp_path):
 
 def test_version_1_exports_still_load():
     _, packed, cache = filled("lfm2", snapshots=[2], length=3)
-    arrays, meta = packed.store.export(cache)
+    arrays, meta = exported(packed.store, cache)
     saved = json.loads(FIXTURE.read_text())
     assert {name: list(array.shape) for name, array in arrays.items()} == saved["shapes"]
     twin = packed.store.restore(arrays, saved["meta"])
@@ -131,7 +132,7 @@ def test_version_1_exports_still_load():
 )
 def test_a_damaged_export_is_refused(damage):
     _, packed, cache = filled("lfm2", snapshots=[2], length=5)
-    arrays, meta = packed.store.export(cache)
+    arrays, meta = exported(packed.store, cache)
     before, meta = packed.store.nbytes, copy.deepcopy(meta)
     damage(arrays, meta)
     with pytest.raises(ValueError):
@@ -143,4 +144,4 @@ def test_an_export_with_other_kv_bits_is_refused():
     _, plain, cache = filled("llama", length=5)
     _, quantised, _ = filled("llama", length=5, kv_bits=8)
     with pytest.raises(ValueError, match="format"):
-        quantised.store.restore(*plain.store.export(cache))
+        quantised.store.restore(*exported(plain.store, cache))

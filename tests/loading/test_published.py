@@ -1,6 +1,5 @@
 """Checkpoints as people publish them, against transformers or against their plain spelling."""
 
-import hashlib
 import json
 import shutil
 
@@ -12,7 +11,7 @@ from mlx_lm.models.cache import make_prompt_cache
 
 import mlxrt
 from mlxrt.errors import LoadError
-from mlxrt.loading import files
+from mlxrt.loading import assembly, files
 from mlxrt.loading.source import locate
 from mlxrt.loading.tokenizer import load_tokenizer
 from mlxrt.loading.weights import load_weights
@@ -56,12 +55,6 @@ def save(folder, name, weights):
     return dict.fromkeys(weights, name)
 
 
-def first_release_fingerprint(folder):
-    parts = [json.loads((folder / "config.json").read_text()), "float32"]
-    parts += map(files.identity, sorted(folder.glob("model*.safetensors")))
-    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:32]
-
-
 def refusal(folder):
     with pytest.raises(LoadError) as caught:
         load(folder)
@@ -98,7 +91,6 @@ def test_both_spellings_of_rope_are_one_model(checkpoint, tmp_path, architecture
     rope = {"rope_type": "linear", "factor": 4.0, "rope_theta": 300.0}
     rewrite(folder, ("rope_theta", "rope_scaling"), rope_parameters=rope)
     assert_same(folder, plain)
-    assert load(folder).fingerprint != first_release_fingerprint(folder)
 
 
 def test_scaling_added_by_hand_keeps_the_saved_base(checkpoint, folder):
@@ -122,18 +114,10 @@ def test_weights_that_fit_only_the_defaults_of_mlx_lm_load(checkpoint, tmp_path)
     assert_same(folder, plain)
 
 
-@pytest.mark.parametrize("architecture", ["llama", "qwen3", "gemma3", "qwen3_5", "gpt_oss"])
-def test_stored_kv_stays_valid_where_the_config_was_read_rightly(checkpoint, architecture):
-    folder = checkpoint(architecture)
-    assert load(folder).fingerprint == first_release_fingerprint(folder)
-
-
-@pytest.mark.parametrize(
-    "case", ["llama/saved", "llama/two-heads", "qwen2/window", "mixtral/yarn", "gemma/saved"]
-)
-def test_stored_kv_is_void_where_it_was_not(tmp_path, case):
-    folder = recorded.write_checkpoint(tmp_path, RECORDS[case])
-    assert load(folder).fingerprint != first_release_fingerprint(folder)
+def test_stored_kv_is_void_once_models_are_built_differently(checkpoint, monkeypatch):
+    before = load(checkpoint()).fingerprint
+    monkeypatch.setattr(assembly, "VERSION", assembly.VERSION + 1)
+    assert load(checkpoint()).fingerprint != before
 
 
 @pytest.mark.parametrize(

@@ -9,9 +9,9 @@ import pytest
 import mlxrt
 from mlxrt.loading.source import locate
 from tests.engine.support import solo
+from tests.polling import until
 from tests.ranks import scripts
 from tests.ranks.support import launch, result_of, script
-from tests.server.process import until
 
 HYBRID = {"num_hidden_layers": 5, "full_attention_interval": 2}
 

@@ -11,8 +11,9 @@ import pytest
 
 import mlxrt
 from tests import tiny
+from tests.polling import until
 from tests.ranks.support import launch
-from tests.server.process import Server, until
+from tests.server.process import Server
 
 PROMPTS = ["One, two, three,", "The red house is", "Why is the sky blue? Because"]
 SCHEMA = {"type": "object", "properties": {"ok": {"type": "boolean"}}, "required": ["ok"]}

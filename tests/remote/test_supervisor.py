@@ -17,9 +17,10 @@ from mlxrt.server.exchange import Service
 from mlxrt.server.guard import Access
 from mlxrt.server.pool import ModelPool
 from mlxrt.server.served import ServedModel
+from tests.polling import soon, until
 from tests.remote.scripted import LISTING, Scripted
 from tests.server import wire
-from tests.server.process import has_ended, until
+from tests.server.process import has_ended
 
 
 class App:
@@ -33,8 +34,8 @@ class App:
 
     async def pid(self, after=0):
         """The worker's, once `after` earlier requests have reached it."""
-        while sum(each._writer.prompt_tokens for each in self.service.exchanges) < after:
-            await asyncio.sleep(0.01)
+        exchanges = self.service.exchanges
+        await soon(lambda: sum(each._writer.prompt_tokens for each in exchanges) >= after)
         return int(wire.text_of(await self.post("answer")))
 
 
@@ -80,8 +81,9 @@ async def test_stalls_and_failures_are_crashes_and_a_loop_of_them_backs_off(app,
     for response in (await app.http.get("/health"), await app.post("answer")):
         assert response.status_code == 503
         assert "the device is gone, the last of 2 crashes in a row" in response.text
-    while (await app.http.get("/health")).status_code != 200:
-        await asyncio.sleep(0.1)
+    async with asyncio.timeout(120):
+        while (await app.http.get("/health")).status_code != 200:
+            await asyncio.sleep(0.1)
     # A fault in a call is that call's alone.
     worker = await app.pid()
     with pytest.raises(RuntimeError, match="KeyError"):

@@ -5,7 +5,6 @@ import re
 import subprocess
 import sys
 import tempfile
-import time
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -15,18 +14,10 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from mlxrt.loading import paths
 from tests import forks
+from tests.polling import until
 
 REAL = (sys.executable, "-m", "mlxrt")
 PICKLING = (sys.executable, "-P", str(Path(__file__).with_name("pickling.py")))
-
-
-def until(condition, seconds=120):
-    """The first true value of `condition()`. The time limit only keeps a fault from hanging."""
-    deadline = time.monotonic() + seconds
-    while not (value := condition()):
-        assert time.monotonic() < deadline, "the condition never held"
-        time.sleep(0.02)
-    return value
 
 
 def has_ended(pid):

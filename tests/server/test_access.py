@@ -10,9 +10,9 @@ from starlette.datastructures import Headers
 from mlxrt.cli import main, settings
 from mlxrt.server.guard import Access
 from mlxrt.server.refusal import refusal_for
+from tests.polling import until
 from tests.server import steering, wire
 from tests.server.pickling import PicklingLoader
-from tests.server.process import until
 
 
 def test_every_route_but_the_page_and_health_needs_the_key(server):

@@ -13,9 +13,10 @@ import pydantic
 import pytest
 from mlx_lm.sample_utils import make_repetition_penalty
 
+from tests.polling import until
 from tests.server import steering, wire
 from tests.server.clients import anthropic_client, ollama_client, openai_client
-from tests.server.process import serve, until
+from tests.server.process import serve
 from tests.server.steering import FEED, PET, token, words
 from tests.server.test_openai import ASK
 from tests.vision import seeing

@@ -9,9 +9,10 @@ from contextlib import ExitStack
 import openai
 import pytest
 
+from tests.polling import until
 from tests.server import steering, wire
 from tests.server.clients import anthropic_client, openai_client
-from tests.server.process import PICKLING, serve, until
+from tests.server.process import PICKLING, serve
 
 ENDLESS = 10**6
 # Intervals that are short beside a prefill, and signals that fake a stalled or a dead engine.

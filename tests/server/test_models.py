@@ -9,9 +9,10 @@ import pytest
 
 from mlxrt.loading.source import locate
 from tests import tiny
+from tests.polling import until
 from tests.server import steering, wire
 from tests.server.clients import ollama_client
-from tests.server.process import serve, until
+from tests.server.process import serve
 from tests.server.wire import CHAT
 
 # Wide feed-forward layers make the weights large beside the caches.

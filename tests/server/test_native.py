@@ -10,7 +10,7 @@ from mlxrt.api.options import Keywords, Options
 from mlxrt.cli.server_backend import ServerBackend
 from mlxrt.remote.running import Server
 from mlxrt.server.dialects.native import RequestOptions
-from tests.server.process import until
+from tests.polling import until
 
 HELLO = [{"role": "user", "content": "Hello"}]
 

@@ -14,9 +14,9 @@ from pydantic import ValidationError
 from mlxrt.server import parsing
 from mlxrt.server.dialects.common import Settings
 from mlxrt.server.refusal import Refusal
+from tests.polling import until
 from tests.server import steering, wire
 from tests.server.bodies import invent, kept_short
-from tests.server.process import until
 from tests.server.wire import CHAT, COMPLETIONS, MESSAGES, OLLAMA_CHAT, OLLAMA_GENERATE, RESPONSES
 
 USER = {"role": "user", "content": "hello"}

@@ -4,8 +4,9 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
+from tests.polling import until
 from tests.server import wire
-from tests.server.process import REAL, has_ended, serve, until
+from tests.server.process import REAL, has_ended, serve
 
 
 def test_the_app_needs_no_mlx():

@@ -8,7 +8,7 @@ from contextlib import suppress
 from functools import cache
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-from tests.server.process import until
+from tests.polling import until
 
 NAMES = ["mlx-community/Qwen3-Coder-30B-A3B-Instruct-4bit", "one/twin", "other/twin"]
 # The browser maps it to loopback, but takes it for another machine's: no secure context.

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 import httpx
 
-from tests.server.process import until
+from tests.polling import until
 
 ENTER = "\ue007"
 
