@@ -35,6 +35,8 @@ def test_it_upgrades_chats_and_keeps_two_tabs_in_step(stand_in, tmp_path):
         browser.expect("article:last-child footer", "Stopped")
         browser.click(".user [aria-label=Edit]")
         browser.type(".user textarea", " Half an edit")
+        # WebKit drops the writes that a closing tab has not begun, and no hand is that quick.
+        browser.call("async () => (await import('/static/store.js')).listChats()")
         browser.close_tab()
 
         browser.switch_to(first)
