@@ -13,9 +13,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mlxrt.api.options import checked_count, checked_path, checked_tokens
+from mlxrt.engine.calls import Call
 from mlxrt.engine.core import Engine
-from mlxrt.engine.session_calls import SessionCall
-from mlxrt.engine.session_ops import HeldSession, Sessions
+from mlxrt.engine.sessions import HeldSession, Sessions
 from mlxrt.errors import (
     ContextOverflow,
     InvalidArgument,
@@ -116,8 +116,9 @@ class Session:
         saving.save_session(self._backend, self._state, checked_path(path))
 
     def close(self) -> None:
+        """Waits for any call on it that another thread has under way."""
         self._release()
-        self._backend.call_if_open(lambda _: None)  # wait for it
+        self._backend.wait_for(self._state)
 
     def __enter__(self) -> Self:
         return self
@@ -228,4 +229,4 @@ def _close(state: HeldSession, engine: Engine) -> None:
     async def close() -> None:
         engine.sessions.close(state)
 
-    engine.start_call(SessionCall([state], close))
+    engine.start_call(Call([state], close))

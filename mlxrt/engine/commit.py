@@ -6,7 +6,8 @@ from mlxrt.engine.plan import Plan
 from mlxrt.engine.request import Request
 from mlxrt.engine.runner import Runner, StepResult
 from mlxrt.errors import GenerationError
-from mlxrt.memory.ledger import Ledger
+from mlxrt.kv.store import Store
+from mlxrt.memory.prefix_cache import PrefixCache
 from mlxrt.sampling.draw import Drawn
 from mlxrt.speculation.speculator import Speculator
 from mlxrt.speculation.verify import verify
@@ -14,10 +15,16 @@ from mlxrt.speculation.verify import verify
 
 class Committer:
     def __init__(
-        self, runner: Runner, ledger: Ledger, speculator: Speculator, totals: Totals
+        self,
+        runner: Runner,
+        store: Store,
+        prefix_cache: PrefixCache,
+        speculator: Speculator,
+        totals: Totals,
     ) -> None:
         self._runner = runner
-        self._ledger = ledger
+        self._store = store
+        self._prefix_cache = prefix_cache
         self._speculator = speculator
         self._totals = totals
 
@@ -49,7 +56,7 @@ class Committer:
                 commit_token(job, drawn)
                 if job.ended or job.search:
                     break
-            self._ledger.store.accept(job.cache, verification.kept)
+            self._store.accept(job.cache, verification.kept)
             self._totals.proposed += len(draft.tokens)
             self._totals.accepted += len(verification.kept) - 1
             last_kept[job] = verification.kept[-1]
@@ -71,8 +78,7 @@ class Committer:
         sequence.logits = None
         kept = min(unchanged, len(job.tokens) - 1)  # the last is fed for its logits
         if kept < job.num_computed:
-            self._ledger.store.cut(job.cache, sequence.reusable(job.cache, kept))
-            self._ledger.prefix_cache.insert(sequence, sequence.keys())
+            self._prefix_cache.cut(sequence, kept)
 
     def _hand_over_taps(self, result: StepResult, last_kept: dict[Job, int]) -> None:
         for job, rows in result.rows.items():

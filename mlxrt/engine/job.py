@@ -8,7 +8,6 @@ from mlxrt.engine.footprint import Footprint
 from mlxrt.errors import GenerationError, MlxrtError
 from mlxrt.forward.segment import EmbeddedSpan
 from mlxrt.kv.store import Cache
-from mlxrt.memory.ledger import MARGIN
 from mlxrt.memory.sequence import SequenceState
 from mlxrt.sampling.draw import Drawn
 from mlxrt.sampling.labels import LabelSearch
@@ -16,6 +15,8 @@ from mlxrt.sampling.sampler import Sampler
 from mlxrt.speculation.drafting import Drafting
 from mlxrt.tasks import Task
 from mlxrt.vision.insert import Insert
+
+MARGIN = 64  # tokens set aside beyond a sequence's length, so that it asks only now and then
 
 
 class Job(ABC):
@@ -77,13 +78,13 @@ class Job(ABC):
         return self.cache.length
 
     @property
-    def drawn(self) -> bool:
+    def has_next_token(self) -> bool:
         """Whether the last token that it generated is all that is left to feed."""
         return self.sequence.backlog == 1 and self.generated > 0 and not self.search
 
     @property
     def prefill_left(self) -> int:
-        return 0 if self.drawn else self.sequence.backlog
+        return 0 if self.has_next_token else self.sequence.backlog
 
     @property
     def room(self) -> int:
@@ -93,12 +94,30 @@ class Job(ABC):
     @property
     def margin(self) -> int:
         """How many tokens to reserve beyond its length."""
-        return MARGIN if self.keeps_sequence else max(min(MARGIN, self.tokens_left), 1)
+        if self.keeps_sequence:
+            return MARGIN
+        return max(min(MARGIN, self.tokens_left), 1)
 
     @property
     def cacheable(self) -> int:
         """How much may come from the prefix cache, which has KV but no logits."""
         return len(self.tokens) - 1
+
+    @property
+    def reusable(self) -> int:
+        """The same, but nothing after a fault, whose cause may lie in a cached prefix."""
+        return 0 if self.retry_alone else self.cacheable
+
+    @property
+    def is_full(self) -> bool:
+        """Has it reached its reservation, or lost a shared prefix that this counted on?"""
+        sequence = self.sequence
+        has_lost_prefix = self.cache.prefix.length < sequence.reserved_shared
+        return len(self.tokens) >= sequence.reserved_tokens or has_lost_prefix
+
+    @property
+    def drafts_take_memory(self) -> bool:
+        return bool(self.drafting and self.drafting.bytes_for(len(self.tokens) + 1))
 
     @property
     def scoring(self) -> bool:
@@ -119,13 +138,18 @@ class Job(ABC):
     def await_spans(self, length: int, lane: object) -> None:
         """Have a task make the spans that its next chunk lacks, if any."""
         missing = [each for each in self.inserts_in_chunk(length) if each.start not in self.spans]
+
+        def make_spans() -> None:
+            self.spans.update({insert.start: insert.span() for insert in missing})
+
         if missing:
-            self.task = Task(lambda: self.spans.update({i.start: i.span() for i in missing}), lane)
+            self.task = Task(make_spans, lane)
 
     def finish_task(self) -> None:
         """Go on after its task. A fault there touched no KV, so it is this job's alone."""
         assert self.task
-        error, self.task = self.task.outcome.exception(), None
+        error = self.task.outcome.exception()
+        self.task = None
         if error is None:
             self.on_start()
         elif isinstance(error, MlxrtError):
@@ -133,7 +157,19 @@ class Job(ABC):
         else:
             self.fail(GenerationError(f"the model failed on this request: {error!r:.300}"))
 
-    def cancel_task(self) -> None:
+    def shed_drafts(self) -> None:
+        """Drafts must never cut a reply short, so it goes on without those that need memory."""
+        assert self.drafting
+        self.drafting.shed(len(self.tokens) + 1)
+
+    def release_drafts(self) -> None:
+        if self.drafting:
+            self.drafting.release()
+
+    def stop_helpers(self) -> None:
+        """It leaves the running: end its task, and free what its spans and its drafts hold."""
         if self.task:
             self.task.cancel()
-        self.task, self.spans = None, {}
+        self.task = None
+        self.spans = {}
+        self.release_drafts()

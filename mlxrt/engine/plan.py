@@ -17,14 +17,18 @@ class ScheduledChunk(NamedTuple):
 
 @dataclass(frozen=True)
 class Plan:
-    decoding: Sequence[Job] = ()  # each feeds one token, drawn first unless it is known
-    drawing: Sequence[Job] = ()  # each draws a token that this step does not feed
+    decoding: Sequence[Job] = ()  # each feeds one token, sampled first unless it is known
+    sampling_only: Sequence[Job] = ()  # each samples a token that this step does not feed
     chunks: Sequence[ScheduledChunk] = ()
     drafts: Mapping[Job, Draft] = field(default_factory=dict)  # for some of `decoding`
     alone: Job | None = None  # the step's only job, so that any fault is plainly its own
 
     def __bool__(self) -> bool:
-        return bool(self.decoding or self.drawing or self.chunks)
+        return bool(self.decoding or self.sampling_only or self.chunks)
+
+    @property
+    def prefill_tokens(self) -> int:
+        return sum(chunk.length for chunk in self.chunks)
 
     @property
     def overlaps(self) -> bool:

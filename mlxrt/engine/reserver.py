@@ -1,96 +1,140 @@
-"""Claims the memory that jobs and their steps need. The scheduler says for whom."""
+"""Works out what jobs and their steps need, and claims it. It runs no MLX op."""
 
 from collections.abc import Sequence
 
-from mlxrt.engine.footprint import MIN_CHUNK, least_bytes, step_bytes
+from mlxrt.engine.footprint import MIN_CHUNK, Footprint, least_bytes, step_bytes
 from mlxrt.engine.job import Job
 from mlxrt.errors import OutOfMemory
-from mlxrt.memory.ledger import Ledger, Reservation
+from mlxrt.memory.budget import Idle
+from mlxrt.memory.ledger import Reservation
+from mlxrt.memory.manager import MemoryManager
 
 
 class Reserver:
     """`running` is the scheduler's own list, and is only read here."""
 
-    def __init__(self, ledger: Ledger, running: Sequence[Job]) -> None:
-        self._ledger = ledger
+    def __init__(self, memory: MemoryManager, running: Sequence[Job]) -> None:
+        self._memory = memory
+        self._budget = memory.budget
+        self._ledger = memory.ledger
         self._running = running
+
+    # For a job
 
     def options(self, job: Job, shared: int) -> list[Reservation]:
         """For the job's tokens and a margin; then without it, if waiting would not help."""
         others = [each.footprint for each in self._running if each is not job]
-        lengths, parts = self._ledger.unparked_lengths(besides=job.sequence)
+        neighbours = [
+            each for each in self._ledger.in_reach_of_a_pass() if each is not job.sequence
+        ]
+        can_wait = bool(others) and not job.keeps_sequence
+        margins = [job.margin] if can_wait else [job.margin, 1]
         reservations = []
-        for margin in [job.margin] if others and not job.keeps_sequence else [job.margin, 1]:
+        for margin in margins:
             tokens = len(job.tokens) + margin
             scratch = step_bytes(
-                self._ledger, [job.footprint, *others], [tokens, *lengths], shared=[shared, *parts]
+                self._ledger,
+                [job.footprint, *others],
+                lengths=[tokens, *(each.reserved_tokens for each in neighbours)],
+                shared=[shared, *(each.reserved_shared for each in neighbours)],
             )
-            drafts = job.drafting.bytes_for(tokens) if job.drafting else 0
-            reservations.append(Reservation(tokens, drafts, scratch, shared))
+            draft_bytes = job.drafting.bytes_for(tokens) if job.drafting else 0
+            reservations.append(Reservation(tokens, draft_bytes, scratch, shared))
         return reservations
 
     def extend(self, job: Job) -> bool:
         """Reserve room for the job's next tokens."""
-        options = self.options(job, job.cache.prefix.length)
-        return any(self._ledger.reserve(job.sequence, each) for each in options)
+        for wanted in self.options(job, job.cache.prefix.length):
+            fits = self._memory.reserve(job.sequence, wanted)
+            if fits:
+                return True
+        return False
 
-    def reserve_call(self, jobs: Sequence[Job], full: Sequence[Job]) -> OutOfMemory | None:
-        """Extend the `full` jobs of a call, and reserve scratch for all; or say what is short."""
-        for job in full:
-            if not self.extend(job):
-                return self.shortage(job, "a session")
-        ledger, needed = self._ledger, self._step_bytes(jobs=[*self._running, *jobs])
-        if ledger.set_scratch(needed):
+    def reserve_call(self, jobs: Sequence[Job]) -> OutOfMemory | None:
+        """Reserve room for a call's jobs, and scratch for all; or say what is short."""
+        for job in jobs:
+            if job.is_full:
+                fits = self.extend(job)
+                if not fits:
+                    return self.shortage(job)
+        needed = self._step_bytes([job.footprint for job in (*self._running, *jobs)])
+        fits = self._memory.reserve_scratch(needed)
+        if fits:
             return None
-        return OutOfMemory("this step", needed, ledger.budget.obtainable + ledger.scratch)
+        return OutOfMemory("this step", needed, self._budget.obtainable + self._ledger.scratch)
+
+    def exceeds_target(self, job: Job) -> bool:
+        """Whether a lowered target has no room for the job, even with all that is idle evicted."""
+        budget = self._budget
+        if budget.target == budget.ceiling:
+            return False
+        cost = self._ledger.cost(job.sequence, self.options(job, 0)[0])
+        return cost > budget.free + budget.evictable_bytes
+
+    def fits_anew(self, job: Job) -> bool:
+        """Would the job fit if it let go of its shared prefix, and had only its own KV?"""
+        shared_bytes = sum(piece.nbytes for piece in job.cache.prefix.pieces)
+        freed = job.sequence.reserved_bytes + shared_bytes
+        return self._least_bytes(job) <= self._budget.obtainable + freed
+
+    def shortage(self, job: Job) -> OutOfMemory:
+        what = "a session" if job.keeps_sequence else "a prompt"
+        available = self._budget.obtainable + job.sequence.reserved_bytes
+        return OutOfMemory(f"{what} of {len(job.tokens)} tokens", self._least_bytes(job), available)
+
+    def others_will_free_memory(self) -> bool:
+        """Whether another model on the budget is at work."""
+        others = (each for each in self._budget.tenants if each is not self._ledger)
+        return any(each.scratch for each in others)
+
+    # For a step
 
     def reserve_chunk(self, wanted: int, efficient: int) -> int:
         """Reserve scratch for the largest chunk that fits in free memory.
 
         A large chunk at a long context takes gigabytes, which are not worth a conversation's KV.
         """
-        ledger, chunk = self._ledger, max(wanted, MIN_CHUNK)
-        ledger.evict_stale_prefixes(self._step_bytes(min(chunk, efficient)) - ledger.scratch)
-        room = ledger.budget.free + ledger.scratch
-        while (needed := self._step_bytes(chunk)) > room and chunk > MIN_CHUNK:
-            chunk = max(1 << (chunk - 1).bit_length() - 1, MIN_CHUNK)
-        ledger.set_scratch(needed)
+        chunk = max(wanted, MIN_CHUNK)
+        efficient_bytes = self._step_bytes(self._footprints, min(chunk, efficient))
+        self._budget.evict(efficient_bytes - self._ledger.scratch, up_to=Idle.STALE_PREFIXES)
+        room = self._budget.free + self._ledger.scratch
+        needed = self._step_bytes(self._footprints, chunk)
+        while needed > room and chunk > MIN_CHUNK:
+            chunk = max(_power_of_two_below(chunk), MIN_CHUNK)
+            needed = self._step_bytes(self._footprints, chunk)
+        self._memory.reserve_scratch(needed)
         return min(chunk, wanted)
 
     def reserve_drafts(self, lengths: Sequence[int], chunk: int) -> bool:
         """Reserve scratch to verify drafts of these lengths beside a chunk, and to undo them."""
-        needed = self._step_bytes(max(chunk, MIN_CHUNK), sum(lengths))
-        return self._ledger.set_scratch(needed + len(lengths) * self._ledger.store.snapshot_bytes)
+        to_verify = self._step_bytes(self._footprints, max(chunk, MIN_CHUNK), sum(lengths))
+        to_undo = len(lengths) * self._ledger.store.snapshot_bytes
+        return self._memory.reserve_scratch(to_verify + to_undo)
 
     def shrink_scratch(self) -> None:
         """Keep only what the smallest step over the running jobs needs."""
-        self._ledger.set_scratch(self._step_bytes() if self._running else 0)
+        self._memory.reserve_scratch(self._step_bytes(self._footprints) if self._running else 0)
 
     def make_room_for_padding(self) -> None:
         """Sequences share a slab only if there are free bytes to pad the shorter ones with."""
         sizes = [job.sequence.reserved_bytes for job in self._running]
-        self._ledger.evict_stale_prefixes(sum(sizes) - max(sizes))
+        self._budget.evict(sum(sizes) - max(sizes), up_to=Idle.STALE_PREFIXES)
 
-    def shortage(self, job: Job, what: str) -> OutOfMemory:
-        available = self._ledger.budget.obtainable + job.sequence.reserved_bytes
-        return OutOfMemory(f"{what} of {len(job.tokens)} tokens", self._least(job), available)
+    @property
+    def _footprints(self) -> list[Footprint]:
+        return [job.footprint for job in self._running]
 
-    def fits_anew(self, job: Job) -> bool:
-        """Would the job fit if it let go of its shared prefix, and had only its own KV?"""
-        freed = job.sequence.reserved_bytes + sum(each.nbytes for each in job.cache.prefix.pieces)
-        return self._least(job) <= self._ledger.budget.obtainable + freed
-
-    def others_will_free_memory(self) -> bool:
-        """Whether another model on the budget is at work."""
-        others = (each for each in self._ledger.budget.tenants if each is not self._ledger)
-        return any(each.scratch for each in others)
-
-    def _least(self, job: Job) -> int:
+    def _least_bytes(self, job: Job) -> int:
         return least_bytes(self._ledger, job.footprint, len(job.tokens) + 1)
 
     def _step_bytes(
-        self, chunk: int = MIN_CHUNK, draft_tokens: int = 0, jobs: Sequence[Job] = ()
+        self, footprints: Sequence[Footprint], chunk: int = MIN_CHUNK, draft_tokens: int = 0
     ) -> int:
-        footprints = [job.footprint for job in jobs or self._running]
-        lengths, shared = self._ledger.unparked_lengths()
+        sequences = self._ledger.in_reach_of_a_pass()
+        lengths = [each.reserved_tokens for each in sequences]
+        shared = [each.reserved_shared for each in sequences]
         return step_bytes(self._ledger, footprints, lengths, chunk, draft_tokens, shared)
+
+
+def _power_of_two_below(count: int) -> int:
+    return 1 << ((count - 1).bit_length() - 1)

@@ -8,7 +8,7 @@ import traceback
 from collections import deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from itertools import islice
 
 import mlx.core as mx
@@ -19,7 +19,7 @@ from mlxrt.api.retrieval import Outputs
 from mlxrt.api.stats import Stats, StepRecord, Totals
 from mlxrt.engine.thread import engine_thread, fail_future
 from mlxrt.errors import GenerationError, ModelClosed, OutOfMemory
-from mlxrt.memory.budget import Evictable, MemoryBudget
+from mlxrt.memory.budget import MemoryBudget
 from mlxrt.retrieval.network import Network
 from mlxrt.retrieval.rows import Row
 
@@ -51,44 +51,34 @@ class RowJob:
             yield index
 
 
+@dataclass(eq=False)
 class RetrievalLedger:
     """The model's `Tenant` of the budget. It keeps nothing between passes."""
 
-    def __init__(self, budget: MemoryBudget, weights: int) -> None:
-        self.budget = budget
-        self.weights = weights
-        self.scratch = 0
-        self.evictables: list[Evictable] = []
-        budget.tenants += (self,)
+    weights: int
+    scratch: int = 0
 
     @property
     def used(self) -> int:
         return self.weights + self.scratch
 
-    def allow_padding(self, nbytes: int) -> None:
-        pass
-
-    def hold_scratch(self, nbytes: int) -> None:
-        self.scratch = nbytes
-        self.budget.rebalance()
-
-    def close(self) -> None:
-        self.budget.tenants = tuple(each for each in self.budget.tenants if each is not self)
-        self.budget.rebalance()
-
 
 class RetrievalEngine:
     """Jobs take turns to lead a pass, which the others join with rows of like length."""
 
+    is_overdrawn = False  # it has no slabs
+
     def __init__(self, network: Network, budget: MemoryBudget) -> None:
         self.network = network
-        self.ledger = RetrievalLedger(budget, network.nbytes)
+        self.budget = budget
+        self.ledger = RetrievalLedger(network.nbytes)
         self._jobs: list[RowJob] = []
         self._pass: tasks.Task[None] | None = None
         self._pass_tokens = FEWEST_TOKENS
         self._totals = Totals()
         self._recent: deque[StepRecord] = deque(maxlen=256)
         self._progressed = time.monotonic()
+        budget.join(self.ledger)
         engine_thread().engines.append(self)
 
     @property
@@ -107,18 +97,22 @@ class RetrievalEngine:
     def advance(self) -> bool:
         """Start a pass. False if other models hold the memory for it."""
         for job in self._jobs:
-            if not job.outcome.done() and (refusal := self.refusal(job)):
+            refusal = self.refusal(job)
+            if refusal:
                 fail_future(job.outcome, refusal)  # another model has loaded meanwhile
         self._jobs = [job for job in self._jobs if not job.outcome.done()]
         if not self._jobs:
             return True
-        budget, length = self.ledger.budget, self._jobs[0].longest_left
+        length = self._jobs[0].longest_left
         row_bytes = self.network.row_bytes(length)
-        if (most := min(max(self._pass_tokens // length, 1), budget.obtainable // row_bytes)) < 1:
+        rows_in_time = max(self._pass_tokens // length, 1)
+        rows_in_memory = self.budget.obtainable // row_bytes
+        if rows_in_memory < 1:
             return False
-        taken = list(islice(((job, i) for job in self._jobs for i in job.next_rows(length)), most))
-        budget.make_room(len(taken) * row_bytes)
-        self.ledger.hold_scratch(len(taken) * row_bytes)
+        suitable = ((job, index) for job in self._jobs for index in job.next_rows(length))
+        taken = list(islice(suitable, min(rows_in_time, rows_in_memory)))
+        self.budget.make_room(len(taken) * row_bytes)
+        self.ledger.scratch = len(taken) * row_bytes
         for job, _ in taken:
             job.left.pop()
         self._pass = tasks.Task(lambda: self._run(taken, length))
@@ -126,14 +120,18 @@ class RetrievalEngine:
 
     def refusal(self, job: RowJob) -> OutOfMemory | None:
         """Why its longest row would not fit even alone, if so. Safe on any thread."""
-        budget, length = self.ledger.budget, job.longest_left
-        needed, available = self.network.row_bytes(length), budget.limit - budget.weights
+        length = job.longest_left
+        needed = self.network.row_bytes(length)
+        available = self.budget.ceiling - self.budget.weights
         if needed <= available:
             return None
         return OutOfMemory(f"beside the weights, an input of {length} tokens", needed, available)
 
     def pause(self) -> None:
         """No evaluation is ever left in flight."""
+
+    def fit_slabs(self) -> None:
+        """It has none."""
 
     def stats(self) -> Stats:
         """Safe on any thread."""
@@ -144,7 +142,7 @@ class RetrievalEngine:
             running=jobs,
             waiting=0,
             sessions=0,
-            memory_limit=self.ledger.budget.limit,
+            memory_limit=self.budget.ceiling,
             weight_bytes=self.ledger.weights,
             kv_bytes=0,
             prefix_bytes=0,
@@ -161,7 +159,7 @@ class RetrievalEngine:
             self._pass.cancel()
         for job in self._jobs:
             fail_future(job.outcome, ModelClosed("the model was closed during this request"))
-        self.ledger.close()
+        self.budget.leave(self.ledger)
 
     def _run(self, taken: list[tuple[RowJob, int]], length: int) -> None:
         rows, began = [job.rows[index] for job, index in taken], time.perf_counter()
@@ -174,7 +172,7 @@ class RetrievalEngine:
                 fail_future(job.outcome, GenerationError(f"the model failed: {error!r:.300}"))
             return
         finally:
-            self.ledger.hold_scratch(0)
+            self.ledger.scratch = 0
             self._jobs = [*self._jobs[1:], *self._jobs[:1]]
         self._record(rows, length, time.perf_counter() - began)
         for (job, index), row in zip(taken, values, strict=True):

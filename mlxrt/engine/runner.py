@@ -49,8 +49,8 @@ class Runner:
             self._started = time.perf_counter()
 
         # 1. Sample on the device. The tokens stay lazy.
-        lazy = [job for job in plan.decoding if not job.drawn]
-        sampled = [*lazy, *plan.drawing]
+        lazy = [job for job in plan.decoding if not job.has_next_token]
+        sampled = [*lazy, *plan.sampling_only]
         draws = _sample(sampled) if sampled else None
         if not (plan.decoding or plan.chunks):
             drawn = _read(sampled, draws)
@@ -61,7 +61,7 @@ class Runner:
         segments, known = _segments(plan, lazy)
         parts = [mx.array(known, mx.int32)] if known else []
         if draws and lazy:
-            parts.insert(0, draws.tokens[: len(lazy)] if plan.drawing else draws.tokens)
+            parts.insert(0, draws.tokens[: len(lazy)] if plan.sampling_only else draws.tokens)
         tokens = parts[0] if len(parts) == 1 else mx.concatenate(parts)
         output = self._packed.run(list(segments.values()), tokens, taps)
         if output.was_traced:

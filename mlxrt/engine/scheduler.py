@@ -1,43 +1,50 @@
-"""The one place that decides a step: who runs, with what memory, and how much of whose prompt.
+"""Decides who starts, who waits, who gives way, and what each step feeds.
 
-Under pressure, chunks shrink and idle KV is evicted first, then newcomers wait, then a running
-request is preempted. It keeps its tokens and its sampler, so it resumes with the same reply.
+It reads and changes only the books. `admission.py` moves the KV that its decisions call for.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
+from typing import NamedTuple
 
-from mlxrt.api.options import PRIORITIES
-from mlxrt.api.stats import Totals
 from mlxrt.engine.chunk_size import ChunkSizer
 from mlxrt.engine.job import Job
 from mlxrt.engine.plan import Plan, ScheduledChunk
 from mlxrt.engine.queue import JobQueue
 from mlxrt.engine.reserver import Reserver
-from mlxrt.errors import MlxrtError
 from mlxrt.kv.prefix import Keys
-from mlxrt.memory.ledger import Ledger, Reservation
-from mlxrt.memory.prefix_cache import Match
-from mlxrt.memory.reuse import PrefixReuse
+from mlxrt.memory.manager import MemoryManager
+from mlxrt.memory.prefix_cache import PrefixCache
 from mlxrt.speculation.draft import Draft
 
 
+class Leader(NamedTuple):
+    """A running job that is computing the first `length` tokens of another's prompt."""
+
+    job: Job
+    length: int
+
+
+class _Blockage(NamedTuple):
+    """Until one of these changes, a job that did not fit is not worth another try."""
+
+    job: Job
+    obtainable: int
+    target: int
+    running: int
+    writes: int
+
+
 class Scheduler:
-    def __init__(
-        self, ledger: Ledger, reuse: PrefixReuse, sizer: ChunkSizer, totals: Totals
-    ) -> None:
+    def __init__(self, memory: MemoryManager, prefix_cache: PrefixCache, sizer: ChunkSizer) -> None:
         self._queue = JobQueue()
         self.running = self._queue.running
-        self._ledger = ledger
-        self._reserver = Reserver(ledger, self.running)
-        self._prefix_cache = ledger.prefix_cache
-        self._reuse = reuse
+        self.reserver = Reserver(memory, self.running)
+        self._budget = memory.budget
+        self._prefix_cache = prefix_cache
         self._sizer = sizer
-        self._totals = totals
-        self._keys: dict[Job, Keys] = {}  # of the waiting jobs
-        self._given_up: set[Job] = set()  # ended before they could start
-        self._starting: Job | None = None  # the one to blame if starting raises
-        self._blocked: tuple[Job, int, int, int] | None = None  # who did not fit, and in what
+        self._waiting: dict[Job, Keys] = {}
+        self._blockage: _Blockage | None = None
 
     def __len__(self) -> int:
         return len(self._queue)
@@ -47,240 +54,138 @@ class Scheduler:
         """After a fault, the job whose turn it is to run alone."""
         return next((job for job in self.running if job.retry_alone and not job.ended), None)
 
+    @property
+    def is_crowded(self) -> bool:
+        """Whether a job waits for memory."""
+        return self._blockage is not None and self._blockage.job in self._waiting
+
     def add(self, job: Job) -> None:
         """Queue a request."""
-        keys = self._keys[job] = job.sequence.keys()
-        if self._ledger.store.needs_snapshots:
-            self._prefix_cache.note_branches(job.sequence, keys)
+        keys = job.sequence.keys()
+        self._waiting[job] = keys
+        self._prefix_cache.expect(job.sequence, keys)
         match = self._prefix_cache.match(job.sequence, keys, job.cacheable)
-        self._queue.add(job, len(keys) - (match.length if match else 0))
+        cached = match.length if match else 0
+        self._queue.add(job, work=len(keys) - cached)
 
-    def add_running(self, jobs: Sequence[Job]) -> None:
-        """Start a call's jobs together, or raise OutOfMemory: their caller is not kept waiting."""
-        while shortage := self._reserver.reserve_call(jobs, list(filter(_is_full, jobs))):
-            if not (self._reclaim() or (len(jobs) == 1 and self._unshare(jobs[0]))):
-                self._reserver.shrink_scratch()
-                raise shortage
-        for job in jobs:
+    def remove(self, job: Job) -> None:
+        self._queue.remove(job)
+        self._waiting.pop(job, None)
+        self._blockage = None
+
+    # Who starts
+
+    def next_to_start(self) -> tuple[Job, Keys] | None:
+        """The caller must `start` this job, `hold` it back, or `remove` it."""
+        while self._waiting and not self.alone:
+            job = self._queue.pop_next(self._sizer.idle)
+            if job is None:
+                return None
+            if self._blockage == self._blockage_of(job):
+                self._queue.put_back(job)
+                return None
+            keys = self._waiting[job]
+            leader = self.leader_for(job, keys)
+            if leader is None:
+                return job, keys
+            self._queue.follow(job, leader.job, leader.length)
+        return None
+
+    def leader_for(self, job: Job, keys: Keys) -> Leader | None:
+        """Who to wait for, if anybody, so that a prefix is computed only once."""
+        running = {each.sequence: each for each in self.running if not each.ended}
+        match = self._prefix_cache.match_in_progress(job.sequence, keys, job.reusable, running)
+        return Leader(running[match.source], match.length) if match else None
+
+    def should_wait(self, job: Job, keys: Keys) -> bool:
+        """Whether starting now would pass a lowered target, or hold up the steps for the disk."""
+        if self.will_free_memory and self.reserver.exceeds_target(job):
+            return True
+        if not self._prefix_cache.writes_under_way:
+            return False
+        match = self._prefix_cache.match(job.sequence, keys, job.reusable)
+        wanted = self.reserver.options(job, 0)[0]
+        return self._prefix_cache.would_evict_unsaved(job.sequence, match, wanted)
+
+    def start(self, job: Job) -> None:
+        """It has its memory. A session's job starts without having waited."""
+        if job in self._waiting:
+            del self._waiting[job]
+            self._queue.start(job)
+        else:
             self._queue.add_running(job)
 
+    def hold(self, job: Job) -> None:
+        """It waits for memory, and so do those behind it.
+
+        Otherwise small jobs would take every byte that is freed, and a large one would never run.
+        """
+        self._blockage = self._blockage_of(job) if self.running else None
+        self._queue.put_back(job)
+
+    def _blockage_of(self, job: Job) -> _Blockage:
+        budget = self._budget
+        writes = self._prefix_cache.writes_under_way
+        return _Blockage(job, budget.obtainable, budget.target, len(self.running), writes)
+
+    # Who gives way
+
+    @property
+    def will_free_memory(self) -> bool:
+        """Whether any work is under way whose end a newcomer could wait for."""
+        return bool(self.running) or self.reserver.others_will_free_memory()
+
+    def victim_for_newcomer(self, job: Job) -> Job | None:
+        return self._queue.victim(below=job.priority)
+
+    def victim_for_growth(self, job: Job) -> Job | None:
+        """It may be the job itself, if that can start again with more room than it has now."""
+        has_company = len(self.running) > 1 or self.reserver.others_will_free_memory()
+        # Started anew, it can do without a shared prefix that it only partly uses.
+        has_shared_prefix = job.cache.prefix.length > 0
+        return self._queue.victim() if has_company or has_shared_prefix else None
+
+    # What a step feeds
+
     def schedule(self) -> Plan:
-        """Decide the next step, and reserve its memory."""
-        for job in self.running:
-            if job.task and job.task.done:
-                job.finish_task()
-        for job in list(filter(_is_full, self.running)):
-            self._grow(job)
-        if not self.alone:
-            self._admit()
-        is_blocked = self._blocked is not None and self._blocked[0] in self._keys
-        self._reuse.sharing.settle(
-            [job.sequence for job in self.running if not job.ended], crowded=is_blocked
-        )
+        """Decide the next step, and reserve its scratch."""
         alone = self.alone
-        decoding, drawing, prefill_left = [], [], 0
-        for job in [alone] if alone else self.running:
+        jobs = [alone] if alone else self.running
+        decoding = []
+        sampling_only = []
+        prefill_tokens = 0
+        for job in jobs:
             if job.ended or job.task:
                 continue
             if job.prefill_left:
-                prefill_left += job.prefill_left
-            elif job.drawn or job.tokens_left > 1 or job.keeps_sequence:
+                prefill_tokens += job.prefill_left
+            elif job.has_next_token or job.tokens_left > 1 or job.keeps_sequence:
                 decoding.append(job)
             else:
-                drawing.append(job)  # nothing will follow its last token, so that is not fed
-        chunks = self._chunks(prefill_left, alone) if prefill_left else []
-        return Plan(decoding, drawing, chunks, alone=alone)
+                sampling_only.append(job)  # nothing will follow its last token, so that is not fed
+        chunks = self._chunks(prefill_tokens, alone) if prefill_tokens else []
+        return Plan(decoding, sampling_only, chunks, alone=alone)
 
     def with_drafts(self, plan: Plan, drafts: Mapping[Job, Draft]) -> Plan:
         """Add drafts to a plan, if there is memory to verify them."""
-        plan = replace(
-            plan, decoding=[job for job in plan.decoding if not (job.ended or job.search)]
-        )
+        decoding = [job for job in plan.decoding if not (job.ended or job.search)]
+        plan = replace(plan, decoding=decoding)
         if not drafts:
             return plan
         lengths = [len(draft.tokens) for draft in drafts.values()]
-        fits = self._reserver.reserve_drafts(lengths, sum(length for _, length in plan.chunks))
+        fits = self.reserver.reserve_drafts(lengths, plan.prefill_tokens)
         return replace(plan, drafts=drafts) if fits else plan
 
-    def end_step(self, plan: Plan) -> None:
-        """Give back the step's scratch, and only then take snapshots, which may need that room."""
-        if not plan.overlaps:
-            self._reserver.shrink_scratch()
-        for job, _ in plan.chunks:
-            if job.snapshot_due:
-                self._ledger.snapshot(job.sequence)
-
-    def ended(self) -> list[Job]:
-        """The jobs that have ended since their turn came, and are yet to be retired."""
-        return [*(job for job in self.running if job.ended), *self._given_up]
-
-    def retire(self, jobs: Sequence[Job]) -> None:
-        """Let go of jobs that have ended. A request's KV stays as a prefix, unless it failed."""
-        for job in jobs:
-            self._remove(job)
-            if job.keeps_sequence:
-                continue
-            if job.failed:
-                self._ledger.release(job.sequence)
-            else:
-                self._reuse.keep(job.sequence, batch=PRIORITIES[job.priority] == "batch")
-        self._reserver.shrink_scratch()
-
-    def recover(self, culprit: Job | None, error: MlxrtError) -> None:
-        """After a fault: drop KV, and fail `culprit`; if none is known, retry each job alone."""
-        starting, self._starting = self._starting, None
-        if starting and starting.retry_alone:
-            culprit = starting
-        involved = [*self.running, *filter(None, [starting])]
-        self._ledger.discard_unparked(*(job.sequence for job in involved))
-        for job in involved:
-            _release_drafts(job)
-            job.retry_alone |= culprit is None
-            if job is culprit:
-                job.fail(error)
-        if starting and not starting.ended:
-            self._requeue(starting)
-
-    def _admit(self) -> None:
-        """Start waiting jobs in order.
-
-        One that does not fit holds up those behind it, or small jobs would take every byte that
-        is freed and a large one would never run.
-        """
-        while self._keys and (job := self._queue.pop_next(self._sizer.idle)):
-            self._starting = job
-            proceed = self._blocked != self._situation(job) and self._start(job)
-            self._starting = None
-            if not proceed:
-                self._blocked = self._situation(job) if self.running else None
-                self._queue.put_back(job)
-                return
-
-    def _situation(self, job: Job) -> tuple[Job, int, int, int]:
-        """Until this changes, a job that did not fit is not worth matching again."""
-        return job, self._ledger.budget.obtainable, len(self.running), len(self._ledger.writes)
-
-    def _start(self, job: Job) -> bool:
-        """Give a job its memory and its longest prefix. Returns False if it must wait for room."""
-        sequence, keys = job.sequence, self._keys[job]
-        limit = 0 if job.retry_alone else job.cacheable
-        while True:
-            match = self._prefix_cache.match(sequence, keys, limit)
-            ready = match.length if match else 0
-            if coming := self._prefix_cache.match_in_progress(keys, limit, ready):
-                leader = next(each for each in self.running if each.sequence is coming.source)
-                self._queue.follow(job, leader, coming.length)
-                return True
-            if self._ledger.writes and self._reuse.waits_for_disk(
-                sequence, match, self._reserver.options(job, 0)[0]
-            ):
-                return False
-            if wanted := (match and self._restore(job, match)) or self._restore(job, None):
-                del self._keys[job]
-                self._queue.start(job)
-                job.task = self._reuse.read_disk(sequence, keys, limit, wanted)
-                if not job.task:
-                    job.on_start()
-                self._reserver.make_room_for_padding()
-                return True
-            if self._reclaim():
-                continue
-            if victim := self._queue.victim(below=job.priority):
-                self._preempt(victim)
-            elif self.running or self._reserver.others_will_free_memory():
-                return False
-            elif not _shed_drafts(job):
-                self._end_for_memory(job)
-                self._given_up.add(job)
-                return True
-
-    def _restore(self, job: Job, match: Match | None) -> Reservation | None:
-        keys = self._keys[job]
-        for wanted in self._reserver.options(job, self._reuse.share(match, keys) if match else 0):
-            if self._reuse.restore(job.sequence, keys, match, wanted):
-                return wanted
-        return None
-
-    def _reclaim(self) -> bool:
-        """Take back memory that costs nobody any KV. Returns whether there was some."""
-        requests = [job.sequence for job in self.running if not job.keeps_sequence]
-        return self._ledger.park_idle_sessions() or self._reuse.sharing.reclaim(requests)
-
-    def _unshare(self, job: Job) -> bool:
-        """Drop a lone session's KV, if a shared prefix that it hardly uses is in its way."""
-        helps = not self.running and job.cache.prefix.length > 0 and self._reserver.fits_anew(job)
-        if helps:
-            self._ledger.drop(job.sequence)
-        return helps
-
-    def _grow(self, job: Job) -> None:
-        """Make room for a running job's next tokens, or take it out of the running."""
-        while job in self.running and not job.ended and not self._reserver.extend(job):
-            if self._reclaim():
-                continue
-            victim = self._queue.victim()
-            # A lone job that starts anew can do without a shared prefix that it only partly uses.
-            frees = len(self.running) > 1 or job.cache.prefix.length
-            if victim and (frees or self._reserver.others_will_free_memory()):
-                self._preempt(victim)
-            elif not _shed_drafts(job):
-                self._end_for_memory(job)
-
-    def _chunks(self, prefill_left: int, alone: Job | None) -> list[ScheduledChunk]:
-        limit = self._reserver.reserve_chunk(
-            min(self._sizer.idle, prefill_left), self._sizer.efficient
-        )
+    def _chunks(self, prefill_tokens: int, alone: Job | None) -> list[ScheduledChunk]:
+        sizer = self._sizer
+        limit = self.reserver.reserve_chunk(min(sizer.idle, prefill_tokens), sizer.efficient)
         if alone:
             chunks = [ScheduledChunk(alone, alone.chunk(limit))]
         else:
-            chunks = self._queue.chunks(limit, min(limit, self._sizer.streaming))
+            chunks = self._queue.chunks(limit, min(limit, sizer.streaming))
         for job, length in chunks:
             job.await_spans(length, lane=self)  # there is scratch for one tower at a time
-        if not (ready := [chunk for chunk in chunks if not chunk.job.task]):
-            self._reserver.shrink_scratch()
+        ready = [chunk for chunk in chunks if not chunk.job.task]
+        if not ready:
+            self.reserver.shrink_scratch()
         return ready
-
-    def _preempt(self, job: Job) -> None:
-        self._totals.preemptions += 1
-        self._requeue(job)
-
-    def _requeue(self, job: Job) -> None:
-        self._remove(job)
-        self._prefix_cache.remove(job.sequence)
-        self._ledger.drop(job.sequence)
-        self._reserver.shrink_scratch()
-        self.add(job)
-
-    def _remove(self, job: Job) -> None:
-        self._queue.remove(job)
-        self._keys.pop(job, None)
-        self._given_up.discard(job)
-        self._blocked = None
-        job.cancel_task()
-        _release_drafts(job)
-
-    def _end_for_memory(self, job: Job) -> None:
-        """End a job that does not fit although nothing else runs."""
-        if job.generated:
-            job.finish("length")
-        else:
-            job.fail(self._reserver.shortage(job, "a prompt"))
-
-
-def _is_full(job: Job) -> bool:
-    """Has it reached its reservation, or lost a shared prefix that this counted on?"""
-    sequence = job.sequence
-    return (
-        len(job.tokens) >= sequence.reserved_tokens
-        or job.cache.prefix.length < sequence.reserved_shared
-    )
-
-
-def _shed_drafts(job: Job) -> bool:
-    """Drafts must never cut a reply short, so their memory is the last thing to go."""
-    return bool(job.drafting and job.drafting.shed(len(job.tokens) + 1))
-
-
-def _release_drafts(job: Job) -> None:
-    if job.drafting:
-        job.drafting.release()

@@ -34,6 +34,12 @@ class AnyEngine(Protocol):
 
     def pause(self) -> None: ...
 
+    @property
+    def is_overdrawn(self) -> bool:
+        """Whether its slabs hold padding that somebody has claimed since."""
+
+    def fit_slabs(self) -> None: ...
+
     def close(self) -> None: ...
 
 
@@ -93,9 +99,18 @@ class EngineThread:
 
         MLX raises a pass's error once, to whoever waits next, and that must be its own engine.
         """
-        last, self._last = self._last, engine
+        last = self._last
+        self._last = engine
         if last is not None and last is not engine:
             last.pause()
+
+    def fit_slabs(self, besides: AnyEngine | None = None) -> None:
+        """Give a turn to each engine that owes padding, and then return to `besides`."""
+        for engine in list(self.engines):
+            if engine is not besides and engine.is_overdrawn:
+                self.turn_to(engine)
+                engine.fit_slabs()
+        self.turn_to(besides)
 
     def call_unless_exiting(self, function: Callable[[], object]) -> None:
         """For closing things, which exiting has done already."""
@@ -145,7 +160,8 @@ class EngineThread:
         """Give each engine a step, and the tasks as much time as the steps take."""
         if not tasks.pending():
             self._owed_to_tasks = 0.0  # a new task does not pay for the last one
-        start, stepped = clock(), False
+        start = clock()
+        stepped = False
         for engine in list(self.engines):
             if engine.busy:
                 self.turn_to(engine)
@@ -157,6 +173,7 @@ class EngineThread:
         self.turn_to(None)
         self._owed_to_tasks = self._owed_to_tasks + clock() - start if stepped else 0.0
         while tasks.pending() and self._owed_to_tasks >= 0 and self.is_current:
+            _survive(self.fit_slabs)  # the task allocates what it, or its job, has claimed
             start = clock()
             _survive(tasks.resume_next)
             self._owed_to_tasks -= clock() - start

@@ -22,7 +22,8 @@ from mlxrt.forward.standins import Current, Mask, StandIn
 from mlxrt.forward.structure import is_list
 from mlxrt.loading.adapters import Adapter
 
-_KEPT_SHAPES = FEW_TOKENS  # each takes about 100 kB of the host's memory for a layer
+LAYER_TRACE_BYTES = 100_000  # of the host's memory, roughly, for one layer and one shape of pass
+_KEPT_SHAPES = FEW_TOKENS
 _CONSTANTS = (type(None), bool, int, float, str, Mask, StandIn)
 _Shape = tuple[int, frozenset[Adapter | None], bool]  # a pass's size, adapters and `is_one_stack`
 _Form = tuple[Any, ...]  # nested values, in which each array is a `_Slot`
@@ -68,6 +69,15 @@ class Compiler:
         self._layers: dict[int, _Layer] | None = None  # of this pass, if it is compiled
         self._parts: dict[int, list[Switch]] = {}
 
+    @property
+    def trace_count(self) -> int:
+        """How many shapes of pass it has traces for."""
+        return len(self._shapes)
+
+    def evict_trace(self) -> None:
+        _, layers = self._shapes.popitem()
+        _close(layers)
+
     def begin(self, step: ForwardBatch) -> None:
         """Decoding and verifying are compiled. Prompts come in all sizes, and gain little."""
         adapters = frozenset(step.adapters)
@@ -80,7 +90,7 @@ class Compiler:
         if len(step.chosen) == step.size <= FEW_TOKENS and not (step.spans or self.gave_up):
             shape = (step.size, adapters, step.is_one_stack)
             if shape not in self._shapes and len(self._shapes) == _KEPT_SHAPES:
-                _close(self._shapes.popitem()[1])
+                self.evict_trace()
             self._layers = self._shapes.setdefault(shape, {})
             step.offset = mx.array(step.positions[0])
 

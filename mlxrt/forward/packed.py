@@ -11,6 +11,7 @@ import mlx.core as mx
 from mlxrt.errors import InvalidArgument, LoadError
 from mlxrt.forward import probe
 from mlxrt.forward.batch import ForwardBatch
+from mlxrt.forward.compiled import LAYER_TRACE_BYTES
 from mlxrt.forward.fusion import stack_up
 from mlxrt.forward.heads.base import Head
 from mlxrt.forward.heads.runner import HeadRunner
@@ -94,6 +95,7 @@ class PackedModel:
         self.vocab_size: int = structure.vocab_size
         self.hidden_size: int = structure.hidden_size
         self.layer_count = len(structure.layers)
+        self.bytes_per_trace = self.layer_count * LAYER_TRACE_BYTES if packing.compiles else 0
         # A shorter prompt chunk misses Metal's fast kernel for a mixture of experts.
         self.min_prefill_chunk = structure.min_prefill_chunk
         # Only our own attention can read keys that lie in several arrays.
@@ -124,6 +126,14 @@ class PackedModel:
     def compiles(self) -> bool:
         """Do decode steps run as compiled stretches?"""
         return bool(self._shadow.compiler and not self._shadow.compiler.gave_up)
+
+    @property
+    def trace_count(self) -> int:
+        return self._shadow.compiler.trace_count if self._shadow.compiler else 0
+
+    def evict_trace(self) -> None:
+        assert self._shadow.compiler
+        self._shadow.compiler.evict_trace()
 
     def attach(self, head: Head) -> HeadRunner:
         """Have every pass keep a trained drafter up to date. This replaces the store."""
@@ -179,7 +189,8 @@ class PackedModel:
         held_twice += self._scratch.bytes_for_sharing(tokens, sharing)
         tapped = tokens * self._head.scratch_per_token if self._head else 0
         context = max([*lengths, *sharing])
-        return self._scratch.bytes_for(tokens, logit_rows, context) + held_twice + tapped
+        activations = self._scratch.bytes_for(tokens, logit_rows, context)
+        return activations + held_twice + tapped + self.bytes_per_trace
 
     def check_span(self, span: EmbeddedSpan) -> None:
         """Raise InvalidArgument unless this model can take `span`."""

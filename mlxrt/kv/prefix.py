@@ -35,6 +35,9 @@ class PrefixIndex(Generic[T]):
         self._root: _Node[T] = _Node(np.empty(0, np.int64), None)
         self._nodes: dict[T, _Node[T]] = {}
 
+    def __contains__(self, item: object) -> bool:
+        return item in self._nodes
+
     def insert(self, keys: Keys, item: T) -> None:
         """File `item` under `keys`, in place of any keys that it had."""
         self.remove(item)

@@ -85,7 +85,7 @@ class Store:
             self._fit_stacks()
             self._placement.copy(cache, child)
             self._return_to(child, length, source)
-            self.park(child)
+            self.shrink(child)
         except BaseException:
             self.release(child)
             raise
@@ -107,7 +107,7 @@ class Store:
         piece = SharedKV(start, leaves, self.layout.shared_bytes(length - start))
         self._set_prefix(cache, SharedPrefix((*cache.prefix.pieces, piece), length))
 
-    def adopt(self, cache: Cache, other: Cache, length: int) -> None:
+    def refer(self, cache: Cache, other: Cache, length: int) -> None:
         """Refer to up to `length` tokens of `other`'s shared prefix, which are `cache`'s too.
 
         With a `length` of 0, `cache` gets a copy of all that it shared.
@@ -152,7 +152,8 @@ class Store:
                 cache.slab.write(index, cache.slot, start, [mx.take(p, rows, 2) for p in parts])
         self._set_length(cache, start + count)
 
-    def park(self, cache: Cache) -> None:
+    def shrink(self, cache: Cache) -> None:
+        """Give `cache` the smallest slab and state that hold it, with no neighbours."""
         if cache.stack is not None:
             self._stacks.assign(state_of(cache), [cache])
             mx.eval(arrays_in(cache.stack.state))
@@ -201,7 +202,7 @@ class Store:
             whole.leaves.clear()
             for leaf in cache.slab.arrays if cache.slab else ():
                 mx.eval(leaf)
-            self.park(cache)
+            self.shrink(cache)
         except BaseException:
             self.release(cache)
             raise

@@ -3,7 +3,7 @@
 import gc
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
@@ -31,10 +31,10 @@ from mlxrt.local.load_options import LoadOptions
 from mlxrt.local.prepare import Preparer
 from mlxrt.memory.budget import MemoryBudget
 from mlxrt.memory.ledger import Ledger
-from mlxrt.memory.reuse import PrefixReuse
 from mlxrt.ranks.launch import is_launched
 from mlxrt.speculation.draft_model import DraftModel, check_tokenizers
 from mlxrt.speculation.speculator import Speculator
+from mlxrt.tasks import give_way
 from mlxrt.text.codec import Codec
 from mlxrt.vision import tower
 
@@ -59,7 +59,7 @@ def build(name: str | Path, options: LoadOptions) -> LocalBackend:
         return _build_on_ranks(name, options)
     blas.warn_if_slow()
     budget = engine_thread().call(partial(budget_for, options.memory_limit))
-    fetched = _fetch(name, options, budget.limit)
+    fetched = _fetch(name, options, budget.ceiling)
 
     def load() -> LocalBackend:
         with room_for(fetched.source, budget, options) as dtype:
@@ -82,7 +82,7 @@ def _build_on_ranks(name: str | Path, options: LoadOptions) -> LocalBackend:
     link = join()
     link.claim()
     blas.warn_if_slow()
-    limit = engine_thread().call(partial(budget_for, options.memory_limit)).limit
+    limit = engine_thread().call(partial(budget_for, options.memory_limit)).ceiling
 
     def load(source: Source, read: "start.Reader") -> "start.Share":
         settings = start.Settings(
@@ -194,21 +194,29 @@ def _assemble(
     identity = f"{weights.fingerprint} {packed.store.format}"
     if trained:
         identity += f" {trained.config_hash}"  # its state is stored with the model's
-    ledger = Ledger(budget, packed, weights.nbytes, images=vision)
-    with ExitStack() as undo:
-        undo.callback(ledger.close)
-        speculator = Speculator(packed, source.architecture, options.speculation)
+    speculator = Speculator(packed, source.architecture, options.speculation)
+    draft_packed = None
+    with budget.loading(weights.nbytes):
         if draft:
-            speculator.register(_draft_model(draft, budget, options))
+            draft_model = _draft_model(draft, budget, options)
+            speculator.register(draft_model)
+            draft_packed = draft_model.packed
         if trained:
             speculator.register(trained)
         disk = _disk(packed, identity, options)
-        share = options.share_prefixes if packed.shares_prefixes else False
-        reuse = PrefixReuse(ledger, options.prefix_cache_limit, disk, share)
-        undo.pop_all()
-    overlap = not device.has_cpu_settings() if options.overlap is None else options.overlap
-    sizer = ChunkSizer(options.prefill_chunk, least=packed.min_prefill_chunk)
-    engine = Engine(packed, codec, ledger, reuse, speculator, sizer, overlap)
+    share = options.share_prefixes is not False and packed.shares_prefixes
+    engine = Engine(
+        packed,
+        codec,
+        budget,
+        Ledger(packed, weights.nbytes, vision, draft_packed),
+        speculator,
+        sizer=ChunkSizer(options.prefill_chunk, least=packed.min_prefill_chunk),
+        overlap=not device.has_cpu_settings() if options.overlap is None else options.overlap,
+        prefix_cache_limit=options.prefix_cache_limit,
+        disk=disk,
+        shares_prefixes=share,
+    )
     configure_device(budget, options.wire_memory)
     preparer = Preparer(
         codec,
@@ -235,7 +243,7 @@ def _assemble(
         adapters=tuple(packed.adapters),
         content_id=content,
         adapter_ids=tuple(adapter.fingerprint for adapter in packed.adapters.values()),
-        shares_prefixes=share is not False,
+        shares_prefixes=share,
     )
     close = closer([engine], budget, options.wire_memory, after_closing)
     return LocalBackend(source.name, info, engine, preparer, identity, close)
@@ -244,10 +252,11 @@ def _assemble(
 @contextmanager
 def room_for(source: Source, budget: MemoryBudget, options: LoadOptions) -> Iterator[str]:
     """Hold room for the weights, in the dtype that it gives, until their owner counts them."""
-    dtype = source.choose_dtype(options.dtype, budget.limit)
+    dtype = source.choose_dtype(options.dtype, budget.ceiling)
     if not budget.make_room(needed := source.weight_bytes(dtype)):
         raise OutOfMemory(source.name, needed, budget.obtainable)
     with budget.loading(needed):
+        give_way()  # for other models to give back their padding
         yield dtype
 
 
@@ -310,8 +319,8 @@ def closer(
 def configure_device(budget: MemoryBudget, wire: bool) -> None:
     engines = [e for e in engine_thread().engines if isinstance(e, Engine | RetrievalEngine)]
     weights = sum(engine.ledger.weights for engine in engines)
-    budgets = {engine.ledger.budget for engine in engines} or {budget}
-    device.configure(weights, wire=wire, budget=sum(each.limit for each in budgets))
+    budgets = {engine.budget for engine in engines} or {budget}
+    device.configure(weights, wire=wire, budget=sum(each.ceiling for each in budgets))
 
 
 def budget_for(limit: int | MemoryBudget | None) -> MemoryBudget:

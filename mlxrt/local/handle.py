@@ -3,14 +3,15 @@
 import threading
 import weakref
 from collections.abc import Callable, Coroutine, Sequence
-from functools import partial
+from concurrent.futures import wait
+from contextlib import suppress
 from typing import Any, TypeVar
 
+from mlxrt.engine.calls import Call
 from mlxrt.engine.core import Engine
-from mlxrt.engine.session_calls import SessionCall
-from mlxrt.engine.session_ops import HeldSession
+from mlxrt.engine.sessions import HeldSession
 from mlxrt.engine.thread import engine_thread
-from mlxrt.errors import InvalidArgument, ModelClosed
+from mlxrt.errors import EngineFailure, InvalidArgument, ModelClosed
 from mlxrt.local.prepare import Preparer
 from mlxrt.sampling.settings import Sampling
 
@@ -45,16 +46,22 @@ class EngineHandle:
 
     def call(self, work: Callable[[Engine], T]) -> T:
         """Run `work` on the engine's thread, between steps, and wait for it."""
-        refuse_on_engine_thread()
-        return engine_thread().call(lambda: self.engine.attempt(partial(work, self.engine)))
+
+        async def run(engine: Engine) -> T:
+            return work(engine)
+
+        return self.call_with([], run)
 
     def call_with(
         self, sessions: Sequence[HeldSession], work: Callable[[Engine], Coroutine[Any, None, T]]
     ) -> T:
-        """Run `work`, which may take steps and has `sessions` to itself, and wait for it."""
+        """Run `work`, which may take steps and has `sessions` to itself, and wait for it.
+
+        Ctrl-C cancels it, and is raised once the work has been undone.
+        """
         refuse_on_engine_thread()
         engine_thread().check_serving()
-        call = SessionCall(sessions, lambda: work(self.engine))
+        call = Call(sessions, lambda: work(self.engine))
 
         def start() -> None:
             try:
@@ -63,10 +70,22 @@ class EngineHandle:
                 call.fail(error)
 
         engine_thread().post(start)
-        return call.answer.result()
+        try:
+            return call.answer.result()
+        finally:
+            if not call.answer.done():
+                call.is_cancelled = True
+                wait([call.answer])
 
-    def call_if_open(self, work: Callable[[Engine], object]) -> None:
-        engine_thread().call_unless_exiting(lambda: self._engine and work(self._engine))
+    def wait_for(self, session: HeldSession) -> None:
+        """Return once the calls that have been sent for a session have ended, or its model has."""
+
+        async def nothing(engine: Engine) -> None:
+            pass
+
+        if not engine_thread().is_current:
+            with suppress(ModelClosed, EngineFailure):
+                self.call_with([session], nothing)
 
     def post(self, work: Callable[[Engine], object]) -> None:
         """Queue `work`, unless the model closes first."""

@@ -34,7 +34,7 @@ class LocalLoader:
         self._memory_moved = time.monotonic()
 
     def locate(self, name: str) -> Listing:
-        fits = None if is_launched() else self._budget.limit  # a rank holds only its share
+        fits = None if is_launched() else self._budget.ceiling  # a rank holds only its share
         found = source.locate(name, trust_remote_code=self._trust, budget=fits, retrieval=True)
         return _listing(found)
 

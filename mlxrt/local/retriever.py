@@ -128,7 +128,7 @@ def load_retriever(name: str | Path, task: str, options: LoadOptions) -> LocalRe
         raise InvalidArgument("an embedding model or reranker takes no adapter, and has no ranks")
     blas.warn_if_slow()
     budget = engine_thread().call(partial(build.budget_for, options.memory_limit))
-    source = _locate(name, options, budget.limit)
+    source = _locate(name, options, budget.ceiling)
     if source.task != task:
         raise LoadError(wrong_task(source.name, source.task, task))
     build.check_max_context(source, options)

@@ -2,14 +2,16 @@
 
 import hashlib
 import json
+from contextlib import suppress
 from pathlib import Path
 
 import mlx.core as mx
 import numpy as np
 
 from mlxrt.api.options import checked_tokens
+from mlxrt.engine.calls import in_task
 from mlxrt.engine.core import Engine
-from mlxrt.engine.session_ops import HeldSession
+from mlxrt.engine.sessions import HeldSession
 from mlxrt.errors import ContextOverflow, StorageError
 from mlxrt.kv.files import Contents, StoredFile
 from mlxrt.kv.prefix import Keys
@@ -68,41 +70,37 @@ def load_session(handle: EngineHandle, path: Path) -> HeldSession:
     adapter = None if name is None else loaded[name]
     matcher = handle.grammars.matcher(Constraint(grammar), None) if grammar else None
 
-    def restore(engine: Engine) -> HeldSession:
+    async def restore(engine: Engine) -> HeldSession:
         for insert in inserts:
             engine.packed.check_span(insert.span())
         state = engine.sessions.open(tokens, inserts, adapter)
-        state.reply_start, state.grammar, state.matcher = reply_start, grammar, matcher
-        if _restore_cache(engine, handle, file, state):
-            try:
-                state.logits = Logits(mx.array(file.vector("logits", np.float32))[None], 0)
-            except StorageError:
-                state.logits = None
-            engine.sessions.park(state)
+        state.reply_start = reply_start
+        state.grammar = grammar
+        state.matcher = matcher
+        with engine.sessions.closing_on_error(state):
+            with engine.prefix_cache.using([state]):
+                await _read_cache(engine, handle, file, state)
+                if state.cache.length:
+                    with suppress(StorageError):
+                        state.logits = Logits(mx.array(file.vector("logits", np.float32))[None], 0)
+            engine.prefix_cache.shrink(state)
         return state
 
-    return handle.call(restore)
+    return handle.call_with([], restore)
 
 
 def add_prefix(handle: EngineHandle, contents: Contents, keys: Keys) -> None:
     """Add as much KV for `keys` as the prefix cache still has."""
 
-    def gather(engine: Engine) -> None:
-        engine.pause()
-        common, source = engine.ledger.prefix_cache.closest(keys)
-        if source is None or not engine.store.exportable:
+    def add(engine: Engine) -> None:
+        if not engine.store.exportable:
             return
-        cache = source.cache
-        if cache.length > common + 1:  # more than an end token: another conversation's turns
-            if engine.ledger.budget.free < cache.nbytes or not (length := cache.reusable(common)):
-                return
-            cache = engine.store.fork(cache, length)
-        contents.tensors["keys"] = source.keys()[: cache.length]
-        contents.add_cache(engine.store, cache, handle.identity)
-        if cache is not source.cache:
-            engine.store.release(cache)
+        with engine.prefix_cache.lend(keys) as lent:
+            if lent:
+                contents.tensors["keys"] = lent.keys()[: lent.cache.length]
+                contents.add_cache(engine.store, lent.cache, handle.identity)
 
-    handle.call(gather)
+    handle.call(add)
 
 
 def load_prefix(handle: EngineHandle, file: StoredFile) -> Keys | None:
@@ -112,12 +110,16 @@ def load_prefix(handle: EngineHandle, file: StoredFile) -> Keys | None:
     except StorageError:
         return None
 
-    def restore(engine: Engine) -> None:
+    async def restore(engine: Engine) -> None:
         state = SequenceState(keys.tolist(), engine.store.new())
-        _restore_cache(engine, handle, file, state)
-        engine.reuse.keep(state)
+        try:
+            await _read_cache(engine, handle, file, state)
+            engine.prefix_cache.release(state)
+        except BaseException:
+            engine.prefix_cache.free(state)
+            raise
 
-    handle.call(restore)
+    handle.call_with([], restore)
     return keys
 
 
@@ -126,17 +128,23 @@ def _identity(handle: EngineHandle, state: SequenceState) -> str:
     return f"{handle.identity} {state.adapter.fingerprint}" if state.adapter else handle.identity
 
 
-def _restore_cache(
+async def _read_cache(
     engine: Engine, handle: EngineHandle, file: StoredFile, state: SequenceState
-) -> bool:
+) -> None:
+    """Give `state` the file's KV, if that suits and fits. Streams go on meanwhile."""
+    memory = engine.memory
+
+    def read() -> None:
+        memory.update_store_limit()
+        cache = file.cache(engine.store)
+        if cache:
+            memory.replace_cache(state, cache)
+
     if not file.has_cache(_identity(handle, state)):
-        return False
-    reserved = engine.ledger.reserve(state, Reservation(0, file.nbytes))
-    if reserved and (cache := file.cache(engine.store)):
-        engine.ledger.replace_cache(state, cache)
-        return True
-    engine.ledger.drop(state)
-    return False
+        return
+    fits = memory.reserve(state, Reservation(0, extra=file.nbytes))
+    if fits:
+        await in_task(read)
 
 
 def _span(

@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 import mlx.core as mx
@@ -66,7 +67,7 @@ class SpanInsert:
     def bidirectional(self) -> bool:
         return self.source.bidirectional
 
-    @property
+    @cached_property
     def digest(self) -> bytes:
         digest = hashlib.sha256(bytes([self.bidirectional]))
         for name, array in self.arrays().items():

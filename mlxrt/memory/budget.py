@@ -1,33 +1,50 @@
-"""One memory budget, which several models may share."""
+"""One memory budget, which several models may share.
+
+    0          used                target            ceiling
+    ├───────────┼────────────────────┼──────────────────┤
+                └─────── free ───────┘
+
+The ceiling is fixed, and decides all that users see: the dtype, refusals and the context that
+fits. The target may move below it. Idle memory is evicted down to the target, and new requests
+wait for it, but work that has begun may use everything up to the ceiling.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from enum import IntEnum, auto
 from typing import Protocol
 
 from mlxrt.errors import InvalidArgument
 
 
+class Idle(IntEnum):
+    """The kinds of memory that can be made again, in the order in which they are evicted."""
+
+    STALE_PREFIXES = auto()
+    TRACES = auto()
+    RECENT_PREFIXES = auto()
+    IMAGES = auto()
+    SESSIONS = auto()
+
+
 class Evictable(Protocol):
-    """Memory that can be given up, at the price of computing it again."""
-
     @property
-    def nbytes(self) -> int: ...
+    def evictable_bytes(self) -> int: ...
 
-    def evict(self) -> None:
-        """Give up the least recently used part."""
+    def evict(self, kind: Idle) -> bool:
+        """Give up the least recently used item of this kind. False if there is none."""
 
 
 class Tenant(Protocol):
-    """One model's share."""
+    """One model's count of its bytes."""
 
-    weights: int
     scratch: int
-    evictables: list[Evictable]
+
+    @property
+    def weights(self) -> int: ...
 
     @property
     def used(self) -> int: ...
-
-    def allow_padding(self, nbytes: int) -> None: ...
 
 
 class MemoryBudget:
@@ -36,9 +53,20 @@ class MemoryBudget:
     def __init__(self, limit: int) -> None:
         if isinstance(limit, bool) or not isinstance(limit, int) or limit <= 0:
             raise InvalidArgument(f"memory_limit must be a positive count of bytes, not {limit!r}")
-        self.limit = limit
-        self.tenants: tuple[Tenant, ...] = ()  # replaced whole, so any thread may read it
+        self.ceiling = limit
+        # Both are replaced whole, so any thread may read them.
+        self.tenants: tuple[Tenant, ...] = ()
+        self._evictables: tuple[Evictable, ...] = ()
+        self._held_back = 0
         self._loading = 0
+
+    @property
+    def target(self) -> int:
+        return self.ceiling - self._held_back
+
+    @target.setter
+    def target(self, nbytes: int) -> None:
+        self._held_back = max(self.ceiling - nbytes, 0)
 
     @property
     def weights(self) -> int:
@@ -50,41 +78,55 @@ class MemoryBudget:
 
     @property
     def free(self) -> int:
-        return self.limit - self.used
+        """What can be had without evicting. Negative while more than the target is used."""
+        return self.target - self.used
+
+    @property
+    def evictable_bytes(self) -> int:
+        return sum(each.evictable_bytes for each in self._evictables)
 
     @property
     def obtainable(self) -> int:
-        """What would be free once everything idle was evicted."""
-        return self.free + sum(evictable.nbytes for evictable in self._evictables())
+        """The most that a claim can get: all that is idle, and the rest up to the ceiling."""
+        return self.ceiling - self.used + self.evictable_bytes
+
+    @property
+    def padding_allowance(self) -> int:
+        """The free bytes that each tenant may borrow to pad its slabs with."""
+        return max(self.free, 0) // max(len(self.tenants), 1)
+
+    def join(self, tenant: Tenant, *evictables: Evictable) -> None:
+        self.tenants += (tenant,)
+        self._evictables += evictables
+
+    def leave(self, tenant: Tenant, *evictables: Evictable) -> None:
+        self.tenants = tuple(each for each in self.tenants if each is not tenant)
+        self._evictables = tuple(each for each in self._evictables if each not in evictables)
 
     def make_room(self, nbytes: int) -> bool:
-        """Evict until `nbytes` are free. If they never would be, evict nothing."""
+        """Evict for a claim of `nbytes`. If it would pass the ceiling even so, evict nothing."""
         if nbytes < 0 or self.free >= nbytes:
             return True
         if self.obtainable < nbytes:
             return False
-        for evictable in self._evictables():
-            while self.free < nbytes and evictable.nbytes:
-                evictable.evict()
+        self.evict(nbytes)
         return True
+
+    def evict(self, wanted_free: int, up_to: Idle = Idle.SESSIONS) -> None:
+        """Evict until that many bytes are free, or nothing is left of the kinds `up_to` one."""
+        for kind in Idle:
+            if kind > up_to or self.free >= wanted_free:
+                return
+            for evictable in self._evictables:
+                has_more = True
+                while has_more and self.free < wanted_free:
+                    has_more = evictable.evict(kind)
 
     @contextmanager
     def loading(self, nbytes: int) -> Iterator[None]:
         """Set room aside for weights while they are read, as other models go on meanwhile."""
         self._loading += nbytes
         try:
-            self.rebalance()
             yield
         finally:
             self._loading -= nbytes
-
-    def rebalance(self, held_back: int = 0) -> None:
-        """Lend unclaimed bytes, less `held_back`, to the KV stores, which pad slabs with them."""
-        share = max(self.free - held_back, 0) // max(len(self.tenants), 1)
-        for tenant in self.tenants:
-            tenant.allow_padding(share)
-
-    def _evictables(self) -> list[Evictable]:
-        """Each tenant's cheapest kind first."""
-        ranked = [each for tenant in self.tenants for each in enumerate(tenant.evictables)]
-        return [evictable for _, evictable in sorted(ranked, key=lambda each: each[0])]

@@ -1,14 +1,19 @@
-"""What the engine holds for one sequence: its tokens, its KV cache and its pending logits."""
+"""What the engine holds for one sequence: its tokens, its KV cache and its pending logits.
+
+0         cache.prefix.length     cache.length    len(tokens)   reserved_tokens   capacity
+├────────────────┼─────────────────────┼───────────────┼───────────────┼─────────────┤
+  shared with       its own KV, in       the backlog:     room to grow    the rest of
+  others            a slot of a slab     yet to be fed    without asking  its size class
+"""
 
 import hashlib
-from collections import Counter, OrderedDict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import ClassVar
 
 import numpy as np
 
 from mlxrt.kv.prefix import Keys
-from mlxrt.kv.shared import SharedKV
 from mlxrt.kv.store import Cache
 from mlxrt.loading.adapters import Adapter
 from mlxrt.memory.logits import Logits
@@ -19,6 +24,8 @@ from mlxrt.vision.insert import Insert
 class SequenceState:
     """Tokens are the truth. The cache covers a prefix of them, and can be dropped at any time."""
 
+    is_session: ClassVar[bool] = False  # its owner keeps it between jobs
+
     tokens: list[int]
     cache: Cache
     inserts: list[Insert] = field(default_factory=list)
@@ -26,6 +33,8 @@ class SequenceState:
     logits: Logits | None = None  # from feeding the last token
     snapshot_at: set[int] = field(default_factory=set)  # lengths that others may want to resume at
     history_length: int | None = None  # of the prompt's messages, which the next turn repeats
+    is_idle: bool = False  # the prefix cache may evict its KV
+    # Set by the ledger:
     reserved_tokens: int = 0  # the length that memory is set aside for
     reserved_shared: int = 0  # how many of those tokens need none, as they are in a shared prefix
     reserved_bytes: int = 0
@@ -55,53 +64,6 @@ class SequenceState:
             if insert.bidirectional and insert.start < length < insert.end:
                 length = cache.reusable(insert.start)
         return length
-
-
-class IdleSequences:
-    """Sequences whose KV may be evicted, least recently used first, and the bytes they hold."""
-
-    def __init__(self) -> None:
-        self._own_bytes = 0
-        self._held: OrderedDict[SequenceState, tuple[int, Sequence[SharedKV]]] = OrderedDict()
-        self._users: Counter[SharedKV] = Counter()
-
-    @property
-    def nbytes(self) -> int:
-        """Shared KV counts once, and only if nobody else uses it."""
-        pieces = list(self._users.items())  # in one go, since any thread may ask
-        return self._own_bytes + sum(each.nbytes for each, users in pieces if users == each.users)
-
-    def __len__(self) -> int:
-        return len(self._held)
-
-    def __contains__(self, sequence: object) -> bool:
-        return sequence in self._held
-
-    def __iter__(self) -> Iterator[SequenceState]:
-        return iter(self._held)
-
-    def put(self, sequence: SequenceState) -> None:
-        """Add a sequence as the newest, or note the new size of one that is here."""
-        before = self._held.get(sequence, (0, ()))
-        self._held[sequence] = (sequence.reserved_bytes, sequence.cache.prefix.pieces)
-        self._own_bytes += sequence.reserved_bytes
-        self._users.update(sequence.cache.prefix.pieces)
-        self._subtract(*before)
-
-    def remove(self, sequence: SequenceState) -> None:
-        self._subtract(*self._held.pop(sequence, (0, ())))
-
-    def evict(self) -> SequenceState:
-        """Take out the least recently used. The caller frees it."""
-        self.remove(sequence := next(iter(self._held)))
-        return sequence
-
-    def _subtract(self, nbytes: int, pieces: Sequence[SharedKV]) -> None:
-        self._own_bytes -= nbytes
-        for piece in pieces:
-            self._users[piece] -= 1
-            if not self._users[piece]:
-                del self._users[piece]
 
 
 def prefix_keys(

@@ -1,15 +1,16 @@
-"""Decides which sequences refer to one copy of a prefix, and which have their own.
+"""Decides, for the prefix cache, which sequences refer to one copy of a prefix.
 
-Sharing always saves memory. But a lone sequence is faster on its own copy, since it can use the
-fused attention kernel, and on some devices a group is too.
+Sharing always saves memory, and a group reads its prefix once in a step. But a lone sequence is
+faster on its own copy, since it can use the fused attention kernel.
 """
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Container, Sequence
 
 from mlxrt.kv.prefix import Keys
 from mlxrt.kv.shared import SharedPrefix
-from mlxrt.memory.ledger import Ledger
+from mlxrt.memory.budget import Idle
+from mlxrt.memory.entries import Entries
+from mlxrt.memory.manager import MemoryManager
 from mlxrt.memory.sequence import SequenceState
 
 SHORTEST = 1024  # tokens in a shared piece
@@ -19,167 +20,146 @@ BLOCK = 64  # requests share whole blocks, so that chance matches at the end do 
 WORTH_REWRITING = 4
 PATIENCE = 16  # steps alone before a sequence gets a copy: it may end, or be joined, meanwhile
 
+# For each sequence, how many tokens of its KV are also those of one prompt.
+Overlaps = dict[SequenceState, int]
+
 
 class PrefixSharing:
-    """With `mode` True a group always shares, with False never, and with None if that is faster."""
+    def __init__(
+        self,
+        memory: MemoryManager,
+        entries: Entries,
+        being_saved: Container[SequenceState],
+        enabled: bool,
+    ) -> None:
+        self._memory = memory
+        self._budget = memory.budget
+        self._entries = entries
+        self._being_saved = being_saved  # the writer's views would keep old KV beside the new
+        self._enabled = enabled
+        self._steps_left: dict[SequenceState, int] = {}  # until each gets a copy, if alone
 
-    def __init__(self, ledger: Ledger, mode: bool | None) -> None:
-        self._ledger = ledger
-        self._store = ledger.store
-        self._cache = ledger.prefix_cache
-        self._mode = mode
-        self._patience: dict[SequenceState, int] = {}
-
-    def is_shareable(self, tokens: int) -> bool:
-        return self._mode is not False and tokens >= SHORTEST
-
-    def offer(self, source: SequenceState, length: int, *, urgent: bool = False) -> None:
-        """Before `source` is forked at `length`: make those tokens shared, if that is worth it."""
-        cache = source.cache
-        gain = length - cache.prefix.length
-        urgent = urgent or not self._is_roomy(self._store.layout.shared_bytes(gain))
-        if self._is_worth(source, length, urgent) and len(cache.prefix.pieces) < MAX_PIECES:
-            self._change(source, length, lambda: self._store.share(cache, length), adds=gain)
-
-    def gather(self, source: SequenceState, keys: Keys, length: int) -> None:
-        """Before a request with these `keys` starts from the first `length` tokens of `source`.
-
-        Requests arrive one by one, so the first may have been given a copy that it now gives up.
-        """
-        if not self.is_shareable(length):
+    def share(self, source: SequenceState, length: int, *, urgent: bool = False) -> None:
+        """Before `source` is forked at `length`: make those tokens shared, if that pays."""
+        prefix = source.cache.prefix
+        if len(prefix.pieces) >= MAX_PIECES or source in self._being_saved:
             return
-        common = self._common(keys, length)
-        with self._locked(source):
-            self._follow(source, common)
-            self.offer(source, _whole_blocks(length))
-            for other in common:
-                if other not in self._cache.idle:
-                    self._follow(other, common)
+        copy_bytes = self._memory.store.layout.shared_bytes(length - prefix.length)
+        if self._pays(source, length, urgent or not self._is_roomy(copy_bytes)):
+            with self._entries.locked(source):
+                self._memory.share(source, length)
 
-    def merge(self, sequence: SequenceState, keys: Keys, *, urgent: bool = False) -> bool:
+    def share_with_newcomer(self, source: SequenceState, keys: Keys, length: int) -> None:
+        """Before a prompt with these `keys` starts from the first `length` tokens of `source`.
+
+        Prompts arrive one by one, so the first may have been given a copy that it now gives up.
+        """
+        if not self._is_shareable(length):
+            return
+        overlaps = self._overlaps(keys, length)
+        running = [each for each in overlaps if not each.is_idle and each is not source]
+        with self._entries.locked(source):
+            self._refer_to_longest(source, overlaps)
+            self.share(source, _whole_blocks(length))
+            for other in running:
+                self._refer_to_longest(other, overlaps)
+
+    def deduplicate(self, sequence: SequenceState, *, urgent: bool = False) -> bool:
         """Give up KV that another cached sequence has too. Returns whether any was."""
-        if not self._is_worth(sequence, sequence.cache.length, urgent):
+        if not self._pays(sequence, sequence.cache.length, urgent):
             return False
-        common = self._common(keys, sequence.cache.length)
-        others = [each for each in common if each is not sequence]
-        closest = max(others, key=common.__getitem__, default=None)
-        with self._locked(sequence):
-            if closest and (urgent or closest in self._cache.idle):
-                length = _whole_blocks(common[closest])
-                is_new = length >= _best_holder(common)[1] + SHORTEST
-                if is_new and self._is_worth(sequence, length, urgent):
-                    self.offer(closest, length, urgent=urgent)
-            return self._follow(sequence, common, urgent=urgent)
+        overlaps = self._overlaps(self._entries.keys_of(sequence), sequence.cache.length)
+        others = [each for each in overlaps if each is not sequence]
+        closest = max(others, key=overlaps.__getitem__, default=None)
+        with self._entries.locked(sequence):
+            if closest and (urgent or closest in self._entries.finished):
+                length = _whole_blocks(overlaps[closest])
+                _, already_shared = _longest_shared(overlaps)
+                if length >= already_shared + SHORTEST and self._pays(sequence, length, urgent):
+                    self.share(closest, length, urgent=urgent)
+            return self._refer_to_longest(sequence, overlaps, urgent=urgent)
 
-    def reclaim(self, running: Sequence[SequenceState]) -> bool:
-        """Memory is short: have a running sequence give up its copy of a prefix, if one can."""
-        return any(self.merge(each, self._cache.keys_of(each), urgent=True) for each in running)
-
-    def settle(self, running: Sequence[SequenceState], *, crowded: bool) -> None:
-        """Before a step: hand out copies where they are faster, unless others wait for memory."""
+    def give_copies(self, running: Sequence[SequenceState], *, crowded: bool) -> None:
+        """Before a step: give a copy to each that runs alone on its prefix, unless `crowded`."""
         groups: dict[SharedPrefix, list[SequenceState]] = {}
         for sequence in running:
             if sequence.cache.prefix.length:
                 groups.setdefault(sequence.cache.prefix, []).append(sequence)
-        undisturbed = len(running) == 1 and not self._ledger.idle_sessions
-        before, self._patience = self._patience, {}
-        for prefix, group in groups.items():
+        has_idle_sessions = len(self._entries.idle) > len(self._entries.finished)
+        has_company = len(running) > 1 or has_idle_sessions
+        patience = PATIENCE if has_company else 0
+        before = self._steps_left
+        self._steps_left = {}
+        for group in groups.values():
             if len(group) > 1:
-                self._patience.update(dict.fromkeys(group, PATIENCE))
+                self._steps_left.update(dict.fromkeys(group, PATIENCE))
                 continue
             (sequence,) = group
-            left = self._patience[sequence] = before.get(sequence, PATIENCE * (not undisturbed)) - 1
-            is_last_user = all(piece.users == 1 for piece in prefix.pieces)
-            if not crowded and (
-                is_last_user or (left < 0 and self._find_room(group, sparing=not undisturbed))
-            ):
-                self._adopt(sequence, sequence, 0)
+            self._steps_left[sequence] = before.get(sequence, patience) - 1
+            if not crowded:
+                self._copy_if_due(sequence, has_company)
 
-    def _common(self, keys: Keys, limit: int) -> dict[SequenceState, int]:
-        """How much KV, up to `limit`, the closest sequences have for `keys`."""
-        found = self._cache.candidates(keys)
-        return {other: min(length, limit, other.cache.length) for length, other in found}
+    def _copy_if_due(self, sequence: SequenceState, has_company: bool) -> None:
+        is_last_user = all(piece.users == 1 for piece in sequence.cache.prefix.pieces)
+        if not is_last_user:
+            if self._steps_left[sequence] >= 0:
+                return
+            needed = self._memory.ledger.growth(sequence, 0)
+            may_fit = self._is_roomy(needed) if has_company else needed <= self._budget.obtainable
+            if not may_fit:
+                return
+            # Speed is worth no recent conversation's KV, nor an idle session's.
+            self._budget.evict(needed, up_to=Idle.STALE_PREFIXES)
+            if self._budget.free < needed:
+                return
+        self._refer(sequence, sequence, 0)
 
-    def _follow(
-        self, sequence: SequenceState, common: dict[SequenceState, int], *, urgent: bool = False
+    def _overlaps(self, keys: Keys, limit: int) -> Overlaps:
+        closest = self._entries.closest(keys)
+        return {other: min(common, limit, other.cache.length) for common, other in closest}
+
+    def _refer_to_longest(
+        self, sequence: SequenceState, overlaps: Overlaps, *, urgent: bool = False
     ) -> bool:
         """Have `sequence` refer to the longest prefix that is shared already, if that pays."""
-        if sequence not in common:
+        if sequence not in overlaps:
             return False
-        holder, length = _best_holder(common)
-        length = min(length, common[sequence], sequence.cache.length)
-        return self._is_worth(sequence, length, urgent) and self._adopt(sequence, holder, length)
+        holder, length = _longest_shared(overlaps)
+        length = min(length, overlaps[sequence], sequence.cache.length)
+        if not self._pays(sequence, length, urgent):
+            return False
+        return self._refer(sequence, holder, length)
 
-    def _is_worth(self, sequence: SequenceState, length: int, urgent: bool) -> bool:
+    def _refer(self, sequence: SequenceState, holder: SequenceState, length: int) -> bool:
+        if sequence in self._being_saved:
+            return False
+        with self._entries.locked(holder), self._entries.locked(sequence):
+            return self._memory.refer(sequence, holder, length)
+
+    def _pays(self, sequence: SequenceState, length: int, urgent: bool) -> bool:
+        """Whether sharing its first `length` tokens is worth rewriting the sequence."""
         cache = sequence.cache
-        gain, own = length - cache.prefix.length, cache.length - cache.prefix.length
-        pays = urgent or gain * WORTH_REWRITING >= own
-        return self.is_shareable(gain) and pays
+        saved_tokens = length - cache.prefix.length
+        own_tokens = cache.length - cache.prefix.length
+        if not self._is_shareable(saved_tokens):
+            return False
+        return urgent or saved_tokens * WORTH_REWRITING >= own_tokens
+
+    def _is_shareable(self, tokens: int) -> bool:
+        return self._enabled and tokens >= SHORTEST
 
     def _is_roomy(self, nbytes: int) -> bool:
         """Would half of what the weights leave still be there for others?"""
-        budget = self._ledger.budget
-        return 2 * (budget.free + self._cache.nbytes - nbytes) >= budget.limit - budget.weights
-
-    def _find_room(self, group: Sequence[SequenceState], *, sparing: bool) -> bool:
-        """For a copy each. Speed is worth no recent conversation's KV, nor an idle session's."""
-        needed = sum(self._ledger.growth(sequence, 0) for sequence in group)
-        if self._is_roomy(needed) if sparing else self._ledger.budget.obtainable >= needed:
-            self._ledger.evict_stale_prefixes(needed)
-            return self._ledger.budget.free >= needed
-        return False
-
-    def _adopt(self, sequence: SequenceState, source: SequenceState, length: int) -> bool:
-        cache = sequence.cache
-        kept = source.cache.prefix.cut(length).pieces
-        freed = sum(
-            each.nbytes for each in cache.prefix.pieces if each.users == 1 and each not in kept
-        )
-        with self._locked(source):
-            return self._change(
-                sequence,
-                length,
-                lambda: self._store.adopt(cache, source.cache, length),
-                frees=freed,
-            )
-
-    def _change(
-        self,
-        sequence: SequenceState,
-        length: int,
-        change: Callable[[], None],
-        *,
-        adds: int = 0,
-        frees: int = 0,
-    ) -> bool:
-        """Make a `change` that leaves `length` tokens shared, if there is room to make it."""
-        ledger, layout = self._ledger, self._store.layout
-        if sequence in ledger.writes:  # the writer's views would keep the old KV beside the new
-            return False
-        growth = ledger.growth(sequence, length) + layout.shared_bytes(adds) - frees
-        # The KV moves a leaf at a time, through memory that no step is using just now.
-        moved = max(sequence.reserved_tokens, sequence.cache.length) - length + adds
-        in_transit = max(layout.capacity(moved) * layout.widest_cell - ledger.scratch, 0)
-        with self._locked(sequence):
-            if fits := ledger.budget.make_room(max(growth, 0) + in_transit):
-                change()
-                ledger.rebook(sequence)
-        return fits
-
-    @contextmanager
-    def _locked(self, sequence: SequenceState) -> Iterator[None]:
-        was_idle = sequence in self._cache.idle
-        self._cache.lock(sequence)
-        try:
-            yield
-        finally:
-            if was_idle:
-                self._cache.unlock(sequence)
+        budget = self._budget
+        left = budget.free + self._entries.finished.nbytes - nbytes
+        return 2 * left >= budget.target - budget.weights
 
 
-def _best_holder(common: dict[SequenceState, int]) -> tuple[SequenceState, int]:
-    ready = {each: min(length, each.cache.prefix.length) for each, length in common.items()}
-    return max(ready.items(), key=lambda each: each[1])
+def _longest_shared(overlaps: Overlaps) -> tuple[SequenceState, int]:
+    """Who holds the longest shared prefix of the prompt, and its length."""
+    lengths = {each: min(length, each.cache.prefix.length) for each, length in overlaps.items()}
+    holder = max(lengths, key=lengths.__getitem__)
+    return holder, lengths[holder]
 
 
 def _whole_blocks(length: int) -> int:

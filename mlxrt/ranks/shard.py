@@ -18,8 +18,8 @@ from mlxrt.ranks.link import Link
 
 # The calls that change a store, which every rank must repeat.
 STORE_CALLS = (
-    *("new", "fork", "cut", "share", "adopt", "snapshot"),
-    *("accept", "park", "release", "discard", "fit"),
+    *("new", "fork", "cut", "share", "refer", "snapshot"),
+    *("accept", "shrink", "release", "discard", "fit"),
 )
 
 

@@ -57,7 +57,7 @@ class DraftModel(Strategy):
     ) -> None:
         self.config = {"weights": fingerprint}
         self.reserved_bytes = weight_bytes
-        self._packed = packed
+        self.packed = packed
         self._context_length = context_length
         self._store = packed.store
         self._store.limit = 0
@@ -120,7 +120,7 @@ class DraftModel(Strategy):
                 ready.append(row)
             segments.append(Segment(reading.cache, len(unread), logits=int(done)))
             # Ids that only the target has, such as an image's, merely make for worse guesses.
-            tokens += [token if token < self._packed.vocab_size else 0 for token in unread]
+            tokens += [token if token < self.packed.vocab_size else 0 for token in unread]
         output = self._run(segments, mx.array(tokens, mx.int32))
         for row in ready:
             self._store.snapshot(self._readings[row].cache)
@@ -151,7 +151,7 @@ class DraftModel(Strategy):
                     self._readings[row].guessed.append(token)
 
     def _run(self, segments: list[Segment], tokens: mx.array) -> Output:
-        output = self._packed.run(segments, tokens)
+        output = self.packed.run(segments, tokens)
         mx.async_eval(tokens)
         if device.has_cpu_settings():
             mx.synchronize()  # a pass in flight would make this one copy the KV

@@ -35,7 +35,7 @@ class DecodingRequest(Protocol):
     def cache(self) -> Cache: ...
 
     @property
-    def drawn(self) -> bool: ...
+    def has_next_token(self) -> bool: ...
 
     @property
     def room(self) -> int: ...
@@ -89,12 +89,11 @@ class Drafting:
     def bytes_for(self, tokens: int) -> int:
         return sum(state.bytes_for(tokens) for state in self.working)
 
-    def shed(self, tokens: int) -> bool:
-        """Go on without the strategies that need memory. Returns whether there were any."""
-        costly = [state for state in self.working if state.bytes_for(tokens)]
-        for state in costly:
-            state.retire()
-        return bool(costly)
+    def shed(self, tokens: int) -> None:
+        """Go on without the strategies that need memory."""
+        for state in self.working:
+            if state.bytes_for(tokens):
+                state.retire()
 
     def release(self) -> None:
         """Free what the strategies hold for the request. They start anew if it goes on."""

@@ -123,7 +123,7 @@ class Speculator:
         """For each row that should draft, its strategy and length."""
         plan, offers = {}, {}
         for row in rows:
-            room = row.room - (not row.drawn)
+            room = row.room - (not row.has_next_token)
             if not (row.drafting and room > 0 and (states := row.drafting.working)):
                 continue
             if not row.drafting.automatic:
@@ -157,7 +157,7 @@ class Speculator:
             outgrown = state.acceptance.streak >= self._longest
             longest = min(room, 2 * self._longest + 1 if outgrown else self._longest)
             if available is not None:
-                longest = min(longest, int(available) - (not row.drawn))
+                longest = min(longest, int(available) - (not row.has_next_token))
             state.on_offer = forecast > 0 and longest > 0
             if state.on_offer and chance >= HOPELESS:
                 return Offer(id(state.entry), chance, longest)

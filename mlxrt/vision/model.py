@@ -72,11 +72,15 @@ class Vision:
 
     @property
     def nbytes(self) -> int:
-        """The tower output that is kept."""
-        return int(self._spans.currsize)
+        """The pixels and the tower output that are kept."""
+        return int(self._pixels.currsize + self._spans.currsize)
 
     def evict(self) -> None:
-        self._spans.popitem()
+        with self._lock:
+            if self._pixels:
+                self._pixels.popitem()
+            elif self._spans:
+                self._spans.popitem()
 
     def place(self, prompt: Prompt, *, splitting: bool = True) -> tuple[Prompt, list[Insert]]:
         """Replace each of the template's image markers with the tokens of its image."""
@@ -125,7 +129,10 @@ class Vision:
 
     @cachedmethod(lambda self: self._spans, _by_digest)
     def _encode(self, image: _Image) -> EmbeddedSpan:
-        return self._encoder.encode(self._process(image))
+        span = self._encoder.encode(self._process(image))
+        with self._lock:
+            self._pixels.pop(image.digest, None)  # the span is kept in their place
+        return span
 
     @cachedmethod(lambda self: self._layouts, _by_digest, lambda self: self._lock)
     def _lay_out(self, image: _Image) -> _Layout:

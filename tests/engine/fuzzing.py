@@ -36,14 +36,16 @@ def use_session(model, path):
 def use_prefix(model, path):
     def look_at_the_folder_anew(engine):
         identity = model._backend.identity
-        engine.reuse._disk = DiskPrefixes(path.parent, 10**9, engine.store, identity, lambda: None)
-        engine.reuse._save = lambda *_, **__: None
+        engine.prefix_cache._files.disk = DiskPrefixes(
+            path.parent, 10**9, engine.store, identity, lambda: None
+        )
+        engine.prefix_cache._files.save = lambda *_, **__: None
 
     model._backend.call(look_at_the_folder_anew)
     try:
         return model.generate(PROMPT, **greedy(2)).tokens
     finally:
-        engine_of(model).reuse._disk = None
+        engine_of(model).prefix_cache._files.disk = None
 
 
 USES = {"chat": use_chat, "session": use_session, "prefix": use_prefix}

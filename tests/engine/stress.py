@@ -131,7 +131,7 @@ def stress(seed, checkpoint, scratch, requests=16):
             stack.enter_context(mlxrt.load(folder, memory_limit=budget, **common, **options))
             for _ in range(count)
         ]
-        idle = budget.used
+        idle = budget.weights
         faults = inject_faults(models[0], rng) if rng.random() < 0.4 else []
         mx.reset_peak_memory()
         driver = ThreadPoolExecutor(1)
@@ -153,10 +153,11 @@ def stress(seed, checkpoint, scratch, requests=16):
 
         figures = [settled(model) for model in models]
         assert sum(stats.faults for stats in figures) <= len(faults)
-        assert mx.get_peak_memory() - others <= budget.limit
+        assert mx.get_peak_memory() - others <= budget.ceiling
         for stats in figures:
             assert (stats.running, stats.waiting, stats.sessions, stats.kv_bytes) == (0, 0, 0, 0)
-        assert budget.used == idle + sum(stats.prefix_bytes for stats in figures)
+        traces = sum(engine_of(model).ledger.trace_bytes for model in models)
+        assert budget.used == idle + traces + sum(stats.prefix_bytes for stats in figures)
         assert not any(engine_of(model).ledger.scratch for model in models)
     assert budget.used == 0
 

@@ -34,7 +34,7 @@ from tests.polling import until
 
 
 def written(model):
-    until(lambda: settled(model) and not engine_of(model).ledger.writes)
+    until(lambda: settled(model) and not engine_of(model).prefix_cache.writes_under_way)
 
 
 def saved(path):
@@ -84,7 +84,7 @@ def test_with_room_for_one_prefix_the_next_request_waits_until_it_is_saved(
 
 def test_a_prefix_that_must_go_at_once_is_saved_first(load, checkpoint, tmp_path, monkeypatch):
     model = load(checkpoint(), cache_dir=tmp_path)
-    budget = engine_of(model).ledger.budget
+    budget = engine_of(model).budget
     with slow_disk(monkeypatch):
         model.generate(ids(1, 90), **greedy(1))
         model._backend.post(lambda _: budget.make_room(budget.obtainable))
@@ -124,7 +124,7 @@ def test_neither_writing_nor_reading_holds_a_second_copy(tmp_path, shared):
     cache.length = cache.reach = 2000
     if shared:
         store.share(cache, shared)
-    store.park(cache)
+    store.shrink(cache)
 
     def peak_of(work):
         before = mx.get_active_memory()
@@ -213,7 +213,7 @@ def test_a_request_costs_the_same_however_many_files_there_are(
     engine, header = engine_of(model), ids(0, 20)
     model.generate(header, **greedy(1))
     written(model)
-    disk, [sequence] = engine.reuse._disk, engine.ledger.prefix_cache.idle
+    disk, [sequence] = engine.prefix_cache._files.disk, engine.prefix_cache._entries.finished
     monkeypatch.setattr(os, "fsync", lambda _: None)
     monkeypatch.setattr(disk._writer, "submit", lambda *_: (_ for _ in ()).throw(RuntimeError))
 

@@ -16,7 +16,7 @@ from transformers import AutoTokenizer
 import mlxrt
 from mlxrt.api.options import Options
 from mlxrt.engine import core
-from mlxrt.memory import reuse
+from mlxrt.memory import prefix_cache
 from tests.engine.support import KINDS, engine_of, greedy, ids, settled, steps_since, stock
 from tests.polling import soon
 
@@ -104,12 +104,12 @@ def test_a_failed_row_is_named_and_loses_no_other(model):
 def test_a_batch_keeps_few_prefixes_and_costs_no_conversation_its_own(
     load, checkpoint, monkeypatch
 ):
-    monkeypatch.setattr(reuse, "MAX_BATCH_PREFIXES", 3)
+    monkeypatch.setattr(prefix_cache, "MAX_BULK_PREFIXES", 3)
     model = load(checkpoint())
     model.generate(ids(0, 20), **greedy(1))
     model.generate_many([ids(row, 20) for row in range(1, 9)], **greedy(1, priority="batch"))
     settled(model)
-    assert len(engine_of(model).ledger.prefix_cache.idle) == 1 + 3
+    assert len(engine_of(model).prefix_cache) == 1 + 3
     assert model.generate(ids(0, 20), **greedy(1)).usage.cached_tokens == 19
 
 

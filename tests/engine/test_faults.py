@@ -154,7 +154,7 @@ def test_an_engine_that_cannot_go_on_tells_everybody(model, monkeypatch):
     assert "rank 1" in model.stats().failure
 
 
-@pytest.mark.parametrize("late_step", ["snapshot", "park"])
+@pytest.mark.parametrize("late_step", ["snapshot", "shrink"])
 def test_a_fault_after_a_sessions_pass_does_not_feed_its_tokens_twice(
     load, checkpoint, monkeypatch, late_step
 ):

@@ -208,5 +208,5 @@ def test_rewritten_replies_leave_one_copy_of_the_conversation(load, checkpoint, 
         reply = model.generate(history, **greedy(20))
         history.append({"role": "assistant", "content": "an answer without its thinking"})
     assert settled(model).prefix_bytes
-    [kept] = engine_of(model).ledger.prefix_cache.idle
+    [kept] = engine_of(model).prefix_cache._entries.finished
     assert len(kept.tokens) == reply.usage.prompt_tokens + 19

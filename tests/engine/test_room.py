@@ -24,8 +24,8 @@ def decode(model, *sessions):
 
 
 def leave_room(model, nbytes):
-    ledger = engine_of(model).ledger
-    ledger.budget.limit = ledger.weights + nbytes
+    engine = engine_of(model)
+    engine.budget.ceiling = engine.ledger.weights + nbytes
 
 
 def alone(model, length):
@@ -83,12 +83,13 @@ def test_evicted_forks_compute_and_hold_their_prefix_once_again(
     roomy, checkpoint, monkeypatch, architecture
 ):
     monkeypatch.setattr(sharing, "SHORTEST", 64)
+    monkeypatch.setattr(sharing, "BLOCK", 8)
     model = roomy(folder := checkpoint(architecture))
     parent, stranger = model.session(), model.session()
     model.prefill({parent: ids(1, 200), stranger: ids(2, 70)})
     forks = [parent.fork() for _ in range(3)]
     model.prefill({fork: ids(seed, 5) for seed, fork in enumerate(forks, 3)})
-    budget = engine_of(model).ledger.budget
+    budget = engine_of(model).budget
     model._backend.call(lambda _: budget.make_room(budget.obtainable))
     before = settled(model)
     assert before.kv_bytes == 0

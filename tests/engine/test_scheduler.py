@@ -1,31 +1,46 @@
-"""Scheduling, preemption and eviction with no model: a plan is carried out by counting."""
+"""Scheduling, preemption and eviction, in the real loop on a model that only counts tokens."""
+
+from types import SimpleNamespace
 
 import mlx.core as mx
 import pytest
 
 from mlxrt.api.options import PRIORITIES
-from mlxrt.api.stats import Totals
+from mlxrt.engine import core
 from mlxrt.engine.chunk_size import ChunkSizer
 from mlxrt.engine.footprint import Footprint, step_bytes
 from mlxrt.engine.job import Job
-from mlxrt.engine.scheduler import Scheduler
-from mlxrt.engine.session_calls import SessionJob
+from mlxrt.engine.sessions import HeldSession, SessionJob
 from mlxrt.errors import OutOfMemory
+from mlxrt.forward.segment import Output
 from mlxrt.kv.layout import KVLayout, Leaf, Part
 from mlxrt.kv.store import Store
 from mlxrt.memory.budget import MemoryBudget
-from mlxrt.memory.ledger import RECENT_PREFIXES, Ledger
-from mlxrt.memory.reuse import PrefixReuse
+from mlxrt.memory.ledger import Ledger
+from mlxrt.memory.prefix_cache import RECENT_PREFIXES
 from mlxrt.memory.sequence import SequenceState
-from tests.engine.support import ids, lines_run
+from mlxrt.speculation.speculator import Speculator
+from tests.engine.support import GREEDY, ids, lines_run
 
 
-class Costs:
-    vocab_size = 1
+@pytest.fixture(autouse=True)
+def _stepped_by_hand(monkeypatch):
+    monkeypatch.setattr(core, "engine_thread", lambda: SimpleNamespace(engines=[]))
+
+
+class Counter:
+    vocab_size = layer_count = 1
+    bytes_per_trace = trace_count = 0
 
     def __init__(self, per_token):
         self.store = Store(KVLayout([Leaf((Part(1, 8, mx.float32),) * 2)]), shares=False)
         self.scratch_bytes = lambda tokens, *others: per_token * tokens
+
+    def run(self, segments, tokens, taps):
+        self.store.prepare({each.cache: each.length for each in segments}, [])
+        for each in segments:
+            each.cache.length += each.length
+        return Output(mx.zeros((sum(each.logits for each in segments), 1)), {}, [])
 
 
 class Counted(Job):
@@ -40,44 +55,49 @@ class Counted(Job):
         self.cached = self.num_computed if self.cached is None else self.cached
 
     def on_token(self, drawn):
-        self.tokens.append(drawn)
-        self.generated += 1
         self.tokens_left -= 1
 
 
 class Rig:
-    """A scheduler whose budget holds sequences of the given lengths, and their smallest step."""
+    """An engine whose budget holds sequences of the given lengths, and their smallest step."""
 
     def __init__(self, *lengths, scratch_per_token=1, share=False):
-        self.budget, self.totals = MemoryBudget(1), Totals()
-        self.ledger = ledger = Ledger(self.budget, Costs(scratch_per_token), 0)
-        self.budget.limit = sum(map(ledger.sequence_bytes, lengths))
-        self.budget.limit += step_bytes(ledger, [Footprint()] * len(lengths), lengths)
-        self.scheduler = Scheduler(
-            ledger, PrefixReuse(ledger, share=share), ChunkSizer(256), self.totals
+        model = Counter(scratch_per_token)
+        self.ledger = ledger = Ledger(model, 0)
+        steps = step_bytes(ledger, [Footprint()] * len(lengths), lengths)
+        self.budget = MemoryBudget(sum(map(ledger.sequence_bytes, lengths)) + steps)
+        self.engine = core.Engine(
+            model,
+            SimpleNamespace(end_tokens=frozenset()),
+            self.budget,
+            ledger,
+            Speculator(model, "counter", "off"),
+            sizer=ChunkSizer(256),
+            shares_prefixes=share,
         )
+        self.scheduler, self.totals = self.engine._scheduler, self.engine._totals
+        self.plans = []
+        schedule = self.scheduler.schedule
+
+        def watched():
+            self.plans.append(schedule())
+            self.used = self.budget.used
+            return self.plans[-1]
+
+        self.scheduler.schedule = watched
 
     def add(self, prompt, count=1, priority="default"):
         job = Counted(SequenceState(list(prompt), self.ledger.store.new()))
         job.tokens_left, job.priority = count, PRIORITIES.index(priority)
+        job.sampler = self.engine._samplers.take(GREEDY)
+        job.sampler.begin(job.tokens)
         self.scheduler.add(job)
         return job
 
     def step(self):
-        plan = self.scheduler.schedule()
-        assert self.budget.used <= self.budget.limit
-        for job in [*plan.decoding, *plan.drawing]:
-            if not job.drawn:
-                job.on_token(7)
-        fed = dict.fromkeys(plan.decoding, 1) | dict(plan.chunks)
-        self.ledger.store.prepare({job.cache: n for job, n in fed.items()}, [])
-        for job, count in fed.items():
-            job.cache.length += count
-        for job in self.scheduler.running:
-            if not job.tokens_left and (job.generated or not job.prefill_left):
-                job.finish("length")
-        self.scheduler.retire(self.scheduler.ended())
-        return plan
+        self.engine.advance()
+        assert self.used <= self.budget.ceiling and not self.totals.faults
+        return self.plans.pop()
 
     def drain(self):
         plans = []
@@ -93,7 +113,7 @@ def test_a_plan_has_every_decoding_row_and_then_chunks():
     assert rig.step().chunks == [(going, 9), (ending, 9)]
     long = rig.add(ids(3, 600))
     plan = rig.step()
-    assert (plan.decoding, plan.drawing, plan.chunks) == ([going], [ending], [(long, 256)])
+    assert (plan.decoding, plan.sampling_only, plan.chunks) == ([going], [ending], [(long, 256)])
 
 
 def test_jobs_that_do_not_fit_wait_their_turn():
@@ -152,7 +172,7 @@ def test_conversations_that_fit_together_never_evict_each_other(length):
             job = rig.add(chat + ids(turn, 30), 2)
             rig.drain()
             assert job.cached == (len(chat) if turn else 0)
-            chat[:] = job.tokens
+            chat[:] = job.tokens[:-1]  # the last was never fed
 
 
 def test_a_chunk_shrinks_for_recent_prefixes_but_not_for_stale_ones():
@@ -162,7 +182,7 @@ def test_a_chunk_shrinks_for_recent_prefixes_but_not_for_stale_ones():
             rig.add([first, *ids(first, 99)])
             rig.drain()
         rig.add([99, *ids(0, 999)])
-        return rig.step().chunks[0].length, len(rig.ledger.prefix_cache.idle)
+        return rig.step().chunks[0].length, len(rig.engine.prefix_cache)
 
     assert first_chunk(RECENT_PREFIXES) == (16, RECENT_PREFIXES)
     assert first_chunk(RECENT_PREFIXES + 5) == (256, RECENT_PREFIXES + 3)
@@ -173,11 +193,11 @@ def test_a_session_shares_the_plan_and_is_refused_rather_than_queued():
     request = rig.add(ids(1, 9), 9)
     rig.step()
     session, large = (
-        SessionJob(SequenceState(ids(2, n), rig.ledger.store.new())) for n in (400, 600)
+        SessionJob(HeldSession(ids(n, n), rig.ledger.store.new())) for n in (400, 600)
     )
     with pytest.raises(OutOfMemory, match="session of 600 tokens"):
-        rig.scheduler.add_running([large])
-    rig.scheduler.add_running([session])
+        rig.engine._admission.start_call([large])
+    rig.engine._admission.start_call([session])
     plan = rig.step()
     assert (plan.decoding, plan.chunks[0].job) == ([request], session)
 
@@ -188,7 +208,7 @@ def test_a_blocked_prompt_is_not_matched_again_at_every_step(monkeypatch):
     rig.step()
     rig.add(ids(2, 400))
     rig.step()
-    monkeypatch.setattr(rig.ledger.prefix_cache, "match", None)
+    monkeypatch.setattr(rig.engine.prefix_cache, "match", None)
     assert all(rig.step().decoding for _ in range(20))
 
 
@@ -205,14 +225,14 @@ def test_a_step_costs_the_same_however_many_wait_or_are_cached():
 
 
 def test_branches_that_fit_only_by_sharing_run_together():
-    rig, prefix = Rig(4096, 4096, share=None), ids(0, 3000)
+    rig, prefix = Rig(4096, 4096, share=True), ids(0, 3000)
     jobs = [rig.add(prefix + ids(seed, 9), 200) for seed in range(1, 7)]
     assert max(len(plan.decoding) for plan in rig.drain()) == 6
     assert ([job.generated for job in jobs], rig.totals.preemptions) == ([200] * 6, 0)
 
 
 def test_running_copies_of_a_prefix_are_given_up_before_anybody_waits():
-    rig, prefix = Rig(2304, 2304, 512, scratch_per_token=10_000, share=None), ids(0, 2048)
+    rig, prefix = Rig(2304, 2304, 512, scratch_per_token=10_000, share=True), ids(0, 2048)
     for seed in (1, 2):
         rig.add(prefix + ids(seed, 9), 150).retry_alone = True  # so that it computes its own
         while rig.step().chunks:
@@ -225,21 +245,21 @@ def test_running_copies_of_a_prefix_are_given_up_before_anybody_waits():
 
 
 def test_eviction_frees_a_shared_prefix_only_with_its_last_user():
-    rig, prefix = Rig(4096, 4096, share=None), ids(0, 2048)
+    rig, prefix = Rig(4096, 4096, share=True), ids(0, 2048)
     jobs = [rig.add(prefix + ids(seed, 99), count) for seed, count in enumerate([1, 1, 9, 9], 1)]
     while not jobs[1].ended:
         rig.step()
     store, budget = rig.ledger.store, rig.budget
     assert budget.make_room(budget.obtainable)
-    assert (len(rig.ledger.prefix_cache.idle), store.shared_bytes) == (0, store.bytes_for(2048))
+    assert (len(rig.engine.prefix_cache), store.shared_bytes) == (0, store.bytes_for(2048))
     rig.drain()
-    assert budget.obtainable == budget.limit
-    assert budget.make_room(budget.limit)
+    assert budget.obtainable == budget.ceiling
+    assert budget.make_room(budget.ceiling)
     assert store.nbytes == 0
 
 
 def test_branches_that_arrive_one_by_one_end_up_on_one_prefix():
-    rig, prefix = Rig(*[4096] * 20, share=None), ids(0, 2048)
+    rig, prefix = Rig(*[4096] * 20, share=True), ids(0, 2048)
     rig.add(prefix + ids(1, 99))
     rig.drain()
     jobs, shared = [], []
@@ -252,7 +272,7 @@ def test_branches_that_arrive_one_by_one_end_up_on_one_prefix():
 
 
 def test_a_branch_that_must_wait_does_not_have_its_source_rewritten_at_every_step():
-    rig, prefix = Rig(2304, 128, scratch_per_token=10_000, share=None), ids(0, 2050)
+    rig, prefix = Rig(2304, 128, scratch_per_token=10_000, share=True), ids(0, 2050)
     source = rig.add(prefix, 100)
     while rig.step().chunks:
         pass

@@ -233,10 +233,10 @@ class Branches:
         ledger, store = engine.ledger, engine.store
         pieces = {piece for cache in store._caches.values() for piece in cache.prefix.pieces}
         assert store.shared_bytes == sum(piece.nbytes for piece in pieces)
-        assert ledger.budget.used <= ledger.budget.limit
-        assert store.nbytes <= ledger.kv + ledger.budget.free
+        assert engine.budget.used <= engine.budget.ceiling
+        assert store.nbytes <= ledger.kv + engine.budget.free
         # Nothing runs, so all of it can be evicted, and is counted once.
-        assert ledger.kv == ledger.prefix_cache.nbytes + ledger.idle_sessions.nbytes
+        assert ledger.kv == engine.prefix_cache.evictable_bytes
         self.most_shared = max(self.most_shared, *(piece.users for piece in pieces), 0)
 
 
@@ -259,7 +259,7 @@ def test_random_branching_changes_no_logits_and_leaks_nothing(
     for session in branches.sessions:
         session.close()
     engine = engine_of(model)
-    model._backend.call(lambda _: engine.ledger.budget.make_room(engine.ledger.budget.obtainable))
+    model._backend.call(lambda _: engine.budget.make_room(engine.budget.obtainable))
     assert (engine.ledger.kv, engine.store.nbytes, model.stats().faults) == (0, 0, 0)
     mx.synchronize()
     assert mx.get_active_memory() - floor < 2**16

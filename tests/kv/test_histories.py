@@ -88,7 +88,7 @@ class World:
         cache = self.random.choice(list(self.tokens))
         back = self.random.choice([0, 1, 3, 33, 34, 60])
         length = cache.reusable(cache.length - back)
-        actions = ["fork", "cut", "snapshot", "snapshot", "park", "release", "copy"]
+        actions = ["fork", "cut", "snapshot", "snapshot", "shrink", "release", "copy"]
         action = self.random.choice(actions + self.sharing)
         if action == "release" or len(self.tokens) > 6 or cache.length > 270:
             self.check(cache)
@@ -104,11 +104,11 @@ class World:
             if length > cache.prefix.length:
                 self.store.share(cache, length)
                 self.add(self.store.fork(cache, cache.length), self.tokens[cache])
-        elif action == "adopt":
+        elif action == "refer":
             other = self.random.choice(list(self.tokens))
             pairs = zip(self.tokens[cache], self.tokens[other], strict=False)
             common = len(list(takewhile(lambda pair: pair[0] == pair[1], pairs)))
-            self.store.adopt(cache, other, self.random.choice([0, common, common]))
+            self.store.refer(cache, other, self.random.choice([0, common, common]))
         elif action == "copy":
             arrays, meta = exported(self.store, cache)
             self.add(self.store.restore(arrays, json.loads(json.dumps(meta))), self.tokens[cache])
@@ -178,7 +178,7 @@ def test_shared_prefixes_change_no_logits_and_leak_nothing(
     monkeypatch.setattr("mlxrt.forward.products._VALUE_BLOCK", 16)
     model = tiny.build_model(architecture)
     world = World(model, pack(model, fingerprint=None, kv_bits=kv_bits), seed="metal")
-    world.sharing = ["share"] * 5 + ["adopt", "cut", "fork"]
+    world.sharing = ["share"] * 5 + ["refer", "cut", "fork"]
     wrong_context = distance(cache_free(model, [5, 6, 7])[-1], cache_free(model, [8, 9, 7])[-1])
     assert world.live(30) < (0.05 * wrong_context if kv_bits else 1e-3)
     assert world.widest >= 2

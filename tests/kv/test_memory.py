@@ -166,7 +166,7 @@ def test_an_idle_session_pins_neither_a_slab_nor_a_stack():
         caches = [packed.store.new() for _ in range(8)]
         feed(packed, {cache: [5] * 30 for cache in caches})
         decode(packed, caches)
-        packed.store.park(caches[0])
+        packed.store.shrink(caches[0])
         for cache in caches[1:]:
             packed.store.release(cache)
     assert packed.store.nbytes == caches[0].nbytes

@@ -42,7 +42,7 @@ class ScriptedRow:
         self.drafting = owner.admit(GREEDY, constrained=matcher is not None, **options)
         self.sampler = Sampler(GREEDY)
         self.sampler.begin(prompt, matcher=matcher)
-        self.drawn, self.cache = False, None
+        self.has_next_token, self.cache = False, None
 
     @property
     def room(self):
@@ -56,7 +56,7 @@ class ScriptedRow:
 
     def draw(self):
         self.commit(Drawn(self.script[len(self.tokens)]))
-        self.drawn = True
+        self.has_next_token = True
 
 
 @dataclass
@@ -70,7 +70,7 @@ def run(owner, rows, cost, vocab_size=512):
     while rows := [row for row in rows if row.room >= 0]:
         chosen = owner.choose(rows)
         for row in chosen:
-            if not row.drawn:
+            if not row.has_next_token:
                 row.draw()
         drafts = owner.propose(chosen)
         checks, targets = [], []
@@ -84,9 +84,9 @@ def run(owner, rows, cost, vocab_size=512):
                 all(map(row.commit, verification))
         for row in rows:
             if row not in drafts:
-                if not row.drawn:
+                if not row.has_next_token:
                     row.draw()
-                row.drawn = False
+                row.has_next_token = False
         extra = len(targets) - len(drafts)
         owner.observe(len(rows), 0, extra, STEP * cost(len(rows) + extra))
         result.cost += cost(len(rows) + extra) + EARLY_READ * bool(chosen)

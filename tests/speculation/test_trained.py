@@ -135,8 +135,8 @@ def test_a_preempted_request_drafts_as_before(pairs, drafts):
     pair = pairs("eagle")
     with load(pair) as roomy:
         engine = engine_of(roomy)
-        memory, reserved = engine.ledger, engine.speculator.reserved_bytes
-        limit = memory.weights + reserved + memory.sequence_bytes(384) * 3 // 2
+        memory = engine.ledger
+        limit = memory.weights + memory.sequence_bytes(384) * 3 // 2
         limit += memory.step_bytes(17, 9, [384])
     with load(pair, memory_limit=limit, speculation="trained") as model:
         slow = model.stream(ids(6, 300), **greedy(30, priority="batch"))

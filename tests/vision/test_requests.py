@@ -6,6 +6,7 @@ import json
 import shutil
 import subprocess
 import sys
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
 import mlx.core as mx
@@ -16,7 +17,7 @@ import mlxrt
 from mlxrt.errors import ImageError, OutOfMemory
 from mlxrt.memory.budget import MemoryBudget
 from mlxrt.vision import families
-from tests.engine.support import around_passes
+from tests.engine.support import around_passes, engine_of, settled
 from tests.vision.seeing import asking, encoded, picture
 
 GREEDY = {"temperature": 0, "max_tokens": 8}
@@ -116,7 +117,7 @@ def test_preemption_and_recovery_keep_images(folder, uncached, work, monkeypatch
             raise RuntimeError("a passing fault")
         if step == 4:  # Evict all tower output, and leave no room to grow.
             budget.make_room(budget.obtainable)
-            budget.limit = budget.used
+            budget.ceiling = budget.used
         return run(segments, *rest)
 
     with mlxrt.load(folder, memory_limit=budget) as model:
@@ -277,3 +278,20 @@ def test_text_needs_no_extra_and_an_image_names_the_command_for_it(sighted):
     installed, missing = result.stdout.splitlines()
     assert installed == missing and installed.endswith("] False")
     assert "ImageError: images need the vision extra: pip install '.[vision]'" in result.stderr
+
+
+def test_finished_requests_keep_no_image_files(sighted):
+    def photo(seed):
+        return picture(seed) + bytes(3 << 20)  # decoders stop at the picture's end
+
+    with mlxrt.load(sighted("gemma3"), memory_limit=20 << 20) as model:
+        model.generate("What?", images=photo(0), max_tokens=1)
+        tracemalloc.start()
+        try:
+            for seed in range(1, 41):
+                model.generate("What?", images=photo(seed), max_tokens=1)
+            assert settled(model).prefix_bytes and len(engine_of(model).prefix_cache) > 10
+            held, _ = tracemalloc.get_traced_memory()
+        finally:
+            tracemalloc.stop()
+    assert held < 6 << 20
