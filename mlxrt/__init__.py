@@ -24,18 +24,19 @@ from mlxrt.loading import blas as _blas
 
 if TYPE_CHECKING:
     from mlxrt.api.reply import Chunk, Reply
+    from mlxrt.api.sampling import Sampling
+    from mlxrt.api.speculation import Exactness
     from mlxrt.api.stream import Stream
+    from mlxrt.api.types import ToolCall
     from mlxrt.chat import Chat
     from mlxrt.local.spans import Span
     from mlxrt.memory.budget import MemoryBudget
     from mlxrt.model import Model, load
     from mlxrt.retrievers import Embedder, Reranker
     from mlxrt.sampling.host import Mirostat
-    from mlxrt.sampling.settings import Sampling
     from mlxrt.session import DecodeInput, Session
-    from mlxrt.speculation.certificate import Certificate, Exactness
+    from mlxrt.speculation.certificate import Certificate
     from mlxrt.speculation.strategy import DraftRow, Strategy
-    from mlxrt.text.types import ToolCall
 
 # Imported on first use, so that `mlxrt --help` does not wait for MLX and transformers.
 _LAZY = {
@@ -48,10 +49,11 @@ _LAZY = {
     "model": ["Model", "load"],
     "retrievers": ["Embedder", "Reranker"],
     "sampling.host": ["Mirostat"],
-    "sampling.settings": ["Sampling"],
-    "speculation.certificate": ["Certificate", "Exactness"],
+    "api.sampling": ["Sampling"],
+    "speculation.certificate": ["Certificate"],
+    "api.speculation": ["Exactness"],
     "speculation.strategy": ["DraftRow", "Strategy"],
-    "text.types": ["ToolCall"],
+    "api.types": ["ToolCall"],
 }
 
 __all__ = [

@@ -12,6 +12,7 @@ from mlxrt.api.backend import ModelInfo, PromptLike
 from mlxrt.api.defaults import with_system
 from mlxrt.api.options import Keywords, Options, checked_count, checked_path
 from mlxrt.api.reply import Reply
+from mlxrt.api.sampling import Sampling
 from mlxrt.api.stats import Stats
 from mlxrt.api.stream import Stream, replies_to
 from mlxrt.chat import Chat
@@ -23,7 +24,6 @@ from mlxrt.local.build import build
 from mlxrt.local.load_options import LoadOptions
 from mlxrt.local.spans import Span
 from mlxrt.memory.budget import MemoryBudget
-from mlxrt.sampling.settings import Sampling
 from mlxrt.session import DecodeInput, Session
 from mlxrt.speculation.strategy import Strategy
 

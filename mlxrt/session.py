@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mlxrt.api.options import checked_count, checked_path, checked_tokens
+from mlxrt.api.sampling import Sampling
 from mlxrt.engine.calls import Call
 from mlxrt.engine.core import Engine
 from mlxrt.engine.sessions import HeldSession, Sessions
@@ -27,7 +28,6 @@ from mlxrt.local import saving
 from mlxrt.local.backend import LocalBackend
 from mlxrt.local.spans import Span, SpanInsert
 from mlxrt.sampling.grammar import Constraint
-from mlxrt.sampling.settings import Sampling
 from mlxrt.vision.insert import Insert
 
 T = TypeVar("T")

@@ -21,9 +21,9 @@ from typing import NamedTuple
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
+from mlxrt.api.types import ToolCall
 from mlxrt.text.formats import CALL_FORMATS, THINKING, Layout, Tags
 from mlxrt.text.markup import pieces
-from mlxrt.text.types import ToolCall
 from tests.engine import fuzzing as stored_files
 from tests.server import fuzzing
 from tests.text.made_up import SYNTAXES

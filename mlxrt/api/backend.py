@@ -11,11 +11,11 @@ from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 from mlxrt.api.options import Options
+from mlxrt.api.sampling import Sampling
 from mlxrt.api.stats import Stats
 from mlxrt.api.stream import Stream
+from mlxrt.api.types import Gap
 from mlxrt.errors import EngineFailure
-from mlxrt.sampling.settings import Sampling
-from mlxrt.text.types import Gap
 
 Message = dict[str, Any]
 PromptLike = str | Sequence[Mapping[str, Any]] | Sequence[int]

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 from mlxrt.api.backend import Backend
+from mlxrt.api.sampling import Sampling
 from mlxrt.api.stats import Stats
-from mlxrt.sampling.settings import Sampling
 
 STALL_SECONDS = 120.0  # with work to do and no progress, an engine counts as hung
 

@@ -8,9 +8,9 @@ from numbers import Integral
 from pathlib import Path
 from typing import Any, TypedDict
 
+from mlxrt.api.sampling import HostSampler, Sampling
+from mlxrt.api.speculation import Exactness
 from mlxrt.errors import InvalidArgument
-from mlxrt.sampling.settings import HostSampler, Sampling
-from mlxrt.speculation.certificate import Exactness
 
 PRIORITIES = ("interactive", "default", "batch")
 MAX_TOP_LOGPROBS = 20
@@ -183,7 +183,7 @@ def _checked(name: str, value: Any) -> Any:
             return 0 if value else None
         return checked_count(name, value, 0, MAX_TOP_LOGPROBS)
     if name == "tools" and isinstance(value, list | tuple) and any(map(callable, value)):
-        from mlxrt.text.functions import definition
+        from mlxrt.api.functions import definition
 
         return [definition(tool) if callable(tool) else tool for tool in value]
     if name == "adapter" and not isinstance(value, str):

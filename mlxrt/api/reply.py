@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from mlxrt.speculation.report import Speculation
-from mlxrt.text.types import ToolCall, ToolCallDelta
+from mlxrt.api.speculation import Speculation
+from mlxrt.api.types import ToolCall, ToolCallDelta
 
 FinishReason = Literal["stop", "length", "tool_calls", "cancelled"]
 

@@ -183,7 +183,7 @@ class SamplingFlags:
 
     def keywords(self) -> dict[str, Any]:
         """Only the flags that were given, checked now so that a slip costs no model load."""
-        from mlxrt.sampling.settings import Sampling
+        from mlxrt.api.sampling import Sampling
 
         given = {name: value for name, value in asdict(self).items() if value is not None}
         counts = ("max_tokens", "reasoning_budget")

@@ -9,18 +9,18 @@ from typing import Any, cast
 
 from pydantic import ValidationError
 
-from mlxrt.api import wire
 from mlxrt.api.backend import AnyPrompt, Message, SavedChat, Turn
 from mlxrt.api.options import Options
 from mlxrt.api.reply import Chunk, Reply, Timing, Usage
+from mlxrt.api.sampling import Sampling
 from mlxrt.api.stats import Stats, StepRecord
 from mlxrt.api.stream import Mailbox, Stream
 from mlxrt.errors import EngineFailure, GenerationError, MlxrtError, ModelClosed
 from mlxrt.kv.files import StoredFile
 from mlxrt.local import chat_file
+from mlxrt.remote import wire
 from mlxrt.remote.http import Response, ask
 from mlxrt.remote.running import Server
-from mlxrt.sampling.settings import Sampling
 
 
 class _Replies:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from mlxrt.api.reply import FinishReason
+from mlxrt.api.sampling import Sampling
 from mlxrt.engine.admission import Admission
 from mlxrt.engine.calls import next_step
 from mlxrt.engine.job import Job
@@ -21,7 +22,6 @@ from mlxrt.sampling.draw import Drawn
 from mlxrt.sampling.grammar import Matcher
 from mlxrt.sampling.pool import SamplerPool
 from mlxrt.sampling.sampler import Sampler
-from mlxrt.sampling.settings import Sampling
 from mlxrt.vision.insert import Insert
 
 IDLE_PASSES = 8  # a session that sat out this many leaves the shared slabs

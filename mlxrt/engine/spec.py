@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from mlxrt.api.options import Options
+from mlxrt.api.sampling import Sampling
 from mlxrt.loading.adapters import Adapter
 from mlxrt.sampling.grammar import Constraint, Matcher
 from mlxrt.sampling.labels import Labels
-from mlxrt.sampling.settings import Sampling
 from mlxrt.sampling.thought import ThoughtBudget
 from mlxrt.speculation.speculator import Drafting
 from mlxrt.text.prompt import Prompt

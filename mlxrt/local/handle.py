@@ -7,13 +7,13 @@ from concurrent.futures import wait
 from contextlib import suppress
 from typing import Any, TypeVar
 
+from mlxrt.api.sampling import Sampling
 from mlxrt.engine.calls import Call
 from mlxrt.engine.core import Engine
 from mlxrt.engine.sessions import HeldSession
 from mlxrt.engine.thread import engine_thread
 from mlxrt.errors import EngineFailure, InvalidArgument, ModelClosed
 from mlxrt.local.prepare import Preparer
-from mlxrt.sampling.settings import Sampling
 
 T = TypeVar("T")
 

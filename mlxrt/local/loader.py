@@ -10,6 +10,7 @@ import mlx.core as mx
 
 from mlxrt.api.backend import Backend
 from mlxrt.api.loader import Abilities, Listing, LoaderStatus
+from mlxrt.api.sampling import Sampling
 from mlxrt.errors import ModelClosed
 from mlxrt.loading import device, source
 from mlxrt.loading.tokenizer import load_tokenizer
@@ -19,7 +20,6 @@ from mlxrt.local.load_options import LoadOptions
 from mlxrt.local.retriever import LocalRetriever, load_retriever
 from mlxrt.memory.budget import MemoryBudget
 from mlxrt.ranks.launch import is_launched
-from mlxrt.sampling.settings import Sampling
 from mlxrt.text.codec import Codec
 
 

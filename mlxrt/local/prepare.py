@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Any, cast
 from mlxrt.api.backend import AnyPrompt, PromptLike, Resumed
 from mlxrt.api.messages import reply_room, turn_starts, with_images, with_instruction
 from mlxrt.api.options import Options, checked_tokens
+from mlxrt.api.sampling import Sampling
+from mlxrt.api.types import Gap
 from mlxrt.engine.core import Engine
 from mlxrt.engine.spec import RequestSpec
 from mlxrt.errors import ContextOverflow, ImageError, InvalidArgument
@@ -16,11 +18,9 @@ from mlxrt.loading import adapters, generation
 from mlxrt.loading.config import Config
 from mlxrt.local.constraints import compile_grammar, describe, encode_labels, shows_schema
 from mlxrt.sampling.grammar import Grammars
-from mlxrt.sampling.settings import Sampling
 from mlxrt.sampling.thought import ThoughtBudget, ThoughtMarkers
 from mlxrt.text.codec import Codec
 from mlxrt.text.prompt import Prompt
-from mlxrt.text.types import Gap
 from mlxrt.vision.insert import Insert
 
 if TYPE_CHECKING:

@@ -14,10 +14,10 @@ from typing import Any, cast
 from mlxrt.api.backend import AnyPrompt, BackendLost, Message, ModelInfo, SavedChat, Turn
 from mlxrt.api.options import Options
 from mlxrt.api.retrieval import Embedding, Outputs, Reranking
+from mlxrt.api.sampling import Sampling
 from mlxrt.api.stats import Stats
 from mlxrt.api.stream import Mailbox, Stream
 from mlxrt.remote.channel import LOADER, Answer, Call, Cancel, Channel, Delivery
-from mlxrt.sampling.settings import Sampling
 
 
 class Client:

@@ -7,7 +7,7 @@ from typing import Protocol, Self, runtime_checkable
 import numpy as np
 from numpy.typing import NDArray
 
-from mlxrt.sampling.settings import HostSampler, checked_number
+from mlxrt.api.sampling import HostSampler, checked_number
 
 
 @runtime_checkable

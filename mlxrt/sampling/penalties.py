@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from mlxrt.sampling.settings import Sampling
+from mlxrt.api.sampling import Sampling
 
 Vector = NDArray[np.float32]
 _WHOLE_CONTEXT = 2**31

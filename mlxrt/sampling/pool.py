@@ -4,9 +4,9 @@ from collections import deque
 from collections.abc import Hashable, Iterable
 from dataclasses import replace
 
+from mlxrt.api.sampling import Sampling
 from mlxrt.sampling.host import identity
 from mlxrt.sampling.sampler import Sampler
-from mlxrt.sampling.settings import Sampling
 
 CAPACITY = 32
 

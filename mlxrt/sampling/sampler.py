@@ -10,11 +10,11 @@ from numbers import Integral
 
 import numpy as np
 
+from mlxrt.api.sampling import HostSampler, Sampling
 from mlxrt.errors import GenerationError
 from mlxrt.sampling.grammar import Matcher
 from mlxrt.sampling.host import Stateful
 from mlxrt.sampling.penalties import Penalties, Vector
-from mlxrt.sampling.settings import HostSampler, Sampling
 from mlxrt.sampling.thought import ThoughtBudget
 
 

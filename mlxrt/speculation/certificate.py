@@ -2,34 +2,15 @@
 
 from collections.abc import Collection
 from dataclasses import KW_ONLY, dataclass
-from enum import IntEnum
 
+from mlxrt.api.sampling import Sampling
+from mlxrt.api.speculation import Exactness
 from mlxrt.errors import InvalidArgument
 from mlxrt.sampling.host import identity
-from mlxrt.sampling.settings import Sampling
 
 MODES = ("device-greedy", "device-gumbel", "host")
 DOMAINS = ("greedy-only", "penalty-free", "any")
 SHAPES = ("linear", "block", "tree")
-
-
-class Exactness(IntEnum):
-    """How close a reply is to plain decoding's: near, equally distributed, or the same tokens."""
-
-    APPROXIMATE = 1
-    DISTRIBUTION_EXACT = 2
-    SEED_PATH_INVARIANT = 3
-
-    @classmethod
-    def of(cls, value: object) -> "Exactness":
-        """`value` itself, or the member that it names in any case."""
-        if isinstance(value, cls):
-            return value
-        name = value.upper().replace("-", "_") if isinstance(value, str) else ""
-        if name not in cls.__members__:
-            known = ", ".join(cls.__members__)
-            raise InvalidArgument(f"an exactness must be one of {known}, not {value!r:.40}")
-        return cls[name]
 
 
 @dataclass(frozen=True)

@@ -5,12 +5,12 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Protocol
 
+from mlxrt.api.speculation import Speculation
 from mlxrt.kv.cache import Cache
 from mlxrt.sampling.sampler import Sampler
 from mlxrt.speculation.certificate import Certificate
 from mlxrt.speculation.controller import Acceptance
 from mlxrt.speculation.registry import Entry, Grant
-from mlxrt.speculation.report import Speculation
 from mlxrt.speculation.strategy import DraftRow
 
 log = logging.getLogger("mlxrt")

@@ -3,9 +3,10 @@
 from collections.abc import Collection
 from dataclasses import dataclass
 
+from mlxrt.api.sampling import Sampling
+from mlxrt.api.speculation import Exactness
 from mlxrt.errors import InvalidArgument
-from mlxrt.sampling.settings import Sampling
-from mlxrt.speculation.certificate import SHAPES, Certificate, Exactness, checked_names, objection
+from mlxrt.speculation.certificate import SHAPES, Certificate, checked_names, objection
 from mlxrt.speculation.forced import ForcedTokens
 from mlxrt.speculation.strategy import Strategy
 

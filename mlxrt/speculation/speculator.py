@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, TypeVar
 
 import mlx.core as mx
 
+from mlxrt.api.sampling import Sampling
+from mlxrt.api.speculation import Exactness
 from mlxrt.errors import InvalidArgument
-from mlxrt.sampling.settings import Sampling
-from mlxrt.speculation.certificate import Exactness
 from mlxrt.speculation.controller import Controller, Offer
 from mlxrt.speculation.draft import Draft
 from mlxrt.speculation.drafting import DecodingRequest, Drafting, StrategyState, guarded

@@ -6,13 +6,13 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
+from mlxrt.api.types import ToolCall
 from mlxrt.text.formats import CallFormat, Layout, Pairs, Tags, is_marker
 from mlxrt.text.literals import JSON, LiteralReader, Write
 from mlxrt.text.markup import LATE_ASIDE, MARKER, TOOL_NAME, closers
 from mlxrt.text.scanner import Reading, Scanner
 from mlxrt.text.schemas import argument_types, from_json, to_json
 from mlxrt.text.tags import TagReader
-from mlxrt.text.types import ToolCall
 
 
 class CallListener(Protocol):

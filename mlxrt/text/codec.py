@@ -5,6 +5,7 @@ from functools import cached_property
 from numbers import Integral
 from typing import Any
 
+from mlxrt.api.types import Gap
 from mlxrt.errors import InvalidArgument
 from mlxrt.text.chat import ChatEncoder
 from mlxrt.text.formats import MARKUP, Layout
@@ -13,7 +14,6 @@ from mlxrt.text.messages import read_tool_choice, read_tools
 from mlxrt.text.prompt import Prompt
 from mlxrt.text.reader import ReplyReader
 from mlxrt.text.reasoning import EFFORTS
-from mlxrt.text.types import Gap
 from mlxrt.text.vocabulary import Vocabulary, check_unicode
 
 

@@ -8,9 +8,9 @@ from typing import Any, Literal
 
 import regex
 
+from mlxrt.api.types import ToolCall
 from mlxrt.text.markup import MARKER, Pattern, loosely
 from mlxrt.text.schemas import to_json
-from mlxrt.text.types import ToolCall
 
 
 @dataclass(frozen=True)

@@ -4,10 +4,10 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from itertools import groupby, pairwise
 
+from mlxrt.api.types import ToolCall
 from mlxrt.text.formats import CallFormat
 from mlxrt.text.messages import Message, Tool
 from mlxrt.text.schemas import to_json
-from mlxrt.text.types import ToolCall
 
 History = Sequence[Message]
 

@@ -2,9 +2,9 @@
 
 from typing import Any
 
+from mlxrt.api.types import Gap
 from mlxrt.errors import InvalidArgument
 from mlxrt.text.prompt import Prompt
-from mlxrt.text.types import Gap
 from mlxrt.text.vocabulary import Vocabulary
 
 # Each family's tokens, in the order in which it was trained to see them and the two texts.

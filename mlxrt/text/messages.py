@@ -6,11 +6,11 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from mlxrt.api.types import ToolCall
 from mlxrt.errors import InvalidArgument
 from mlxrt.text.formats import Thinking
 from mlxrt.text.markup import TOOL_NAME
 from mlxrt.text.schemas import from_json, to_json
-from mlxrt.text.types import ToolCall
 from mlxrt.text.vocabulary import check_unicode
 
 Escape = Callable[[str], str]

@@ -4,10 +4,10 @@ import codecs
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+from mlxrt.api.types import Delta, ToolCall, ToolCallDelta
 from mlxrt.text.formats import Layout
 from mlxrt.text.parser import Parser
 from mlxrt.text.scanner import unfinished
-from mlxrt.text.types import Delta, ToolCall, ToolCallDelta
 
 
 class ReplyReader:

@@ -8,9 +8,9 @@ from datetime import date
 from itertools import product
 from typing import Any
 
+from mlxrt.api.types import ToolCall
 from mlxrt.text.messages import Message, Tool
 from mlxrt.text.schemas import to_json
-from mlxrt.text.types import ToolCall
 
 # Words that no template holds, so finding one in a rendering shows where a message went.
 SYSTEM, QUESTION, THOUGHT, ANSWER, RESULT = "qSq", "qUq", "qTq", "qAq", "qRq"

@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 from scipy.special import log_softmax
 
+from mlxrt.api.sampling import Sampling
 from mlxrt.sampling.draw import SampleRow, draw, score, scratch_bytes
 from mlxrt.sampling.host import Mirostat, identity
 from mlxrt.sampling.pool import CAPACITY, SamplerPool
 from mlxrt.sampling.sampler import Sampler
-from mlxrt.sampling.settings import Sampling
 
 LOGITS = np.random.default_rng(0).normal(0, 2, (8, 200)).astype(np.float32)
 

@@ -10,11 +10,11 @@ import pydantic
 import pytest
 from transformers import AutoTokenizer
 
+from mlxrt.api.sampling import Sampling
 from mlxrt.errors import GenerationError, GrammarError
 from mlxrt.sampling.draw import SampleRow, draw
 from mlxrt.sampling.grammar import Constraint, Grammars
 from mlxrt.sampling.sampler import Sampler
-from mlxrt.sampling.settings import Sampling
 from tests.sampling.schemas import DIGIT, FLAG, SCHEMAS, record
 
 WIDTH = 500  # wider than the vocabulary, and no multiple of eight

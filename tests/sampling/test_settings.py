@@ -3,9 +3,9 @@ from math import inf, nan
 import numpy as np
 import pytest
 
+from mlxrt.api.sampling import Sampling
 from mlxrt.errors import InvalidArgument
 from mlxrt.sampling.host import Mirostat
-from mlxrt.sampling.settings import Sampling
 
 BAD = {
     "temperature": [nan, inf, -0.1, "1", True, 10**400],

@@ -6,9 +6,9 @@ import pytest
 from scipy.special import softmax
 from scipy.stats import chisquare
 
+from mlxrt.api.sampling import Sampling
 from mlxrt.sampling.draw import SampleRow, draw, guess
 from mlxrt.sampling.sampler import Sampler
-from mlxrt.sampling.settings import Sampling
 from mlxrt.sampling.stages import adjust, shape
 
 VARIANTS = [

@@ -6,9 +6,9 @@ from types import SimpleNamespace
 import mlx.core as mx
 import numpy as np
 
+from mlxrt.api.sampling import Sampling
 from mlxrt.sampling.draw import Drawn
 from mlxrt.sampling.sampler import Sampler
-from mlxrt.sampling.settings import Sampling
 from mlxrt.speculation.speculator import Speculator
 from mlxrt.speculation.verify import verify
 

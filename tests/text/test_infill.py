@@ -6,8 +6,8 @@ import pytest
 from tokenizers import Tokenizer
 from transformers import PreTrainedTokenizerFast
 
+from mlxrt.api.types import Gap
 from mlxrt.text.infill import InfillEncoder
-from mlxrt.text.types import Gap
 from tests.server import steering
 
 

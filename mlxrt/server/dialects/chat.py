@@ -9,6 +9,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from mlxrt.api.reply import Chunk, TokenLogprob
+from mlxrt.api.types import ToolCallDelta
 from mlxrt.server import history
 from mlxrt.server.dialects import common
 from mlxrt.server.dialects.choices import ChoicesRequest, ChoicesWriter
@@ -17,7 +18,6 @@ from mlxrt.server.exchange import respond
 from mlxrt.server.job import Generation
 from mlxrt.server.parsing import Body, Limit, Many, Messages, Tools, TopCount, Unsupported, post
 from mlxrt.server.refusal import Json, Refusal
-from mlxrt.text.types import ToolCallDelta
 
 router = APIRouter()
 

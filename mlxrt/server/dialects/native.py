@@ -8,11 +8,11 @@ from pydantic import ConfigDict, Field, TypeAdapter, field_validator, model_vali
 from starlette.requests import Request
 from starlette.responses import Response
 
-from mlxrt.api import wire
 from mlxrt.api.backend import Backend
 from mlxrt.api.messages import map_images, turn_starts
 from mlxrt.api.options import Options
 from mlxrt.api.reply import Chunk, Progress
+from mlxrt.remote import wire
 from mlxrt.server import limits
 from mlxrt.server.dialects.common import Image, Settings
 from mlxrt.server.exchange import respond, service_of

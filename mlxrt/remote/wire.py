@@ -14,7 +14,7 @@ from mlxrt.api.backend import AnyPrompt, ModelInfo
 from mlxrt.api.messages import map_images
 from mlxrt.api.options import Options
 from mlxrt.api.reply import Chunk
-from mlxrt.sampling.settings import Sampling
+from mlxrt.api.sampling import Sampling
 from mlxrt.vision.images import to_bytes
 
 PREFIX = "/cli/v1"
