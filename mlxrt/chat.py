@@ -9,9 +9,10 @@ from pathlib import Path
 from typing import Any, Unpack
 
 from mlxrt.api.backend import Backend, Message, SavedChat
-from mlxrt.api.defaults import options_over
+from mlxrt.api.checks import checked_path
+from mlxrt.api.keywords import Keywords
 from mlxrt.api.messages import has_system, map_images, turn_starts, with_images
-from mlxrt.api.options import Keywords, Options, checked_path
+from mlxrt.api.options import Options
 from mlxrt.api.reply import Reply
 from mlxrt.api.stream import Mailbox, Stream, replies_to
 from mlxrt.errors import InvalidArgument
@@ -87,7 +88,7 @@ class Chat:
 
     def stream(self, content: Content, **options: Unpack[Keywords]) -> Stream:
         """A cancelled reply is kept as far as it got. A turn that fails leaves no trace."""
-        checked = options_over(options, self._options)
+        checked = Options.of(options, self._options)
         sent = _own(_as_messages(content, checked.images))
         with self._between_turns():
             turn = self._backend.submit_turn(

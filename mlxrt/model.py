@@ -1,16 +1,20 @@
 """`load`, and the `Model` that it gives."""
 
 import asyncio
-from collections.abc import Iterable, Mapping, Sequence
+import inspect
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal, Self, Unpack, overload
+from typing import Any, Literal, ParamSpec, Protocol, Self, Unpack, overload
 
 from mlxrt import session
 from mlxrt.api.backend import ModelInfo, PromptLike
-from mlxrt.api.defaults import with_system
-from mlxrt.api.options import Keywords, Options, checked_count, checked_path
+from mlxrt.api.checks import checked_count, checked_path
+from mlxrt.api.keywords import Keywords
+from mlxrt.api.load_options import LoadOptions
+from mlxrt.api.messages import with_system
+from mlxrt.api.options import Options
 from mlxrt.api.reply import Reply
 from mlxrt.api.sampling import Sampling
 from mlxrt.api.stats import Stats
@@ -21,38 +25,38 @@ from mlxrt.loading.adapters import choose as choose_adapter
 from mlxrt.local import many, saving, scoring
 from mlxrt.local.backend import LocalBackend
 from mlxrt.local.build import build
-from mlxrt.local.load_options import LoadOptions
 from mlxrt.local.spans import Span
-from mlxrt.memory.budget import MemoryBudget
 from mlxrt.session import DecodeInput, Session
 from mlxrt.speculation.strategy import Strategy
 
+P = ParamSpec("P")
 
-def load(
-    model: str | Path,
-    *,
-    adapter: str | Path | None = None,
-    adapters: Mapping[str, str | Path] | None = None,
-    kv_bits: int | None = None,
-    dtype: str | None = None,
-    max_context: int | None = None,
-    memory_limit: int | MemoryBudget | None = None,
-    cache_dir: str | Path | None = None,
-    cache_dir_limit: int | None = None,
-    prefix_cache_limit: int | None = None,
-    prefill_chunk: int | None = None,
-    draft_model: str | Path | None = None,
-    speculation: str = "auto",
-    trust_remote_code: bool = False,
-    wire_memory: bool = True,
-    sharding: str | None = None,
-    overlap: bool | None = None,
-    share_prefixes: bool | None = None,
-    progress: bool = True,
-) -> "Model":
+
+class _Load(Protocol[P]):
+    def __call__(self, model: str | Path, *args: P.args, **options: P.kwargs) -> "Model": ...
+
+
+def _taking(table: Callable[P, object]) -> Callable[[Any], _Load[P]]:
+    """Show the table's rows as a function's keywords, to type checkers and to `help`."""
+
+    def decorate(function: Any) -> Any:
+        signature = inspect.signature(function)
+        keywords = [
+            each.replace(annotation=each.empty)
+            for each in inspect.signature(table).parameters.values()
+        ]
+        function.__signature__ = signature.replace(
+            parameters=[signature.parameters["model"], *keywords]
+        )
+        return function
+
+    return decorate
+
+
+@_taking(LoadOptions)
+def load(model: str | Path, **options: Any) -> "Model":
     """Load a hub id or a folder. Limits are in bytes; docs/python.md describes each option."""
-    options = LoadOptions(**{name: value for name, value in locals().items() if name != "model"})
-    return Model(build(model, options))
+    return Model(build(model, LoadOptions(**options)))
 
 
 class Model:

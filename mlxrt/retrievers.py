@@ -7,11 +7,11 @@ from typing import ClassVar, Self, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from mlxrt.api.options import check_switch, checked_count
+from mlxrt.api.checks import checked_count, checked_switch
+from mlxrt.api.load_options import LoadOptions
 from mlxrt.api.retrieval import Embedding, Outputs, Ranked, Reranking
 from mlxrt.api.stats import Stats
 from mlxrt.errors import InvalidArgument
-from mlxrt.local.load_options import LoadOptions
 from mlxrt.local.retriever import load_retriever
 from mlxrt.memory.budget import MemoryBudget
 
@@ -86,8 +86,8 @@ class Embedder(_Handle):
         truncate: bool = False,
     ) -> NDArray[np.float32]:
         """A row for each text, or list of token ids. If any is refused, none is run."""
-        check_switch("truncate", truncate)
-        check_switch("normalize", False if normalize is None else normalize)
+        checked_switch("truncate", truncate)
+        checked_switch("normalize", False if normalize is None else normalize)
         work = Embedding(_listed("texts", texts), prompt_name, dimensions, normalize, truncate)
         return self._run(work).values
 
@@ -107,7 +107,7 @@ class Reranker(_Handle):
         truncate: bool = False,
     ) -> list[Ranked]:
         """Each document's position and score, the most relevant first."""
-        check_switch("truncate", truncate)
+        checked_switch("truncate", truncate)
         listed = _listed("documents", documents)
         if not all(isinstance(text, str) for text in (query, instruction or "", *listed)):
             raise InvalidArgument("the query, the instruction and each document must be a string")

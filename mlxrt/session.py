@@ -12,7 +12,7 @@ import mlx.core as mx
 import numpy as np
 from numpy.typing import NDArray
 
-from mlxrt.api.options import checked_count, checked_path, checked_tokens
+from mlxrt.api.checks import checked_count, checked_path, checked_tokens
 from mlxrt.api.sampling import Sampling
 from mlxrt.engine.calls import Call
 from mlxrt.engine.core import Engine

@@ -97,7 +97,11 @@ class Backend(Protocol):
         """
 
     def submit_turn(
-        self, messages: list[Message], options: Options, dropped_turns: int | None
+        self,
+        messages: list[Message],
+        options: Options,
+        dropped_turns: int | None,
+        streaming: bool = True,
     ) -> Turn:
         """Start a reply without the oldest `dropped_turns` turns, or more if it needs the room.
 

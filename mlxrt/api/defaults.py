@@ -1,37 +1,30 @@
-"""What several requests share, under what each gives itself: options, and a system prompt."""
+"""The one rule by which options are laid over defaults, wherever either comes from."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
-from mlxrt.api.messages import has_system
-from mlxrt.api.options import Options
-from mlxrt.errors import InvalidArgument
-
-GRAMMARS = {"schema", "regex", "grammar", "choices"}
-
-
-def keywords_over(own: Mapping[str, Any], shared: Mapping[str, Any]) -> dict[str, Any]:
-    """A request's keywords, with `shared` in the gaps. Its grammar replaces one of any kind."""
-    given = {name: value for name, value in own.items() if value is not None}
-    replaced = GRAMMARS if given.keys() & GRAMMARS else ()
-    return {k: v for k, v in shared.items() if v is not None and k not in replaced} | given
+GRAMMARS = ("schema", "regex", "grammar", "choices")
+# The settings that shape the distribution, each with the value at which it does nothing.
+SHAPING = {
+    "temperature": 1,
+    "top_k": 0,
+    "top_p": 1,
+    "min_p": 0,
+    "typical_p": 1,
+    "xtc_probability": 0,
+}
 
 
-def options_over(own: Mapping[str, Any], shared: Mapping[str, Any]) -> Options:
-    """The same, checked, however each spells its sampling."""
-    sampling = Options.of(own).sampling.over(Options.of(shared).sampling)
-    return replace(Options.of(keywords_over(own, shared)), sampling=sampling)
-
-
-def with_system(prompt: Any, system: object, *, raw: object = False) -> Any:
-    """The prompt under a system message, unless it has its own."""
-    if system is None:
-        return prompt
-    if not isinstance(system, str):
-        raise InvalidArgument("system must be a string")
-    messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-    is_chat = isinstance(messages, list | tuple) and messages and isinstance(messages[0], Mapping)
-    if raw or not is_chat:
-        raise InvalidArgument("a system prompt needs text or messages, and no raw=True (--raw)")
-    return messages if has_system(messages) else [{"role": "system", "content": system}, *messages]
+def with_defaults(*layers: Mapping[str, Any]) -> dict[str, Any]:
+    """Each option from the first layer that gives it. `None` is not given."""
+    chosen: dict[str, Any] = {}
+    for layer in layers:
+        overruled = set(chosen)
+        if not overruled.isdisjoint(GRAMMARS):  # a grammar replaces one of any kind
+            overruled.update(GRAMMARS)
+        if "sampler" in chosen:  # a host sampler does its own shaping
+            overruled.update(SHAPING)
+        for name, value in layer.items():
+            if value is not None and name not in overruled:
+                chosen[name] = value
+    return chosen

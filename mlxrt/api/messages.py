@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from mlxrt.api.backend import Message
+from mlxrt.errors import InvalidArgument
 
 REPLY_ROOM = 2048  # of the context, kept for a reply of unknown length; at most a quarter
 
@@ -53,3 +54,16 @@ def map_images(messages: Sequence[Any], change: Callable[[Any], object]) -> list
         else dict(message)
         for message in messages
     ]
+
+
+def with_system(prompt: Any, system: object, *, raw: object = False) -> Any:
+    """The prompt under a system message, unless it has its own."""
+    if system is None:
+        return prompt
+    if not isinstance(system, str):
+        raise InvalidArgument("system must be a string")
+    messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+    is_chat = isinstance(messages, list | tuple) and messages and isinstance(messages[0], Mapping)
+    if raw or not is_chat:
+        raise InvalidArgument("a system prompt needs text or messages, and no raw=True (--raw)")
+    return messages if has_system(messages) else [{"role": "system", "content": system}, *messages]

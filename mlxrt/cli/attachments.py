@@ -28,9 +28,7 @@ def _text_of(path: Path, context_length: int) -> str:
         raise InvalidArgument(
             f"{path} is {format_bytes(size)}, too long for a context of {context_length:,} tokens"
         )
-    if "\0" in (text := read_text(path)):
-        raise InvalidArgument(f"{path} is not a text file")
-    return text.removesuffix("\n")
+    return read_text(path).removesuffix("\n")
 
 
 def attach(message: str, *, context_length: int, vision: bool) -> tuple[str, list[Path]]:

@@ -1,7 +1,6 @@
 """`mlxrt chat`: a conversation at the terminal, or one turn of it from a pipe."""
 
 import sys
-from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -42,10 +41,10 @@ def chat(
     adapter = saved.AdapterNote()
     if model is None and name is not None:
         model = saved.model_of(name)
-        if loading.adapter is None:
+        if "adapter" not in loading:
             adapter = saved.adapter_of(name)
         if adapter.flags:
-            loading = replace(loading, adapter=list(map(Path, adapter.flags)))
+            loading["adapter"] = list(map(Path, adapter.flags))
         if model is not None:
             used = " and ".join([model, *adapter.flags])
             notice(f"Continuing with {used}; --model picks another.")

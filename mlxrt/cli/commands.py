@@ -7,12 +7,11 @@ import textwrap
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from mlxrt.api.backend import Message
-from mlxrt.api.options import checked_path
+from mlxrt.api.checks import checked_path
 from mlxrt.cli import names, saved
 from mlxrt.cli.attachments import attach
 from mlxrt.cli.conversation import Conversation
@@ -56,7 +55,7 @@ def _system(conversation: Conversation, text: str) -> None:
 def _set(conversation: Conversation, text: str) -> None:
     if system := re.fullmatch(r"system(?:\s+(.*))?", text, re.DOTALL | re.IGNORECASE):
         return _system(conversation, re.sub(r'^"([^"]+)"$', r"\1", system[1] or ""))
-    settings = list(asdict(SamplingFlags()))
+    settings = list(SamplingFlags.flags)
     text = " ".join(text.lower().replace("=", " ").split()).removeprefix("parameter ")
     if text := _OTHER_SETTINGS.get(text, text):
         name, _, word = text.partition(" ")

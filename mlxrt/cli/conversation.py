@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from mlxrt.api.backend import Backend
+from mlxrt.api.defaults import with_defaults
 from mlxrt.api.options import Options
 from mlxrt.chat import Chat
 from mlxrt.cli import saved
@@ -64,7 +65,7 @@ class Conversation:
             notice(f"{self.backend.name} does not reason.")
 
     def _keywords(self) -> dict[str, Any]:
-        return self.defaults | {k: value for k, value in self.options.items() if value is not None}
+        return with_defaults(self.options, self.defaults)
 
     def send(self, content: Any) -> None:
         """One turn. Ctrl-C passes through, and the reply is kept as far as it got."""

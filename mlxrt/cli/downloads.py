@@ -21,7 +21,7 @@ Budget = Annotated[
 
 
 def _budget(given: int | None) -> int:
-    return settings.filled(LoadFlags(memory_limit=given), settings.read().defaults).budget()
+    return LoadFlags(memory_limit=given).over(settings.read().defaults).budget()
 
 
 def _locate(name: str, budget: int | None = None) -> "Source":

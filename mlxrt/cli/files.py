@@ -38,12 +38,14 @@ def open_text(path: Path) -> Iterator[TextIO]:
         try:
             yield files.enter_context(io.TextIOWrapper(data, encoding, "surrogateescape"))
         except UnicodeDecodeError as error:
-            raise InvalidArgument(f"{path} is not whole {error.encoding} text") from error
+            raise InvalidArgument(
+                f"{path} is not a text, or not whole, in {error.encoding}"
+            ) from error
 
 
 def check_decoded(text: str, what: object) -> str:
     if _UNDECODED.search(text):
-        raise InvalidArgument(f"{what} is not UTF-8 or UTF-16 text; save it as UTF-8")
+        raise InvalidArgument(f"{what} is not a text in UTF-8 or UTF-16; save it as UTF-8")
     return text
 
 

@@ -12,6 +12,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Exit, Option
 
+from mlxrt.api.defaults import with_defaults
 from mlxrt.cli.files import STDIN, check_image, read_schema, read_text
 from mlxrt.cli.opening import ModelSlot, Opened, ServerFlags
 from mlxrt.cli.options import LoadFlags, ModelName, SamplingFlags, SystemFlags, with_flag_groups
@@ -113,8 +114,8 @@ def generate(
         with open_batch(batch, template, output) as rows, slot:
             opened = slot.open(model)
             system_prompt = opened.system_under(system_prompt, raw=request.raw)
-            options = opened.sampling | options
-            failures = rows.run(opened.backend, system_prompt, options, loading.adapter)
+            options = with_defaults(options, opened.sampling)
+            failures = rows.run(opened.backend, system_prompt, options, loading.get("adapter"))
         raise Exit(1 if failures else 0)
     words = (words or []) if prompt is None else [prompt]
     reads_stdin = "-" in words or "-" in map(
@@ -128,12 +129,12 @@ def generate(
 
 
 def answer(opened: Opened, prompt: str, system: str | None, given: dict[str, Any]) -> None:
-    from mlxrt.api.defaults import with_system
+    from mlxrt.api.messages import with_system
     from mlxrt.api.options import Options
 
     backend, raw, watched = opened.backend, given.get("raw", False), sys.stderr.isatty()
     messages = with_system(prompt, opened.system_under(system, raw=raw), raw=raw)
-    options = opened.defaults_under(given) | given | {"return_progress": watched}
+    options = with_defaults({"return_progress": watched}, given, opened.defaults_under(given))
     [stream] = backend.submit([messages], Options.of(options))
     reply = show(stream, PlainWriter(sys.stdout))
     summarise(reply, backend.context_length, options.get("max_tokens"))

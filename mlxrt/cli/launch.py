@@ -55,7 +55,7 @@ def _start(model: str, kept: settings.Settings) -> tuple[running.Server, str]:
     from mlxrt.loading.source import locate
 
     with names.suggesting([model], kept.aliases):  # here, where a download shows its progress
-        budget = settings.filled(LoadFlags(), kept.defaults).budget()
+        budget = LoadFlags().over(kept.defaults).budget()
         locate(model, trust_remote_code=True, budget=budget)
     # With -P, no file in the user's project is imported in place of a library.
     command = [sys.executable, "-P", "-m", "mlxrt", "serve", "--model", names.in_full(model)]

@@ -3,7 +3,7 @@
 import os
 import time
 from contextlib import ExitStack
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
 from typer import Option
@@ -120,10 +120,7 @@ class ModelSlot(ExitStack):
         self._where = where
         self._is_adapted_server = False
         self._loading = loading
-        given = [
-            each.name for each in fields(loading) if getattr(loading, each.name) != each.default
-        ]
-        flags = ["local"] * where.local + given
+        flags = ["local", *loading] if where.local else list(loading)
         self._local_flag = f"--{flags[0].replace('_', '-')}" if flags else None
         if where.server is not None and flags:
             raise InvalidArgument(f"{self._local_flag} is for a local model: drop it or --server")
@@ -132,7 +129,7 @@ class ModelSlot(ExitStack):
     def adapter(self) -> AdapterNote:
         """That of the open model, unless it comes from the settings, which give it again."""
         flags = []
-        for name, folder in map(split_adapter, self._loading.adapter or ()):
+        for name, folder in map(split_adapter, self._loading.get("adapter", ())):
             path = names.in_full(str(folder))
             flags.append(path if name is None else f"{name}={path}")
         return AdapterNote(tuple(flags), self._is_adapted_server)
@@ -167,10 +164,10 @@ class ModelSlot(ExitStack):
                 backend = self._load(model, for_loading(self._loading, model, kept))
         self._is_adapted_server = is_served and offers[0][0].adapted
         self.is_empty, values = False, kept.of(model)
-        sampling = settings.filled(SamplingFlags(), values).keywords()
+        sampling = SamplingFlags().over(values).keywords()
         if not backend.info.reasoning:
             sampling.pop("reasoning", None)
-        named = settings.filled(self._loading, values).keywords().get("adapters", ())
+        named = self._loading.over(values).keywords().get("adapters", ())
         if first := next(iter(named), None):
             sampling["adapter"] = first
         return Opened(backend, values.get("system"), sampling)
@@ -180,7 +177,11 @@ class ModelSlot(ExitStack):
             from mlxrt.loading.source import locate
 
             # A mistyped name must not cost the model that is loaded.
-            locate(model, trust_remote_code=loading.trust_remote_code, budget=loading.budget())
+            locate(
+                model,
+                trust_remote_code=loading.get("trust_remote_code", False),
+                budget=loading.budget(),
+            )
             self.is_empty = True
             self.close()
         return self.enter_context(loading.open(model))
@@ -188,10 +189,10 @@ class ModelSlot(ExitStack):
 
 def for_loading(flags: LoadFlags, model: str, kept: settings.Settings) -> LoadFlags:
     """The flags, over the settings for this model."""
-    flags = settings.filled(flags, kept.of(model))
-    if flags.draft_model is None:
-        return flags
-    return replace(flags, draft_model=names.resolve(flags.draft_model, kept.aliases))
+    flags = flags.over(kept.of(model))
+    if "draft_model" in flags:
+        flags["draft_model"] = names.resolve(flags["draft_model"], kept.aliases)
+    return flags
 
 
 def _connect(offers: list[tuple[running.Server, str]], *, required: bool) -> "Backend | None":

@@ -1,21 +1,26 @@
-"""The flags that several commands share, each declared once."""
+"""The flags that several commands share. Most come from the table of options."""
 
 import functools
 import gc
-import inspect
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, contextmanager
-from dataclasses import asdict, dataclass, is_dataclass
+from dataclasses import dataclass, is_dataclass
+from inspect import Parameter, Signature, signature
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self
 
 import typer
 
+from mlxrt.api.defaults import with_defaults
+from mlxrt.api.load_options import LoadOptions
+from mlxrt.api.options import ROWS, Options
+from mlxrt.api.table import Bytes, Row, rows_of
 from mlxrt.cli.files import read_text
 from mlxrt.cli.terminal import notice
 from mlxrt.errors import InvalidArgument
+from mlxrt.loading import device
 
 if TYPE_CHECKING:
     from mlxrt.api.backend import Backend
@@ -84,139 +89,123 @@ class SystemFlags:
         return self.system
 
 
-@dataclass(frozen=True)
-class LoadFlags:
-    """The keywords of `mlxrt.load`. One at its default counts as not given."""
+def _flags_for(rows: Mapping[str, Row]) -> dict[str, Any]:
+    """typer's annotation for each row of the table that has a help text."""
+    flags = {}
+    for name, row in rows.items():
+        option = row.option
+        if option.help is None:
+            continue
+        spellings = (
+            [f"--{name.replace('_', '-')}", *option.other_flags] if option.other_flags else []
+        )
+        if option.flag_type is Bytes:
+            flags[name] = Annotated[int | None, _size(option.help, *spellings)]
+        else:
+            kind = option.flag_type or row.type
+            flags[name] = Annotated[kind | None, _flag(option.help, *spellings)]
+    return flags
 
-    adapter: Annotated[
-        list[Path] | None,
-        _flag(
-            "A LoRA adapter's folder, or NAME=FOLDER for each of several.",
-            "--adapter",
-            "--adapter-path",
-        ),
-    ] = None
-    dtype: Annotated[
-        Literal["float32", "float16", "bfloat16"] | None, _flag("The type to compute in.")
-    ] = None
-    kv_bits: Annotated[int | None, _flag("Quantise the KV cache to 8 or 4 bits.")] = None
-    max_context: Annotated[int | None, _flag("Use a shorter context than the model's.")] = None
-    memory_limit: Annotated[int | None, _size("The budget for weights and caches, like 8GB.")] = (
-        None
-    )
-    prefix_cache_limit: Annotated[
-        int | None,
-        _size("Memory for idle prefixes.", "--prefix-cache-limit", "--prompt-cache-bytes"),
-    ] = None
-    cache_dir: Annotated[Path | None, _flag("Keep prefixes in this folder between runs.")] = None
-    cache_dir_limit: Annotated[int | None, _size("Disk space for --cache-dir.")] = None
-    prefill_chunk: Annotated[
-        int | None,
-        _flag("The most prompt tokens in one pass.", "--prefill-chunk", "--prefill-step-size"),
-    ] = None
-    draft_model: Annotated[str | None, _flag("A trained drafter, or a small related model.")] = None
-    speculation: Annotated[str | None, _flag("auto (the default), off or a strategy.")] = None
-    trust_remote_code: Annotated[
-        bool, _flag("Let the checkpoint run its own code.", "--trust-remote-code")
-    ] = False
-    wire_memory: Annotated[bool | None, _flag("Off lets a Mac page large weights out.")] = None
-    sharding: Annotated[
-        Literal["tensor", "pipeline"] | None, _flag("Under mlx.launch, how to split the model.")
-    ] = None
-    overlap: Annotated[bool | None, _flag("Submit a pass while the last one runs.")] = None
+
+class TableFlags(dict[str, Any]):
+    """The values of those flags that were given, by name."""
+
+    flags: ClassVar[dict[str, Any]]
+
+    def __init__(self, **values: Any) -> None:
+        super().__init__(with_defaults(values))
+
+    def over(self, settings: Mapping[str, Any]) -> Self:
+        """With the settings file's values for the flags that were not given."""
+        own = {name: value for name, value in settings.items() if name in self.flags}
+        return type(self)(**with_defaults(self, own))
+
+
+class LoadFlags(TableFlags):
+    flags: ClassVar[dict[str, Any]] = {
+        "adapter": Annotated[
+            list[Path] | None,
+            _flag(
+                "A LoRA adapter's folder, or NAME=FOLDER for each of several.",
+                "--adapter",
+                "--adapter-path",
+            ),
+        ],
+        **_flags_for(rows_of(LoadOptions)),
+    }
 
     def keywords(self) -> dict[str, Any]:
-        given = asdict(self) | {"adapter": None, "adapters": None}
-        for name, folder in map(split_adapter, self.adapter or ()):
+        """Those of `mlxrt.load`."""
+        keywords = dict(self)
+        for name, folder in map(split_adapter, keywords.pop("adapter", ())):
             if name is None:
-                given["adapter"] = folder
-            elif name in (named := given["adapters"] or {}):
+                keywords["adapter"] = folder
+                continue
+            named = keywords.setdefault("adapters", {})
+            if name in named:
                 raise InvalidArgument(f"two adapters are named {name}")
-            else:
-                given["adapters"] = named | {name: folder}
-        if given["adapter"] and given["adapters"]:
+            named[name] = folder
+        if "adapter" in keywords and "adapters" in keywords:
             raise InvalidArgument("among several adapters, name each: --adapter NAME=FOLDER")
-        return {name: value for name, value in given.items() if value is not None}
+        return keywords
 
     def budget(self) -> int:
-        from mlxrt.loading import device
-
-        return device.memory_limit() if self.memory_limit is None else self.memory_limit
+        return int(self["memory_limit"]) if "memory_limit" in self else device.memory_limit()
 
     @contextmanager
     def open(self, model: str | None) -> Iterator["Backend"]:
         """The model, loaded in this process until the block ends."""
-        from mlxrt.loading.device import default_model
-
+        options = LoadOptions(**self.keywords())
         with without_collecting():
             from mlxrt.local.build import build
-            from mlxrt.local.load_options import LoadOptions
-        name = default_model() if model is None else model
-        with closing(build(name, LoadOptions(**self.keywords()))) as backend:
+        name = device.default_model() if model is None else model
+        with closing(build(name, options)) as backend:
             yield backend
 
 
-@dataclass(frozen=True)
-class SamplingFlags:
-    """The keywords of `Model.stream` that say how a reply is drawn."""
-
-    max_tokens: Annotated[int | None, _flag("Cut a reply after this many tokens.")] = None
-    temperature: Annotated[
-        float | None,
-        _flag("0 is greedy. Sampling defaults to the model's own.", "--temperature", "--temp"),
-    ] = None
-    top_k: Annotated[int | None, _flag("Keep this many of the likeliest tokens.")] = None
-    top_p: Annotated[float | None, _flag("Keep the likeliest tokens up to this mass.")] = None
-    min_p: Annotated[float | None, _flag("Drop tokens below this share of the best.")] = None
-    typical_p: Annotated[float | None, _flag("Keep typical tokens up to this mass.")] = None
-    xtc_probability: Annotated[float | None, _flag("How often to drop top choices.")] = None
-    xtc_threshold: Annotated[float | None, _flag("The probability of a top choice.")] = None
-    repetition_penalty: Annotated[float | None, _flag("1 is none.")] = None
-    repetition_context_size: Annotated[
-        int | None, _flag("How many tokens that penalty looks back. 0 is all.")
-    ] = None
-    frequency_penalty: Annotated[float | None, _flag("Subtracted for each use.")] = None
-    presence_penalty: Annotated[float | None, _flag("Subtracted after the first use.")] = None
-    seed: Annotated[int | None, _flag("Make sampling repeatable.")] = None
-    reasoning: Annotated[bool | None, _flag("Turn the model's thinking on or off.")] = None
-    reasoning_budget: Annotated[int | None, _flag("End thinking after this many tokens.")] = None
+class SamplingFlags(TableFlags):
+    flags: ClassVar[dict[str, Any]] = _flags_for(ROWS)
 
     def keywords(self) -> dict[str, Any]:
-        """Only the flags that were given, checked now so that a slip costs no model load."""
-        from mlxrt.api.sampling import Sampling
-
-        given = {name: value for name, value in asdict(self).items() if value is not None}
-        counts = ("max_tokens", "reasoning_budget")
-        Sampling(**{name: given[name] for name in given.keys() - {*counts, "reasoning"}})
-        for name in counts:
-            if type(count := given.get(name, 0)) is not int or count < 0:
-                raise InvalidArgument(f"{name} must be a whole number, 0 or more, not {count}")
-        if not isinstance(given.get("reasoning", True), bool):
+        """Those of `Model.stream`, checked now so that a slip costs no model load."""
+        if not isinstance(self.get("reasoning", True), bool):
             raise InvalidArgument("reasoning must be on or off")
-        return given
+        Options.of(self)
+        return dict(self)
 
 
 def with_flag_groups(command: Callable[..., None]) -> Callable[..., None]:
-    """Show typer the fields of each dataclass parameter as flags, and pass the command one object.
+    """Show typer each flag of a parameter that is a group, and pass the command one object.
 
-    Use it as `@with_flag_groups def serve(*, port: int = 8080, loading: LoadFlags) -> None`.
+    A group is `TableFlags` or a dataclass: `def serve(*, port: int = 8080, loading: LoadFlags)`.
     """
     groups: dict[str, Any] = {}
-    flags: list[inspect.Parameter] = []
-    for parameter in inspect.signature(command).parameters.values():
-        if is_dataclass(parameter.annotation):
-            groups[parameter.name] = group = parameter.annotation
-            flags += inspect.signature(group).parameters.values()  # type: ignore[arg-type]
-        else:
-            flags.append(parameter)
+    flags: list[Parameter] = []
+    for parameter in signature(command).parameters.values():
+        members = _members(parameter.annotation)
+        if members:
+            groups[parameter.name] = (parameter.annotation, members)
+        flags += members or [parameter]
 
     @functools.wraps(command)
     def run(**values: Any) -> None:
-        for name, group in groups.items():
-            values[name] = group(**{field: values.pop(field) for field in group.__annotations__})
+        for name, (group, members) in groups.items():
+            values[name] = group(**{flag.name: values.pop(flag.name) for flag in members})
         command(**values)
 
-    signature = inspect.Signature([flag.replace(kind=flag.KEYWORD_ONLY) for flag in flags])
-    run.__signature__ = signature  # type: ignore[attr-defined]
+    keywords = [flag.replace(kind=Parameter.KEYWORD_ONLY) for flag in flags]
+    run.__signature__ = Signature(keywords)  # type: ignore[attr-defined]
     run.__annotations__ = {flag.name: flag.annotation for flag in flags}
     return run
+
+
+def _members(group: Any) -> list[Parameter]:
+    """The flags of a group; none for any other annotation."""
+    if group in (LoadFlags, SamplingFlags):
+        return [
+            Parameter(name, Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
+            for name, annotation in group.flags.items()
+        ]
+    if isinstance(group, type) and is_dataclass(group):
+        return list(signature(group).parameters.values())
+    return []

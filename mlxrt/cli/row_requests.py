@@ -11,8 +11,9 @@ from functools import lru_cache
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from mlxrt.api.backend import Backend
-from mlxrt.api.defaults import keywords_over, with_system
-from mlxrt.api.options import Keywords, Options
+from mlxrt.api.defaults import with_defaults
+from mlxrt.api.messages import with_system
+from mlxrt.api.options import ROWS, Options
 from mlxrt.api.reply import Reply
 from mlxrt.api.stream import InFlight, Stream
 from mlxrt.cli.delimited import folded
@@ -26,7 +27,7 @@ K = TypeVar("K")
 IN_FLIGHT = 64
 _TOKEN_ID = re.compile(r"[0-9]{1,18}")
 _PLACEHOLDER = re.compile(r'\{(\{[^{}"\n]+\})\}|\{([^{}"\n]+)\}')
-_REQUEST_FIELDS = ("prompt", "messages", "system", *Keywords.__annotations__)
+_REQUEST_FIELDS = ("prompt", "messages", "system", *ROWS)
 _ALWAYS_TEXT = ("prompt", "system", "regex", "grammar", "suffix")
 _OTHER_SPELLINGS = {
     "temp": "temperature",
@@ -124,7 +125,7 @@ class RowReader:
                     "rename it or give --template"
                 )
         prompt = given.pop("prompt" if "prompt" in given else "messages")
-        system, options = given.pop("system", self.system), keywords_over(given, self.defaults)
+        system, options = given.pop("system", self.system), with_defaults(given, self.defaults)
         prompt = with_system(prompt, system, raw=options.get("raw"))
         return replace(request, prompt=prompt, options=options)
 

@@ -7,126 +7,80 @@ import socket
 from collections.abc import Sequence
 from contextlib import closing
 from functools import partial
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING
 
-import typer
-
+from mlxrt.api.load_options import LoadOptions
 from mlxrt.cli import names, settings
 from mlxrt.cli.opening import for_loading
 from mlxrt.cli.options import LoadFlags, SamplingFlags, with_flag_groups, without_collecting
+from mlxrt.cli.serve_flags import ServeFlags
 from mlxrt.errors import InvalidArgument
 from mlxrt.ranks.launch import is_launched
 from mlxrt.remote import running
 
 if TYPE_CHECKING:
     from mlxrt.api.loader import Listing, Loader
+    from mlxrt.server.guard import Access
     from mlxrt.server.pool import ModelPool
     from mlxrt.server.served import ServedModel
 
 _ORIGIN = re.compile(r"\*|null|[a-z][a-z0-9+.-]*://[^/*\s]*")
 
 
-def _duration(text: str) -> float:
-    from mlxrt.server.durations import seconds
-
-    try:
-        return seconds(text)
-    except ValueError as error:
-        raise typer.BadParameter(f"{text!r} {error}") from None
-
-
 @with_flag_groups
 def serve(
     *,
-    models: Annotated[
-        list[str] | None,
-        typer.Option(
-            "--model",
-            "-m",
-            help="A Hugging Face id, a folder or a part of a name. Repeat it for several.",
-            metavar="<model>",
-        ),
-    ] = None,
-    cached_models: Annotated[
-        bool, typer.Option("--cached-models", help="Also offer every model in the hub's cache.")
-    ] = False,
-    default_model: Annotated[
-        str | None, typer.Option(help="The served model that unknown names reach.")
-    ] = None,
-    idle_unload: Annotated[
-        float | None,
-        typer.Option(
-            help="Unload a model after this long unused, like 300 or 5m.",
-            parser=_duration,
-            metavar="<duration>",
-        ),
-    ] = None,
-    host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
-    port: Annotated[int, typer.Option(help="0 picks a free one.", min=0, max=65535)] = 8080,
-    api_key: Annotated[
-        str | None,
-        typer.Option(
-            help="The key that clients must send.", envvar="MLXRT_API_KEY", show_default=False
-        ),
-    ] = None,
-    no_api_key: Annotated[
-        bool, typer.Option("--no-api-key", help="Serve the network without a key.")
-    ] = False,
-    allow_origin: Annotated[
-        list[str] | None,
-        typer.Option(
-            help="A web origin that may call, like https://app.example. Repeatable.",
-            metavar="<origin>",
-        ),
-    ] = None,
-    allow_host: Annotated[
-        list[str] | None,
-        typer.Option(
-            help="Another Host that a loopback server answers to. Repeatable.", metavar="<host>"
-        ),
-    ] = None,
-    show_schema: Annotated[
-        bool | None,
-        typer.Option(help="Put a response format's schema in the prompt. Unset: if described."),
-    ] = None,
+    serving: ServeFlags,
     sampling: SamplingFlags,
     loading: LoadFlags,
 ) -> None:
     """Serve the OpenAI, Anthropic and Ollama APIs. Sampling flags set defaults for requests."""
     from mlxrt.server.exchange import Service
-    from mlxrt.server.guard import Access, is_loopback
     from mlxrt.server.pool import ModelPool
     from mlxrt.server.run import bind, run
 
-    defaults = sampling.keywords() | {"show_schema": show_schema}
+    defaults = sampling.keywords() | {"show_schema": serving.show_schema}
     kept = settings.read()
     kept.export_limits()
-    wanted = _wanted(models or [], cached_models, kept)
+    wanted = _wanted(serving.models or [], serving.cached_models, kept)
     flags = [for_loading(loading, name, kept) for name in wanted]
     if is_launched():
-        _join_ranks(wanted, cached_models or idle_unload is not None, flags)
-    shared = settings.filled(loading, kept.defaults)
-    trusted = any(each.trust_remote_code for each in flags)  # to find; each loads by its own flags
-    with bind(host, port) as listener:
-        loopback = is_loopback(listener.getsockname()[0])
-        _check_key(api_key, waived=no_api_key, loopback=loopback)
-        origins = frozenset(origin.lower().rstrip("/") for origin in allow_origin or ())
-        if wrong := [each for each in origins if not _ORIGIN.fullmatch(each)]:
-            raise InvalidArgument(f"{wrong[0]!r} is no origin; write it like https://app.example")
-        access = Access(api_key, loopback, origins, frozenset(map(str.lower, allow_host or ())))
-        with closing(_loader(shared.memory_limit, trusted)) as loader:
+        _join_ranks(wanted, serving.cached_models or serving.idle_unload is not None, flags)
+    shared = loading.over(kept.defaults)
+    finding = LoadOptions(  # each model is then loaded by its own flags
+        memory_limit=shared.get("memory_limit"),
+        trust_remote_code=any(each.get("trust_remote_code") for each in flags),
+        progress=shared.get("progress", True),
+    )
+    with bind(serving.host, serving.port) as listener:
+        access = _access(serving, listener)
+        with closing(_loader(finding)) as loader:
             with names.suggesting(wanted, kept.aliases):
-                listings = _find(loader, wanted, cached_models)
+                listings = _find(loader, wanted, serving.cached_models)
             pool = ModelPool(
                 loader,
                 _served(listings, loading, kept),
-                default=default_model and _default(default_model, listings, kept),
-                idle_unload=math.inf if idle_unload is None else idle_unload,
+                default=serving.default_model and _default(serving.default_model, listings, kept),
+                idle_unload=math.inf if serving.idle_unload is None else serving.idle_unload,
                 pinned=is_launched(),
             )
-            server = _announcement(pool, _url(listener), api_key, "adapter" in loading.keywords())
+            is_adapted = "adapter" in loading.keywords()
+            server = _announcement(pool, _url(listener), serving.api_key, is_adapted)
             with running.announced(server):
                 run(Service(pool, defaults), access, listener, preload=bool(wanted))
+
+
+def _access(serving: ServeFlags, listener: socket.socket) -> "Access":
+    from mlxrt.server.guard import Access, is_loopback
+
+    loopback = is_loopback(listener.getsockname()[0])
+    _check_key(serving.api_key, waived=serving.no_api_key, loopback=loopback)
+    origins = frozenset(origin.lower().rstrip("/") for origin in serving.allow_origin or ())
+    for origin in origins:
+        if not _ORIGIN.fullmatch(origin):
+            raise InvalidArgument(f"{origin!r} is no origin; write it like https://app.example")
+    hosts = frozenset(host.lower() for host in serving.allow_host or ())
+    return Access(serving.api_key, loopback, origins, hosts)
 
 
 def _wanted(typed: list[str], cached: bool, kept: settings.Settings) -> list[str]:
@@ -185,18 +139,18 @@ def _check_key(key: str | None, *, waived: bool, loopback: bool) -> None:
         )
 
 
-def _loader(memory_limit: int | None, trust_remote_code: bool) -> "Loader":
+def _loader(finding: LoadOptions) -> "Loader":
     from mlxrt.remote.supervisor import Supervisor
 
-    make = partial(_local_loader, memory_limit, trust_remote_code)
+    make = partial(_local_loader, finding)
     # Ranks meet once, so rank 0 cannot be replaced: it keeps its model in this process.
     return make() if is_launched() else Supervisor(make)
 
 
-def _local_loader(memory_limit: int | None, trust_remote_code: bool) -> "Loader":
+def _local_loader(finding: LoadOptions) -> "Loader":
     with without_collecting():
         from mlxrt.local.loader import LocalLoader
-    return LocalLoader(memory_limit, trust_remote_code)
+    return LocalLoader(finding)
 
 
 def _find(loader: "Loader", models: list[str], cached: bool) -> list["Listing"]:
@@ -215,7 +169,7 @@ def _served(
     from mlxrt.server.served import ServedModel
 
     alone = len(listings) == 1
-    adapted = settings.filled(loading, kept.defaults).adapter is not None
+    adapted = "adapter" in loading.over(kept.defaults)
     if adapted and sum(listing.task == "generate" for listing in listings) != 1:
         raise InvalidArgument("an adapter fits one model: serve only that one with --adapter")
     sources = [names.in_full(listing.name) for listing in listings]
@@ -227,7 +181,7 @@ def _served(
             options = {k: v for k, v in options.items() if k not in ("adapter", "adapters")}
         if not alone and "max_context" in options:
             options["max_context"] = min(options["max_context"], listing.context_length)
-        defaults = settings.filled(SamplingFlags(), kept.of(source)).keywords()
+        defaults = SamplingFlags().over(kept.of(source)).keywords()
         aliases = [alias for alias in meant if meant[alias] == source]
         served.append(ServedModel(listing, options, alone, defaults, aliases))
     return served

@@ -91,15 +91,20 @@ class ServerBackend:
         streams: list[Stream] = []
         with ExitStack() as unless_all_start:
             for prompt in prompts:
-                replies = _Replies(self._server, self._model | wire.request(prompt, options), n)
+                body = self._model | wire.request(prompt, options) | {"streaming": streaming}
+                replies = _Replies(self._server, body, n)
                 streams += map(unless_all_start.enter_context, replies.start())
             unless_all_start.pop_all()
         return streams
 
     def submit_turn(
-        self, messages: list[Message], options: Options, dropped_turns: int | None
+        self,
+        messages: list[Message],
+        options: Options,
+        dropped_turns: int | None,
+        streaming: bool = True,
     ) -> Turn:
-        turn = {"turn": {"dropped_turns": dropped_turns}}
+        turn = {"turn": {"dropped_turns": dropped_turns}, "streaming": streaming}
         replies = _Replies(self._server, self._model | wire.request(messages, options) | turn, 1)
         return Turn(replies.start()[0], replies.accepted.dropped_turns, [])
 

@@ -1,32 +1,32 @@
 """The settings file: values for the flags that a command line leaves out."""
 
 import difflib
-import inspect
 import json
 import os
 import re
 import tomllib
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any, TypeVar, get_args
+from typing import Annotated, Any, get_args
 
 import typer
 
 from mlxrt.cli import names
 from mlxrt.cli.files import read_text
 from mlxrt.cli.options import LoadFlags, ModelName, SamplingFlags, SystemFlags, split_adapter
+from mlxrt.cli.serve_flags import ServeFlags
 from mlxrt.errors import InvalidArgument
 from mlxrt.loading.device import BUFFER_LIMITS
 from mlxrt.loading.paths import settings_path
 
 VERSION = 1
 Values = dict[str, Any]
-Flags = TypeVar("Flags", LoadFlags, SamplingFlags)
-_FOR_A_MODEL = SamplingFlags.__annotations__ | LoadFlags.__annotations__
+_FOR_A_MODEL = SamplingFlags.flags | LoadFlags.flags
 _FOR_A_MODEL["system"] = SystemFlags.__annotations__["system"]
+_FOR_SERVE = ServeFlags.__annotations__
 _LIMIT = Annotated[int, typer.Option(min=1, max=2**31 - 1)]  # MLX reads it into a C int
 _FOR_THE_PROCESS = dict.fromkeys(BUFFER_LIMITS, _LIMIT)
 # What rich-text editors and web pages put into a pasted file.
@@ -84,12 +84,6 @@ def _overruled(key: str) -> str:
     return f", but {name}={os.environ[name]} wins" if name in os.environ else ""
 
 
-def filled(flags: Flags, values: Mapping[str, Any]) -> Flags:
-    """The flags, with `values` for those that were not given."""
-    unset = [each.name for each in fields(flags) if getattr(flags, each.name) == each.default]
-    return replace(flags, **{name: values[name] for name in unset if name in values})
-
-
 def read() -> Settings:
     if not (path := settings_path()).exists():
         return Settings()
@@ -127,7 +121,7 @@ def _parse(content: Values) -> Settings:
             name: _checked(_table(table, f"models.{name}"), _FOR_A_MODEL, f" in [models.{name}]")
             for name, table in models.items()
         },
-        _checked(served, _flags_of_serve(), " in [serve]"),
+        _checked(served, _FOR_SERVE, " in [serve]"),
         limits,
     )
 
@@ -141,13 +135,6 @@ def _check_one_table_a_model(aliases: Mapping[str, str], tables: Values) -> None
                 f"{other} and {name} are aliases of one model, which has one set of settings: "
                 f"merge [models.{other}] and [models.{name}]"
             )
-
-
-def _flags_of_serve() -> dict[str, Any]:
-    from mlxrt.cli.serve import serve  # which imports this module
-
-    flags = inspect.signature(serve).parameters.items()
-    return {name: flag.annotation for name, flag in flags if name not in _FOR_A_MODEL}
 
 
 def _table(value: object, name: str) -> Values:
@@ -181,14 +168,14 @@ def _checked(table: Values, flags: Mapping[str, Any], where: str) -> Values:
             values[spellings[key]] = _converted(value, flags[spellings[key]])
         except (ValueError, RuntimeError, typer.BadParameter) as error:
             raise InvalidArgument(f"{key}{where}: {error}") from None
-    filled(SamplingFlags(), values).keywords()
+    SamplingFlags().over(values).keywords()
     return values
 
 
 def _advice(key: str, value: object, known: Mapping[str, str]) -> str:
     if key in _FOR_A_MODEL | _FOR_THE_PROCESS:
         return "; move it above the first table"
-    if key in _flags_of_serve():
+    if key in _FOR_SERVE:
         return "; move it under [serve]"
     if close := difflib.get_close_matches(key, [*known, "aliases", "models", "serve"], n=1):
         return f"; did you mean {close[0]}?"

@@ -37,7 +37,7 @@ class Request(Job):
         self.mailbox = mailbox
         self.drafting = spec.drafting
         self.priority = PRIORITIES.index(spec.options.priority)
-        self.streaming = spec.paced
+        self.streaming = spec.streaming
         if not spec.options.ignore_eos:
             self.end_tokens = spec.prompt.end_tokens
         self._writer = ReplyWriter(spec, codec, mailbox)

@@ -33,5 +33,5 @@ class RequestSpec:
     unenforced: tuple[str, ...] = ()
     scored_from: int | None = None  # prompt logprobs start at this token, not at the second
     choice: int = 0
-    paced: bool = True
+    streaming: bool = True
     created: float = field(default_factory=time.perf_counter)

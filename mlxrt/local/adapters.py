@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from mlxrt.api.options import checked_path
+from mlxrt.api.checks import checked_path
 from mlxrt.errors import OutOfMemory
 from mlxrt.forward.packed import PackedModel
 from mlxrt.loading import adapters

@@ -7,7 +7,8 @@ from functools import partial
 from pathlib import Path
 
 from mlxrt.api.backend import AnyPrompt, Message, ModelInfo, SavedChat, Turn
-from mlxrt.api.options import Options, checked_tokens
+from mlxrt.api.checks import checked_tokens
+from mlxrt.api.options import Options
 from mlxrt.api.stats import Stats
 from mlxrt.api.stream import Mailbox, Stream
 from mlxrt.engine.core import Engine
@@ -39,14 +40,18 @@ class LocalBackend(EngineHandle):
         self, prompts: Sequence[AnyPrompt], options: Options, n: int = 1, streaming: bool = True
     ) -> list[Stream]:
         specs = [
-            replace(spec, paced=streaming)
+            replace(spec, streaming=streaming)
             for prompt in prompts
             for spec in self.prepare(prompt, options, n)
         ]
         return self.start(specs)
 
     def submit_turn(
-        self, messages: list[Message], options: Options, dropped_turns: int | None
+        self,
+        messages: list[Message],
+        options: Options,
+        dropped_turns: int | None,
+        streaming: bool = True,
     ) -> Turn:
         spec, dropped_turns = chats.fit(
             messages,
@@ -56,7 +61,8 @@ class LocalBackend(EngineHandle):
             max_tokens=options.max_tokens,
         )
         keys = prefix_keys(spec.prompt.tokens, spec.inserts, spec.adapter)
-        return Turn(self.start([spec])[0], dropped_turns, keys.tolist())
+        [stream] = self.start([replace(spec, streaming=streaming)])
+        return Turn(stream, dropped_turns, keys.tolist())
 
     def tokenize(self, prompt: AnyPrompt, options: Options) -> list[int]:
         return self._preparer.tokenize(prompt, options, sys.maxsize)[0].tokens

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, cast
 import mlx.core as mx
 
 from mlxrt.api.backend import ModelInfo
+from mlxrt.api.load_options import LoadOptions, SharedBudget
 from mlxrt.engine.chunk_size import ChunkSizer
 from mlxrt.engine.core import Engine
 from mlxrt.engine.retrieval import RetrievalEngine
@@ -27,12 +28,12 @@ from mlxrt.loading.weights import Module, Weights, content_id, load_weights
 from mlxrt.local.adapters import attach_adapters
 from mlxrt.local.backend import LocalBackend
 from mlxrt.local.drafter import attach_head, find_head
-from mlxrt.local.load_options import LoadOptions
 from mlxrt.local.prepare import Preparer
 from mlxrt.memory.budget import MemoryBudget
 from mlxrt.memory.ledger import Ledger
 from mlxrt.ranks.launch import is_launched
 from mlxrt.speculation.draft_model import DraftModel, check_tokenizers
+from mlxrt.speculation.registry import check_default
 from mlxrt.speculation.speculator import Speculator
 from mlxrt.tasks import give_way
 from mlxrt.text.codec import Codec
@@ -55,6 +56,7 @@ class _Fetched(NamedTuple):
 
 def build(name: str | Path, options: LoadOptions) -> LocalBackend:
     """Fetch on the caller's thread and load in a task, so that other models keep running."""
+    _check(options)
     if is_launched():
         return _build_on_ranks(name, options)
     blas.warn_if_slow()
@@ -71,6 +73,22 @@ def build(name: str | Path, options: LoadOptions) -> LocalBackend:
         return _assemble(fetched, weights, vision, packed, budget, options)
 
     return engine_thread().call_as_task(load)
+
+
+def _check(options: LoadOptions) -> None:
+    """What the table cannot know, before anything is fetched."""
+    check_default(options.speculation, options.draft_model is not None)
+    for folder in (options.adapters or {}).values():
+        adapters.weights_file(Path(folder))
+    if not is_launched():
+        if options.sharding:
+            raise InvalidArgument("sharding needs several ranks: start them with mlx.launch")
+    elif options.cache_dir is not None:
+        raise InvalidArgument("cache_dir is not available for a model that is split over ranks")
+    elif options.adapters:
+        raise InvalidArgument(
+            "named adapters are not available for a model that is split over ranks"
+        )
 
 
 def _build_on_ranks(name: str | Path, options: LoadOptions) -> LocalBackend:
@@ -323,10 +341,10 @@ def configure_device(budget: MemoryBudget, wire: bool) -> None:
     device.configure(weights, wire=wire, budget=sum(each.ceiling for each in budgets))
 
 
-def budget_for(limit: int | MemoryBudget | None) -> MemoryBudget:
+def budget_for(limit: int | SharedBudget | None) -> MemoryBudget:
     if limit is None:
         return _machine_budget()
-    return limit if isinstance(limit, MemoryBudget) else MemoryBudget(limit)
+    return limit if isinstance(limit, MemoryBudget) else MemoryBudget(cast(int, limit))
 
 
 @cache

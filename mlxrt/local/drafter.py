@@ -3,6 +3,7 @@
 import logging
 from typing import NamedTuple
 
+from mlxrt.api.load_options import LoadOptions
 from mlxrt.errors import InvalidArgument, LoadError, OutOfMemory, format_bytes
 from mlxrt.forward.heads.load import load_head
 from mlxrt.forward.packed import PackedModel
@@ -10,7 +11,6 @@ from mlxrt.loading import heads
 from mlxrt.loading.heads import HeadSource
 from mlxrt.loading.parameters import read_parameters
 from mlxrt.loading.source import Source
-from mlxrt.local.load_options import LoadOptions
 from mlxrt.memory.budget import MemoryBudget
 from mlxrt.ranks.launch import is_launched
 from mlxrt.speculation.trained import Trained

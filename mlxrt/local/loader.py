@@ -9,6 +9,7 @@ from typing import Any, cast
 import mlx.core as mx
 
 from mlxrt.api.backend import Backend
+from mlxrt.api.load_options import LoadOptions
 from mlxrt.api.loader import Abilities, Listing, LoaderStatus
 from mlxrt.api.sampling import Sampling
 from mlxrt.errors import ModelClosed
@@ -16,7 +17,6 @@ from mlxrt.loading import device, source
 from mlxrt.loading.tokenizer import load_tokenizer
 from mlxrt.local.backend import LocalBackend
 from mlxrt.local.build import build
-from mlxrt.local.load_options import LoadOptions
 from mlxrt.local.retriever import LocalRetriever, load_retriever
 from mlxrt.memory.budget import MemoryBudget
 from mlxrt.ranks.launch import is_launched
@@ -26,16 +26,24 @@ from mlxrt.text.codec import Codec
 class LocalLoader:
     recovers = False
 
-    def __init__(self, memory_limit: int | None, trust_remote_code: bool) -> None:
-        self._budget = MemoryBudget(device.memory_limit() if memory_limit is None else memory_limit)
-        self._trust = trust_remote_code
+    def __init__(self, finding: LoadOptions) -> None:
+        """`finding` gives the budget, and says how models are found."""
+        limit = cast(int | None, finding.memory_limit)
+        self._budget = MemoryBudget(device.memory_limit() if limit is None else limit)
+        self._finding = finding
         self._loaded = weakref.WeakValueDictionary[str, LocalBackend | LocalRetriever]()
         self._memory = (0, 0)
         self._memory_moved = time.monotonic()
 
     def locate(self, name: str) -> Listing:
         fits = None if is_launched() else self._budget.ceiling  # a rank holds only its share
-        found = source.locate(name, trust_remote_code=self._trust, budget=fits, retrieval=True)
+        found = source.locate(
+            name,
+            trust_remote_code=self._finding.trust_remote_code,
+            progress=self._finding.progress,
+            budget=fits,
+            retrieval=True,
+        )
         return _listing(found)
 
     def on_disk(self) -> list[Listing]:

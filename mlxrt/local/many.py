@@ -6,7 +6,8 @@ from dataclasses import replace
 from typing import Any
 
 from mlxrt.api.backend import PromptLike
-from mlxrt.api.defaults import keywords_over, options_over, with_system
+from mlxrt.api.defaults import with_defaults
+from mlxrt.api.messages import with_system
 from mlxrt.api.options import Options
 from mlxrt.api.reply import Reply
 from mlxrt.api.stream import InFlight
@@ -23,15 +24,15 @@ def generate(
     progress: bool,
 ) -> list[Reply | MlxrtError]:
     """`shared` and each row's keywords may hold `system` too."""
-    common = Options.of(_without_system(shared))
+    Options.of(_without_system(shared))  # a slip here is no row's fault
     specs: dict[int, RequestSpec] = {}
     outcomes: dict[int, Reply | MlxrtError] = {}
     for row, (prompt, own) in enumerate(rows):
         try:
-            options = options_over(*map(_without_system, (own, shared))) if own else common
-            system = keywords_over(own, shared).get("system")
+            options = Options.of(_without_system(own), _without_system(shared))
+            system = with_defaults(own, shared).get("system")
             [spec] = backend.prepare(with_system(prompt, system, raw=options.raw), options)
-            specs[row] = replace(spec, paced=False)
+            specs[row] = replace(spec, streaming=False)
         except MlxrtError as error:
             if not return_errors:
                 raise _in_row(error, row) from error.__cause__

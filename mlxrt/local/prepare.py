@@ -7,8 +7,9 @@ from functools import cache
 from typing import TYPE_CHECKING, Any, cast
 
 from mlxrt.api.backend import AnyPrompt, PromptLike, Resumed
+from mlxrt.api.checks import checked_tokens
 from mlxrt.api.messages import reply_room, turn_starts, with_images, with_instruction
-from mlxrt.api.options import Options, checked_tokens
+from mlxrt.api.options import Options
 from mlxrt.api.sampling import Sampling
 from mlxrt.api.types import Gap
 from mlxrt.engine.core import Engine

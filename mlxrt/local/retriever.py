@@ -11,7 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mlxrt.api.backend import ModelInfo
-from mlxrt.api.options import checked_count
+from mlxrt.api.checks import checked_count
+from mlxrt.api.load_options import LoadOptions
 from mlxrt.api.retrieval import Embedding, Outputs, Reranking
 from mlxrt.api.stats import Stats
 from mlxrt.engine.retrieval import RetrievalEngine, RowJob
@@ -24,7 +25,6 @@ from mlxrt.loading.source import Source, locate
 from mlxrt.loading.tokenizer import load_tokenizer
 from mlxrt.local import build
 from mlxrt.local.handle import refuse_on_engine_thread
-from mlxrt.local.load_options import LoadOptions
 from mlxrt.ranks.launch import is_launched
 from mlxrt.retrieval import modules
 from mlxrt.retrieval.network import Network

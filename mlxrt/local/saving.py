@@ -8,7 +8,7 @@ from pathlib import Path
 import mlx.core as mx
 import numpy as np
 
-from mlxrt.api.options import checked_tokens
+from mlxrt.api.checks import checked_tokens
 from mlxrt.engine.calls import in_task
 from mlxrt.engine.core import Engine
 from mlxrt.engine.sessions import HeldSession

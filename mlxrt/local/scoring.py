@@ -6,7 +6,8 @@ from dataclasses import replace
 from typing import Any
 
 from mlxrt.api.backend import PromptLike
-from mlxrt.api.options import Options, checked_tokens
+from mlxrt.api.checks import checked_tokens
+from mlxrt.api.options import Options
 from mlxrt.api.reply import Reply
 from mlxrt.api.stream import Stream
 from mlxrt.engine.spec import RequestSpec
@@ -49,7 +50,7 @@ def start(
             raise ContextOverflow(len(tokens), backend.context_length)
         reader = backend.codec.reader(whole := replace(base.prompt, tokens=tokens))
         specs.append(
-            replace(base, prompt=whole, scored_from=len(opening), reader=reader, paced=False)
+            replace(base, prompt=whole, scored_from=len(opening), reader=reader, streaming=False)
         )
     return backend.start(specs)
 

@@ -10,7 +10,7 @@ import mlx.core as mx
 import numpy as np
 from numpy.typing import NDArray
 
-from mlxrt.api.options import checked_count
+from mlxrt.api.checks import checked_count
 from mlxrt.errors import InvalidArgument
 from mlxrt.forward import segment
 

@@ -94,9 +94,13 @@ class WorkerBackend:
         return cast(list[Stream], self._call("submit", prompts, options, n, streaming))
 
     def submit_turn(
-        self, messages: list[Message], options: Options, dropped_turns: int | None
+        self,
+        messages: list[Message],
+        options: Options,
+        dropped_turns: int | None,
+        streaming: bool = True,
     ) -> Turn:
-        return cast(Turn, self._call("submit_turn", messages, options, dropped_turns))
+        return cast(Turn, self._call("submit_turn", messages, options, dropped_turns, streaming))
 
     def tokenize(self, prompt: AnyPrompt, options: Options) -> list[int]:
         return cast(list[int], self._call("tokenize", prompt, options))

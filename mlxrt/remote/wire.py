@@ -5,7 +5,6 @@ The routes are private to mlxrt's own commands. A change that old ones cannot re
 """
 
 import base64
-from dataclasses import fields
 from typing import Any, TypeGuard
 
 from pydantic import BaseModel, ConfigDict
@@ -14,7 +13,6 @@ from mlxrt.api.backend import AnyPrompt, ModelInfo
 from mlxrt.api.messages import map_images
 from mlxrt.api.options import Options
 from mlxrt.api.reply import Chunk
-from mlxrt.api.sampling import Sampling
 from mlxrt.vision.images import to_bytes
 
 PREFIX = "/cli/v1"
@@ -43,20 +41,13 @@ class Event(BaseModel):
     error: str | None = None
 
 
-def changed_fields(value: Options | Sampling) -> dict[str, Any]:
-    """As keywords. Defaults are left out, so that an older server meets no unused new name."""
-    pairs = ((field, getattr(value, field.name)) for field in fields(value))
-    return {field.name: given for field, given in pairs if given != field.default}
-
-
 def is_messages(prompt: object) -> TypeGuard[list[Any]]:
     return isinstance(prompt, list) and bool(prompt) and all(isinstance(m, dict) for m in prompt)
 
 
 def request(prompt: AnyPrompt, options: Options) -> dict[str, Any]:
     """Images go as their content, since the server opens no path."""
-    keywords = changed_fields(options) | changed_fields(options.sampling)
-    del keywords["sampling"]
+    keywords = options.changed()  # so an older server meets no new name that is not used
     if options.images:
         keywords["images"] = [_inline(image) for image in options.images]
     if is_messages(prompt):

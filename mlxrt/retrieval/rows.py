@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from mlxrt.api.options import checked_tokens
+from mlxrt.api.checks import checked_tokens
 from mlxrt.api.retrieval import Embedding, Reranking
 from mlxrt.errors import ContextOverflow, InvalidArgument, LoadError
 from mlxrt.loading.recipe import Judge, Recipe

@@ -7,7 +7,8 @@ from typing import Protocol, Self, runtime_checkable
 import numpy as np
 from numpy.typing import NDArray
 
-from mlxrt.api.sampling import HostSampler, checked_number
+from mlxrt.api.checks import checked_number
+from mlxrt.api.sampling import HostSampler
 
 
 @runtime_checkable

@@ -10,6 +10,7 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from mlxrt.api.backend import Backend, BackendLost
+from mlxrt.api.defaults import with_defaults
 from mlxrt.api.stream import Stream
 from mlxrt.server import limits
 from mlxrt.server.crashes import Crashes
@@ -38,7 +39,7 @@ class Service:
         self.choices = 0  # in flight
 
     def defaults_for(self, served: ServedModel) -> Json:
-        return served.defaults | self.defaults
+        return with_defaults(self.defaults, served.defaults)
 
     def admit(self, choices: int) -> None:
         """Counts them as in flight, unless the queue is full."""

@@ -44,14 +44,17 @@ class Generation:
     def options_for(self, backend: Backend, defaults: Json) -> Options:
         templated = backend.info.has_template and not self.options.get("raw")
         reasons = templated and backend.info.reasoning
-        defaults = defaults | ({} if reasons else {"reasoning": None})
-        defaults |= {} if templated else {"show_schema": None}
-        given = {name: value for name, value in self.options.items() if value is not None}
+        defaults = dict(defaults)
+        if not reasons:
+            defaults["reasoning"] = None
+        if not templated:
+            defaults["show_schema"] = None
+        given = dict(self.options)
         if given.get("reasoning") == IF_ABLE:
             given["reasoning"] = reasons or None
         if not self.stream:
             given["return_progress"] = False
-        return Options.of(defaults | given)
+        return Options.of(given, defaults)
 
     def submit(self, backend: Backend, defaults: Json) -> Started:
         options = self.options_for(backend, defaults)
@@ -60,11 +63,11 @@ class Generation:
             ignored = self.ignored + ("attachments",) * history.has_placeholder(first)
             dropped_turns = 0
             try:
-                streams = backend.submit([first, *self.prompts[1:]], options, self.n)
+                streams = backend.submit([first, *self.prompts[1:]], options, self.n, self.stream)
             except ContextOverflow:
                 if not (self.truncates and isinstance(first, list)):
                     raise
-                turn = backend.submit_turn(first, options, None)
+                turn = backend.submit_turn(first, options, None, self.stream)
                 streams = [turn.stream]
                 dropped_turns = turn.dropped_turns
             unenforced = streams[0].unenforced

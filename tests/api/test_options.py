@@ -2,6 +2,7 @@
 
 import io
 import json
+import subprocess
 import sys
 from contextlib import nullcontext, suppress
 from dataclasses import fields
@@ -11,9 +12,12 @@ import pytest
 import typer
 
 import mlxrt
-from mlxrt.api.options import Keywords, Options
-from mlxrt.cli import app
+from mlxrt.api.keywords import Keywords
+from mlxrt.api.load_options import LoadOptions
+from mlxrt.api.options import Options
+from mlxrt.cli import app, settings
 from mlxrt.cli.options import LoadFlags
+from mlxrt.loading import paths
 from mlxrt.server.dialects.anthropic_request import MessagesRequest
 from mlxrt.server.dialects.chat import ChatRequest
 from mlxrt.server.dialects.completions import CompletionRequest
@@ -124,3 +128,33 @@ def test_a_batch_line_takes_every_option_that_json_can_hold(submitted):
     for name, value in VALUES.items():
         options = line(**{name: value})
         assert options != plain and (options is None) == (name in ("sampler", "sampling")), name
+
+
+@pytest.mark.parametrize("command", ["generate", "chat", "run", "serve"])
+def test_every_option_of_load_is_a_flag(command):
+    flags = {each.name for each in typer.main.get_command(app).commands[command].params}
+    assert {each.name for each in fields(LoadOptions)} - flags == {"adapters"}  # --adapter NAME=
+
+
+def test_a_switch_of_load_reaches_the_model_from_a_flag_and_from_the_settings(
+    checkpoint, tmp_path, monkeypatch, capsys
+):
+    def shares(*flags):
+        with suppress(SystemExit):
+            typer.main.get_command(app).main(["doctor", "--model", str(checkpoint()), *flags])
+        return capsys.readouterr().out
+
+    monkeypatch.setenv("MLXRT_HOME", str(tmp_path))
+    assert "copie" not in shares() and "copie" in shares("--no-share-prefixes")
+    paths.settings_path().parent.mkdir(parents=True, exist_ok=True)
+    paths.settings_path().write_text("share-prefixes = false")
+    assert settings.read().defaults == {"share_prefixes": False}
+    assert "copie" in shares() and "copie" not in shares("--share-prefixes")
+
+
+def test_help_reads_the_table_without_a_slow_import():
+    command = [sys.executable, "-X", "importtime", "-m", "mlxrt", "serve", "--help"]
+    result = subprocess.run(command, capture_output=True, text=True, check=True)
+    imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
+    assert "--no-share-prefixes" in result.stdout and "mlxrt.api.options" in imported
+    assert not imported & {"mlx.core", "numpy", "transformers", "fastapi"}

@@ -4,6 +4,7 @@ import mlxrt
 
 
 def spelt_right(model: mlxrt.Model) -> str:
+    mlxrt.load(model="owner/name", kv_bits=8, memory_limit=mlxrt.MemoryBudget(1 << 30)).close()
     model.stream("Hi", stop="\n", logprobs=True, min_exactness=mlxrt.Exactness.APPROXIMATE)
     model.chat(system="Be brief.", sampler=mlxrt.Mirostat()).send("Hi", choices=["yes", "no"])
     return model.generate([{"role": "user", "content": "Hi"}], temperature=0, max_tokens=None).text
@@ -23,3 +24,4 @@ def misspelt(model: mlxrt.Model, chat: mlxrt.Chat) -> None:
     model.chat(topp=0.9)  # type: ignore[call-arg]
     chat.send("Hi", shema={})  # type: ignore[call-arg]
     chat.stream("Hi", stops=["."])  # type: ignore[call-arg]
+    mlxrt.load("owner/name", kv_bit=8)  # type: ignore[call-arg]

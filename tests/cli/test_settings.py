@@ -90,8 +90,8 @@ def test_doctor_tells_which_limit_is_overruled(limits, run):
 def test_a_flag_that_repeats_its_default_still_wins():
     values = {"speculation": "off", "wire_memory": False}
     given = LoadFlags(speculation="auto", wire_memory=True)
-    assert settings.filled(given, values) == given
-    assert settings.filled(LoadFlags(), values) == LoadFlags(**values)
+    assert given.over(values) == given
+    assert LoadFlags().over(values) == LoadFlags(**values)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

@@ -68,6 +68,8 @@ def test_sound_defaults_apply_only_if_nobody_shapes_anything():
 
 def test_given_values_win_even_when_zero_and_host_samplers_inherit_no_shaping():
     defaults = Sampling(temperature=0.7, top_k=20, repetition_penalty=1.1)
-    assert Sampling(top_k=0).over(defaults) == Sampling(0.7, 0, repetition_penalty=1.1)
+    assert Sampling(top_k=0).completed(defaults) == Sampling(0.7, 0, repetition_penalty=1.1)
     host = Mirostat()
-    assert Sampling(sampler=host).over(defaults) == Sampling(sampler=host, repetition_penalty=1.1)
+    assert Sampling(sampler=host).completed(defaults) == Sampling(
+        sampler=host, repetition_penalty=1.1
+    )

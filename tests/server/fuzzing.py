@@ -9,6 +9,7 @@ from contextlib import suppress
 
 import httpx
 
+from mlxrt.api.load_options import LoadOptions
 from mlxrt.local.loader import LocalLoader
 from mlxrt.server.app import create_app
 from mlxrt.server.dialects.anthropic_request import MessagesRequest
@@ -33,7 +34,7 @@ CONVERSATIONS = (wire.CHAT, wire.RESPONSES, wire.MESSAGES, wire.OLLAMA_CHAT)
 def app():
     folder = tempfile.TemporaryDirectory()
     atexit.register(folder.cleanup)
-    loader = PicklingLoader(lambda: LocalLoader(None, False))
+    loader = PicklingLoader(lambda: LocalLoader(LoadOptions()))
     served = ServedModel(loader.locate(str(tiny.write_checkpoint(folder.name))), {})
     service = Service(ModelPool(loader, [served], pinned=True), {"max_tokens": 2})
     transport = httpx.ASGITransport(create_app(service, Access(None, True)))

@@ -10,6 +10,7 @@ import mlx.core as mx
 import pytest
 
 import mlxrt
+from mlxrt.api.load_options import LoadOptions
 from mlxrt.api.options import Options
 from mlxrt.cli.options import LoadFlags
 from mlxrt.cli.serve import _served
@@ -21,7 +22,7 @@ from mlxrt.local.loader import LocalLoader
 
 @pytest.fixture
 def loader():
-    with closing(LocalLoader(None, False)) as loader:
+    with closing(LocalLoader(LoadOptions())) as loader:
         yield loader
 
 

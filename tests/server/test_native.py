@@ -1,14 +1,19 @@
 """The routes behind `mlxrt chat`, through the backend that calls them."""
 
 from dataclasses import fields, replace
+from unittest import mock
 
 import pytest
 from PIL import Image
 
 import mlxrt
-from mlxrt.api.options import Keywords, Options
+from mlxrt.api.keywords import Keywords
+from mlxrt.api.options import Options
+from mlxrt.cli import server_backend
 from mlxrt.cli.server_backend import ServerBackend
 from mlxrt.remote.running import Server
+from mlxrt.server.dialects import native
+from mlxrt.server.dialects.chat import ChatRequest
 from mlxrt.server.dialects.native import RequestOptions
 from tests.polling import until
 
@@ -84,3 +89,21 @@ def test_an_image_goes_as_its_content_and_never_as_a_path(several, tmp_path):
 def test_odd_requests(server, change, status):
     body = {"model": "tiny-llama", "prompt": "Hi", "options": {"max_tokens": 1}} | change
     assert server.http.post("/cli/v1/submit", json=body).status_code == status
+
+
+@pytest.mark.parametrize("watched", [False, True])
+def test_the_engine_is_told_whether_anybody_watches_a_reply(server, monkeypatch, watched):
+    def streaming_of(job):
+        backend = mock.MagicMock()
+        backend.submit.return_value = [mock.Mock(prompt_tokens=1)]
+        job.submit(backend, {})
+        return backend.submit.call_args.args[3]
+
+    body = {"model": "m", "messages": HELLO, "stream": watched}
+    assert streaming_of(ChatRequest.model_validate(body).job()) is watched
+
+    backend, sent = connect(server, "tiny-llama"), mock.Mock(side_effect=server_backend.Response)
+    monkeypatch.setattr(server_backend, "Response", sent)
+    backend.submit([HELLO], Options.of({"max_tokens": 1}), streaming=watched)[0].result()
+    body = native.SubmitRequest.model_validate(sent.call_args.args[2])
+    assert streaming_of(native._Writer(body).job) is watched

@@ -5,11 +5,11 @@ import json
 import secrets
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Annotated, ClassVar, Literal, TypeVar
+from typing import TYPE_CHECKING, Annotated, ClassVar, Literal, TypeVar
 
-from pydantic import AfterValidator, Field, WithJsonSchema
+from pydantic import AfterValidator, Field, WithJsonSchema, create_model
 
-from mlxrt.api.options import Keywords
+from mlxrt.api.options import ROWS
 from mlxrt.api.reply import TokenLogprob
 from mlxrt.server import history
 from mlxrt.server.parsing import Body, Grammar, Limit, Schema, Unsupported
@@ -60,37 +60,32 @@ Image = Annotated[str, AfterValidator(_decode_image)]
 TokenKey = Annotated[str, Field(pattern=r"^-?[0-9]{1,18}$"), WithJsonSchema({"type": "string"})]
 
 
-class Settings(Body):
-    """Fields that mean to `Model.stream` just what they mean on the wire."""
+if TYPE_CHECKING:
+    _TableFields = Body
+else:
+    _TableFields = create_model(
+        "TableFields",
+        __base__=Body,
+        **{name: (row.type | None, None) for name, row in ROWS.items() if row.option.in_every_api},
+    )
 
-    temperature: float | None = None
-    top_p: float | None = None
-    top_k: int | None = None
-    min_p: float | None = None
-    typical_p: float | None = None
-    xtc_probability: float | None = None
-    xtc_threshold: float | None = None
-    repetition_penalty: float | None = None
-    repetition_context_size: int | None = None
+
+class Settings(_TableFields):
+    """Fields that mean to `Model.stream` just what they mean on the wire.
+
+    Those that are listed here have a limit or a form of their own in JSON.
+    """
+
     repeat_last_n: Limit | None = None
-    frequency_penalty: float | None = None
-    presence_penalty: float | None = None
     logit_bias: Annotated[dict[TokenKey, float], Field(fail_fast=True)] | None = None
-    seed: int | None = None
-    ignore_eos: bool | None = None
     regex: Grammar | None = None
     grammar: Grammar | None = None
-    priority: str | None = None
     min_exactness: str | None = None
-    chat_template_kwargs: Json | None = None
-    speculation: str | None = None
     reasoning_budget: Limit | None = None
-    show_schema: bool | None = None
-    return_progress: bool | None = None
 
     unsupported: ClassVar[Unsupported] = {
         # The library's keywords, which users will try here.
-        **dict.fromkeys(Keywords.__annotations__, ()),
+        **dict.fromkeys(ROWS, ()),
         "image_splitting": (True,),
         # Each dialect's own spellings, which mean nothing in the others.
         **dict.fromkeys(("max_tokens", "max_completion_tokens", "max_output_tokens"), ()),
@@ -128,9 +123,9 @@ class Settings(Body):
         if (window := options.pop("repeat_last_n")) == 0:
             options["repetition_penalty"] = 1.0
         options["repetition_context_size"] = agreed(
-            repetition_context_size=self.repetition_context_size, repeat_last_n=window or None
+            repetition_context_size=options["repetition_context_size"], repeat_last_n=window or None
         )
-        if self.seed == -1:  # not None, for which the server's own seed would stand in
+        if options["seed"] == -1:  # not None, for which the server's own seed would stand in
             options["seed"] = secrets.randbits(63)
         if self.logit_bias is not None:
             options["logit_bias"] = {int(token): bias for token, bias in self.logit_bias.items()}

@@ -1,16 +1,16 @@
 """The routes by which `mlxrt chat` and `generate` use this server's copy of a model."""
 
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Self, cast
+from typing import TYPE_CHECKING, Any, ClassVar, Self, cast
 
 from fastapi import APIRouter
-from pydantic import ConfigDict, Field, TypeAdapter, field_validator, model_validator
+from pydantic import ConfigDict, Field, TypeAdapter, create_model, field_validator, model_validator
 from starlette.requests import Request
 from starlette.responses import Response
 
 from mlxrt.api.backend import Backend
 from mlxrt.api.messages import map_images, turn_starts
-from mlxrt.api.options import Options
+from mlxrt.api.options import ROWS, Options
 from mlxrt.api.reply import Chunk, Progress
 from mlxrt.remote import wire
 from mlxrt.server import limits
@@ -25,7 +25,6 @@ from mlxrt.server.parsing import (
     Schema,
     Stops,
     Tools,
-    TopCount,
     Unsupported,
     post,
 )
@@ -36,28 +35,15 @@ router = APIRouter(include_in_schema=False)
 _IMAGE = TypeAdapter[Any](Image)
 
 
-class RequestOptions(Settings):
-    """The keywords of `Model.stream`. Each is listed, so that none can name a path."""
+class _LimitedOptions(Settings):
+    """The options that need a limit or decoding. An image is never a path."""
 
     model_config = ConfigDict(extra="forbid")
-    max_tokens: Count | None = None
     stop: Stops | None = None
-    logprobs: TopCount | None = None
-    prompt_logprobs: TopCount | None = None
-    raw: bool | None = None
     tools: Tools[Schema] | None = None
-    tool_choice: str | Json | None = None
-    parallel_tool_calls: bool | None = None
-    reasoning: bool | str | None = None
-    continue_final_message: bool | None = None
     images: Many[Image] | None = None
-    image_splitting: bool | None = None
     json_schema: Schema | None = Field(None, alias="schema")
     choices: Many[str] | None = None
-    suffix: str | None = None
-    adapter: str | None = None  # a name that the model was loaded with
-    strict_schema: bool | None = None
-    certificate: str | None = None
 
     unsupported: ClassVar[Unsupported] = {}
 
@@ -69,9 +55,19 @@ class RequestOptions(Settings):
         return choices
 
     def keywords(self) -> Json:
-        known = RequestOptions.model_fields
+        known = type(self).model_fields
         given = {known[name].alias or name: getattr(self, name) for name in self.model_fields_set}
         return given | {"logit_bias": self.settings()["logit_bias"]}  # JSON's keys are strings
+
+
+if TYPE_CHECKING:
+    RequestOptions = _LimitedOptions
+else:
+    # Every other row that JSON can hold. `Options.of` checks them.
+    _OTHERS = ROWS.keys() - {"sampling", "sampler", "schema", *_LimitedOptions.model_fields}
+    RequestOptions = create_model(
+        "RequestOptions", __base__=_LimitedOptions, **dict.fromkeys(_OTHERS, (Any, None))
+    )
 
 
 class ModelRequest(Body):
@@ -86,6 +82,7 @@ class SubmitRequest(ModelRequest):
     prompt: str | Many[Count] | Messages[Json]
     options: RequestOptions
     n: int = Field(1, ge=1, le=limits.CHOICES)
+    streaming: bool = True  # somebody watches its tokens
     turn: TurnOptions | None = None  # for a chat, which may lose its oldest turns
 
     @field_validator("prompt")
@@ -106,16 +103,20 @@ class SubmitRequest(ModelRequest):
 @dataclass(frozen=True, kw_only=True)
 class _Job(Generation):
     turn: TurnOptions | None
+    is_watched: bool
     accepted: list[wire.Accepted] = field(default_factory=list)  # until the client is told
 
     def submit(self, backend: Backend, defaults: Json) -> Started:
         """Without the server's defaults: a command samples the same with a server or without."""
-        options, dropped = Options.of({"adapter": defaults.get("adapter")} | self.options), 0
+        options = Options.of(self.options, {"adapter": defaults.get("adapter")})
+        dropped = 0
         if self.turn is None:
-            streams = backend.submit(self.prompts, options, self.n)
+            streams = backend.submit(self.prompts, options, self.n, self.is_watched)
         else:
             messages = cast(list[Json], self.prompts[0])
-            stream, dropped, _ = backend.submit_turn(messages, options, self.turn.dropped_turns)
+            stream, dropped, _ = backend.submit_turn(
+                messages, options, self.turn.dropped_turns, self.is_watched
+            )
             streams = [stream]
         tokens = streams[0].prompt_tokens
         self.accepted.append(wire.Accepted(prompt_tokens=tokens, dropped_turns=dropped))
@@ -124,7 +125,15 @@ class _Job(Generation):
 
 class _Writer(LineWriter):
     def __init__(self, body: SubmitRequest) -> None:
-        job = _Job(body.model, [body.prompt], body.options.keywords(), True, body.n, turn=body.turn)
+        job = _Job(
+            body.model,
+            [body.prompt],
+            body.options.keywords(),
+            True,
+            body.n,
+            turn=body.turn,
+            is_watched=body.streaming,
+        )
         super().__init__(job)
         self._accepted = job.accepted
 
@@ -161,7 +170,7 @@ async def describe(request: Request, body: ModelRequest) -> Response:
         description = wire.Description(
             info=backend.info,
             context_length=backend.context_length,
-            defaults=wire.changed_fields(backend.defaults),
+            defaults=backend.defaults.given(),
         )
         return json_response(description.model_dump(mode="json"))
 
