@@ -27,8 +27,8 @@ from mlx_lm.models.cache import make_prompt_cache  # noqa: E402
 from safetensors.numpy import load_file  # noqa: E402
 from transformers.models.auto import modeling_auto  # noqa: E402
 
+from mlxrt.loading.checkpoint import locate  # noqa: E402
 from mlxrt.loading.config import is_supported, text_section  # noqa: E402
-from mlxrt.loading.source import locate  # noqa: E402
 from mlxrt.loading.weights import load_weights  # noqa: E402
 from scripts.oracle_configs import VARIANTS, configure  # noqa: E402
 from tests import tiny  # noqa: E402

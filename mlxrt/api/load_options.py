@@ -46,11 +46,16 @@ class LoadOptions:
             "The type to compute in.",
             partial(checked_choice, choices=("auto", *DTYPES)),
             flag_type=Literal[DTYPES],
+            same_on_ranks=True,
         ),
     ] = None
     kv_bits: Annotated[
         int | None,
-        Option("Quantise the KV cache to 8 or 4 bits.", partial(checked_choice, choices=(4, 8))),
+        Option(
+            "Quantise the KV cache to 8 or 4 bits.",
+            partial(checked_choice, choices=(4, 8)),
+            same_on_ranks=True,
+        ),
     ] = None
     max_context: Annotated[
         int | None, Option("Use a shorter context than the model's.", _positive)
@@ -84,7 +89,8 @@ class LoadOptions:
     trust_remote_code: Annotated[bool, Option("Let the checkpoint run its own code.")] = False
     wire_memory: Annotated[bool, Option("Off lets a Mac page large weights out.")] = True
     sharding: Annotated[
-        Literal["tensor", "pipeline"] | None, Option("Under mlx.launch, how to split the model.")
+        Literal["tensor", "pipeline"] | None,
+        Option("Under mlx.launch, how to split the model.", same_on_ranks=True),
     ] = None
     overlap: Annotated[bool | None, Option("Submit a pass while the last one runs.")] = None
     progress: Annotated[bool, Option("Show the progress of downloads.")] = True

@@ -28,6 +28,7 @@ class Option:
     other_flags: tuple[str, ...] = ()  # its names in other programs
     flag_type: Any = None  # if a flag takes less than Python does
     in_every_api: bool = False  # a field of the OpenAI, Anthropic and Ollama requests too
+    same_on_ranks: bool = False  # ranks that differ in it refuse to start
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ import numpy as np
 
 from mlxrt.bench.jobs import Run, Side, Skipped
 from mlxrt.errors import LoadError
-from mlxrt.loading.source import locate
+from mlxrt.loading.finding import locate
 from mlxrt.retrievers import Embedder
 from mlxrt.vision.processor import mlx_vlm
 

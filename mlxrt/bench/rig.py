@@ -11,6 +11,7 @@ from typing import Any, Self
 
 import mlx.core as mx
 
+from mlxrt.api.load_options import LoadOptions
 from mlxrt.bench import adapters, embedding, llama, remote
 from mlxrt.bench.jobs import Side, Skipped
 from mlxrt.bench.ours import Ours
@@ -19,10 +20,12 @@ from mlxrt.bench.prompts import Prompts
 from mlxrt.errors import OutOfMemory, format_bytes
 from mlxrt.forward.structure import ModelStructure
 from mlxrt.loading import device, paths
-from mlxrt.loading.source import Source, locate
+from mlxrt.loading.checkpoint import Checkpoint
+from mlxrt.loading.finding import locate
 from mlxrt.loading.tokenizer import load_tokenizer
-from mlxrt.loading.weights import Weights, lending, load_weights
-from mlxrt.model import load
+from mlxrt.loading.weights import Weights, load_weights
+from mlxrt.local.build import build
+from mlxrt.model import Model
 
 _LONG_CONTEXTS = (32_000, 16_000, 8_000, 4_000, 2_000, 1_000, 500)
 _ROOM_FOR_TURNS = 3_000
@@ -68,8 +71,8 @@ class Rig:
     def ours(self, speculation: str = "off", **options: Any) -> Ours:
         # A budget of its own, since a common one would count the shared weights for each model.
         options |= {"dtype": self.dtype, "memory_limit": self._budget}
-        with lending(self._weights):
-            model = load(self.source.path, speculation=speculation, **options)
+        checked = LoadOptions(speculation=speculation, **options)
+        model = Model(build(self.source.path, checked, loaded=self._weights))
         self.tier = f"{model.info.tier}: {model.info.tier_reason}"
         return Ours(self._open.enter_context(model))
 
@@ -83,7 +86,7 @@ class Rig:
         group = min((leaf.group_size for leaf in leaves), default=64)  # quantise as we do
         return Peer(module, self._limits, kv_bits, group)
 
-    def load(self, source: Source) -> Weights:
+    def load(self, source: Checkpoint) -> Weights:
         """A stock mlx-lm model that mlxrt's engine never touches."""
         return load_weights(source, dtype=self.dtype)
 

@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
-from mlxrt.cli.files import parse_object
 from mlxrt.cli.terminal import notice
 from mlxrt.errors import InvalidArgument
+from mlxrt.loading.text_files import parse_object
 
 Environment = dict[str, str]
 

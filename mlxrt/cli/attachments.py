@@ -4,9 +4,9 @@ import re
 from contextlib import suppress
 from pathlib import Path
 
-from mlxrt.cli.files import read_text
 from mlxrt.cli.terminal import notice
 from mlxrt.errors import InvalidArgument, format_bytes
+from mlxrt.loading.text_files import read_text
 
 _IMAGES = {".png", ".jpg", ".jpeg", ".gif", ".webp", ".bmp", ".tif", ".tiff", ".heic", ".avif"}
 _BYTES_PER_TOKEN = 16  # more than any text has, so a larger file cannot fit

@@ -10,7 +10,6 @@ from pathlib import Path
 from mlxrt.api.backend import Backend
 from mlxrt.api.reply import Reply
 from mlxrt.cli import table
-from mlxrt.cli.files import open_text
 from mlxrt.cli.row_requests import (
     RowReader,
     RowRequest,
@@ -25,6 +24,7 @@ from mlxrt.cli.rows import Record, RowFile
 from mlxrt.cli.tally import Tally
 from mlxrt.cli.terminal import write
 from mlxrt.errors import InvalidArgument, MlxrtError
+from mlxrt.loading.text_files import open_text
 
 _RESULT_KEYS = (
     *("line", "text", "finish_reason", "usage", "error"),

@@ -10,9 +10,9 @@ from typing import Annotated, Any
 from typer import Exit, Option
 
 from mlxrt.cli import settings
-from mlxrt.cli.names import in_full, resolve
 from mlxrt.cli.options import ModelName
 from mlxrt.cli.terminal import complain, notice, print_table, write
+from mlxrt.loading.names import in_full, resolve
 from mlxrt.loading.paths import settings_path
 
 _RUNS, _MINUTES = 3, 30

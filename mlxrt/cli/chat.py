@@ -6,11 +6,11 @@ from typing import Annotated
 
 from typer import Option
 
-from mlxrt.cli.files import STDIN, read_text
 from mlxrt.cli.opening import ModelSlot, ServerFlags
 from mlxrt.cli.options import LoadFlags, ModelName, SamplingFlags, SystemFlags, with_flag_groups
 from mlxrt.cli.terminal import notice
 from mlxrt.errors import InvalidArgument
+from mlxrt.loading.text_files import STDIN, read_text
 
 
 @with_flag_groups

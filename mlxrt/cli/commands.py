@@ -12,13 +12,14 @@ from typing import Any
 
 from mlxrt.api.backend import Message
 from mlxrt.api.checks import checked_path
-from mlxrt.cli import names, saved
+from mlxrt.cli import saved
+from mlxrt.cli.arguments import check_image
 from mlxrt.cli.attachments import attach
 from mlxrt.cli.conversation import Conversation
-from mlxrt.cli.files import check_image
 from mlxrt.cli.options import SamplingFlags
 from mlxrt.cli.terminal import notice
 from mlxrt.errors import InvalidArgument, StorageError
+from mlxrt.loading import names
 
 QUOTES = '"""'
 # A pasted path or comment starts with a slash too, but is a message.

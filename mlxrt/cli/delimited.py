@@ -8,9 +8,9 @@ from collections.abc import Collection, Iterator
 from itertools import islice
 from typing import NamedTuple, Self, TextIO
 
-from mlxrt.cli.files import check_decoded
 from mlxrt.cli.terminal import notice
 from mlxrt.errors import InvalidArgument
+from mlxrt.loading.text_files import check_decoded
 
 MAX_ROW = 1 << 24  # characters in a cell
 HEADER_WITHIN = 50  # rows

@@ -6,13 +6,14 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option, confirm
 
-from mlxrt.cli import names, settings
+from mlxrt.cli import settings
 from mlxrt.cli.options import LoadFlags, parse_size
 from mlxrt.cli.terminal import notice, print_table, printable
 from mlxrt.errors import InvalidArgument, MlxrtError, OutOfMemory, format_bytes
+from mlxrt.loading import names
 
 if TYPE_CHECKING:
-    from mlxrt.loading.source import Source
+    from mlxrt.loading.checkpoint import Checkpoint
 
 Yes = Annotated[bool, Option("--yes", "-y", help="Do not ask.")]
 Budget = Annotated[
@@ -24,9 +25,9 @@ def _budget(given: int | None) -> int:
     return LoadFlags(memory_limit=given).over(settings.read().defaults).budget()
 
 
-def _locate(name: str, budget: int | None = None) -> "Source":
+def _locate(name: str, budget: int | None = None) -> "Checkpoint":
     """A checkpoint of any kind. None of its code runs."""
-    from mlxrt.loading.source import locate
+    from mlxrt.loading.finding import locate
 
     return locate(name, trust_remote_code=True, budget=budget, drafter=True, retrieval=True)
 
@@ -39,9 +40,9 @@ def _agreed(question: str) -> bool:
 
 def models(memory_limit: Budget = None) -> None:
     """List the models on disk, and whether they fit in memory."""
-    from mlxrt.loading import source
+    from mlxrt.loading import finding
 
-    found = {each.name: each for each in source.on_disk()}
+    found = {each.name: each for each in finding.on_disk()}
     for name, folder in names.in_lm_studio().items():
         with suppress(MlxrtError):
             found[f"{name} (LM Studio)"] = _locate(folder)

@@ -13,12 +13,13 @@ from typing import Annotated, Any
 from typer import Argument, Exit, Option
 
 from mlxrt.api.defaults import with_defaults
-from mlxrt.cli.files import STDIN, check_image, read_schema, read_text
+from mlxrt.cli.arguments import check_image, read_schema
 from mlxrt.cli.opening import ModelSlot, Opened, ServerFlags
 from mlxrt.cli.options import LoadFlags, ModelName, SamplingFlags, SystemFlags, with_flag_groups
 from mlxrt.cli.reply import PlainWriter, describe_sampling, show, summarise
 from mlxrt.cli.terminal import notice
 from mlxrt.errors import InvalidArgument
+from mlxrt.loading.text_files import STDIN, read_text
 
 
 @dataclass(frozen=True)

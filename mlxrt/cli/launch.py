@@ -11,11 +11,12 @@ from typing import Annotated, Literal
 
 from typer import Argument
 
-from mlxrt.cli import agents, names, settings
+from mlxrt.cli import agents, settings
 from mlxrt.cli.opening import ServerUrl, choose, find_servers, not_offered, wait_for
 from mlxrt.cli.options import LoadFlags, ModelName
 from mlxrt.cli.terminal import notice
 from mlxrt.errors import InvalidArgument, LoadError
+from mlxrt.loading import names
 from mlxrt.loading.paths import state_dir
 from mlxrt.remote import running
 
@@ -52,7 +53,7 @@ def launch(
 
 def _start(model: str, kept: settings.Settings) -> tuple[running.Server, str]:
     """The server outlives the agent, so that its next run finds the prefix cache warm."""
-    from mlxrt.loading.source import locate
+    from mlxrt.loading.finding import locate
 
     with names.suggesting([model], kept.aliases):  # here, where a download shows its progress
         budget = LoadFlags().over(kept.defaults).budget()

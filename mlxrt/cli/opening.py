@@ -8,11 +8,12 @@ from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
 from typer import Option
 
-from mlxrt.cli import names, settings
+from mlxrt.cli import settings
 from mlxrt.cli.options import LoadFlags, SamplingFlags, split_adapter
 from mlxrt.cli.saved import AdapterNote
 from mlxrt.cli.terminal import notice
 from mlxrt.errors import InvalidArgument
+from mlxrt.loading import names
 from mlxrt.loading.device import default_model
 from mlxrt.ranks.launch import is_launched
 from mlxrt.remote import running
@@ -174,7 +175,7 @@ class ModelSlot(ExitStack):
 
     def _load(self, model: str, loading: LoadFlags) -> "Backend":
         if not self.is_empty:
-            from mlxrt.loading.source import locate
+            from mlxrt.loading.finding import locate
 
             # A mistyped name must not cost the model that is loaded.
             locate(

@@ -17,10 +17,10 @@ from mlxrt.api.defaults import with_defaults
 from mlxrt.api.load_options import LoadOptions
 from mlxrt.api.options import ROWS, Options
 from mlxrt.api.table import Bytes, Row, rows_of
-from mlxrt.cli.files import read_text
 from mlxrt.cli.terminal import notice
 from mlxrt.errors import InvalidArgument
 from mlxrt.loading import device
+from mlxrt.loading.text_files import read_text
 
 if TYPE_CHECKING:
     from mlxrt.api.backend import Backend

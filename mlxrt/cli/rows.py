@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from mlxrt.cli.delimited import SEAM, SEPARATORS, Table, folded
-from mlxrt.cli.files import STDIN, check_decoded, parse_json, parse_object
 from mlxrt.errors import InvalidArgument
+from mlxrt.loading.text_files import STDIN, check_decoded, parse_json, parse_object
 
 _BLOCK = 1 << 16
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")

@@ -7,11 +7,11 @@ from typing import Annotated
 from typer import Argument
 
 from mlxrt.cli.chat import chat
-from mlxrt.cli.files import STDIN, read_text
 from mlxrt.cli.generate import answer
 from mlxrt.cli.opening import ModelSlot, ServerFlags
 from mlxrt.cli.options import LoadFlags, SamplingFlags, SystemFlags, with_flag_groups
 from mlxrt.errors import InvalidArgument
+from mlxrt.loading.text_files import STDIN, read_text
 
 
 @with_flag_groups

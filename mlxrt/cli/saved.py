@@ -9,8 +9,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from mlxrt.cli.names import in_full
 from mlxrt.errors import InvalidArgument, StorageError
+from mlxrt.loading.names import in_full
 from mlxrt.loading.paths import data_dir, write_atomically
 
 HISTORY = "history-v1"

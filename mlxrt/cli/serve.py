@@ -10,11 +10,12 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from mlxrt.api.load_options import LoadOptions
-from mlxrt.cli import names, settings
+from mlxrt.cli import settings
 from mlxrt.cli.opening import for_loading
 from mlxrt.cli.options import LoadFlags, SamplingFlags, with_flag_groups, without_collecting
 from mlxrt.cli.serve_flags import ServeFlags
 from mlxrt.errors import InvalidArgument
+from mlxrt.loading import names
 from mlxrt.ranks.launch import is_launched
 from mlxrt.remote import running
 
@@ -35,9 +36,9 @@ def serve(
     loading: LoadFlags,
 ) -> None:
     """Serve the OpenAI, Anthropic and Ollama APIs. Sampling flags set defaults for requests."""
-    from mlxrt.server.exchange import Service
     from mlxrt.server.pool import ModelPool
     from mlxrt.server.run import bind, run
+    from mlxrt.server.service import Service
 
     defaults = sampling.keywords() | {"show_schema": serving.show_schema}
     kept = settings.read()
@@ -47,14 +48,14 @@ def serve(
     if is_launched():
         _join_ranks(wanted, serving.cached_models or serving.idle_unload is not None, flags)
     shared = loading.over(kept.defaults)
-    finding = LoadOptions(  # each model is then loaded by its own flags
+    shared_options = LoadOptions(  # each model is then loaded by its own flags
         memory_limit=shared.get("memory_limit"),
         trust_remote_code=any(each.get("trust_remote_code") for each in flags),
         progress=shared.get("progress", True),
     )
     with bind(serving.host, serving.port) as listener:
         access = _access(serving, listener)
-        with closing(_loader(finding)) as loader:
+        with closing(_loader(shared_options)) as loader:
             with names.suggesting(wanted, kept.aliases):
                 listings = _find(loader, wanted, serving.cached_models)
             pool = ModelPool(
@@ -139,18 +140,18 @@ def _check_key(key: str | None, *, waived: bool, loopback: bool) -> None:
         )
 
 
-def _loader(finding: LoadOptions) -> "Loader":
+def _loader(shared_options: LoadOptions) -> "Loader":
     from mlxrt.remote.supervisor import Supervisor
 
-    make = partial(_local_loader, finding)
+    make = partial(_local_loader, shared_options)
     # Ranks meet once, so rank 0 cannot be replaced: it keeps its model in this process.
     return make() if is_launched() else Supervisor(make)
 
 
-def _local_loader(finding: LoadOptions) -> "Loader":
+def _local_loader(shared_options: LoadOptions) -> "Loader":
     with without_collecting():
         from mlxrt.local.loader import LocalLoader
-    return LocalLoader(finding)
+    return LocalLoader(shared_options)
 
 
 def _find(loader: "Loader", models: list[str], cached: bool) -> list["Listing"]:

@@ -8,10 +8,11 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from mlxrt.cli import names, settings
+from mlxrt.cli import settings
 from mlxrt.cli.opening import ServerUrl, find_servers, wait_for
 from mlxrt.cli.terminal import notice, print_table
 from mlxrt.errors import InvalidArgument, format_bytes
+from mlxrt.loading import names
 from mlxrt.remote import running
 
 _NO_SERVER = "No server is running. `mlxrt serve` starts one."

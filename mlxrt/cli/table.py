@@ -14,7 +14,6 @@ from mlxrt.api.options import Options
 from mlxrt.api.reply import Reply
 from mlxrt.cli import journal as journals
 from mlxrt.cli.delimited import folded
-from mlxrt.cli.names import in_full
 from mlxrt.cli.row_requests import (
     RowReader,
     RowRequest,
@@ -28,6 +27,7 @@ from mlxrt.cli.rows import Record, RowFile
 from mlxrt.cli.tally import Tally
 from mlxrt.cli.terminal import notice, write
 from mlxrt.errors import EngineFailure, InvalidArgument, MlxrtError, ModelClosed
+from mlxrt.loading.names import in_full
 from mlxrt.sampling.given_schemas import unwrapped
 from mlxrt.text.schemas import target_of
 

@@ -12,10 +12,10 @@ from mlx_lm import utils as mlx_lm
 from mlxrt.errors import LoadError
 from mlxrt.loading import config as configs
 from mlxrt.loading import files, tensors
+from mlxrt.loading.checkpoint import Checkpoint
 from mlxrt.loading.config import Config
 from mlxrt.loading.corrections import Module, Unsupported, correct
 from mlxrt.loading.normalise import normalise
-from mlxrt.loading.source import Source
 
 # Raise it when a change here, in `normalise` or in `corrections` gives some model other logits.
 # It is part of every fingerprint, so KV that was stored before is computed again.
@@ -26,54 +26,58 @@ _MISFITS = ("Expected shape", "Missing", "Received")
 _TIED = "tie_word_embeddings"
 
 
-def assemble(source: Source, trust_remote_code: bool) -> Module:
+def assemble(checkpoint: Checkpoint, trust_remote_code: bool) -> Module:
     try:
-        return _assemble(source, trust_remote_code)
+        return _assemble(checkpoint, trust_remote_code)
     except Unsupported as error:
         raise LoadError(
-            f"{source.name} has {error}, which mlx-lm's {source.architecture} model cannot run"
+            f"{checkpoint.name} has {error}, "
+            f"which mlx-lm's {checkpoint.architecture} model cannot run"
         ) from error
     except Exception as error:  # Model files raise whatever a bad config leads them to.
         # The files are whole: their lengths have been checked.
         detail = f" ({files.one_line(error)})"
-        if layout := configs.foreign_layout(source.config):
-            configs.check_layout(source.name, source.config)
-            raise configs.unreadable_layout(source.name, layout, detail) from error
+        if layout := configs.foreign_layout(checkpoint.config):
+            configs.check_layout(checkpoint.name, checkpoint.config)
+            raise configs.unreadable_layout(checkpoint.name, layout, detail) from error
         raise LoadError(
-            f"mlx-lm cannot build {source.name}{detail}: its config and weights may not match, or "
-            "be in a layout that mlx-lm does not read; use an MLX build, such as mlx-community's"
+            f"mlx-lm cannot build {checkpoint.name}{detail}: its config and weights may not "
+            "match, or be in a layout that mlx-lm does not read; use an MLX build, such as "
+            "mlx-community's"
         ) from error
 
 
-def _assemble(source: Source, trust_remote_code: bool) -> Module:
-    stated = mlx_lm._decode_tagged_floats(source.config)
+def _assemble(checkpoint: Checkpoint, trust_remote_code: bool) -> Module:
+    stated = mlx_lm._decode_tagged_floats(checkpoint.config)
     if own_file := stated.get("model_file"):  # Its own code says what its config means.
-        with _staged(source, {**stated, "model_file": str(source.path / own_file)}) as folder:
+        with _staged(
+            checkpoint, {**stated, "model_file": str(checkpoint.path / own_file)}
+        ) as folder:
             return mlx_lm.load_model(folder, lazy=True, trust_remote_code=trust_remote_code)[0]
 
     config, meant = normalise(stated)
-    tied = _settle_head(source, config, stated)
+    tied = _settle_head(checkpoint, config, stated)
     try:
-        module = _load(source, config, tied)
+        module = _load(checkpoint, config, tied)
     except ValueError as error:
         if not str(error).startswith(_MISFITS):
             raise
         # Made for mlx-lm: the weights may fit its defaults, and not transformers'.
         try:
-            module = _load(source, stated, tied=None)
+            module = _load(checkpoint, stated, tied=None)
         except Exception:
             raise error from None
-    correct(module, meant, source)
+    correct(module, meant, checkpoint)
     return module
 
 
-def _settle_head(source: Source, config: Config, stated: Config) -> bool | None:
+def _settle_head(checkpoint: Checkpoint, config: Config, stated: Config) -> bool | None:
     """Whether the head is the embedding, which it also writes into `config`. None if unknown."""
     text = configs.text_section(config)
     said = [section[_TIED] for section in (config, text) if section.get(_TIED) is not None]
-    if any(map(tensors.HEAD.search, source.tensors)):
+    if any(map(tensors.HEAD.search, checkpoint.tensors)):
         # transformers too uses a stored head that differs, whatever the config says.
-        tied = (any(said) or not said) and tensors.head_copies_embedding(source)
+        tied = (any(said) or not said) and tensors.head_copies_embedding(checkpoint)
         if tied and not said:
             return True  # With a copy, either default is right.
     elif any(said):
@@ -86,8 +90,8 @@ def _settle_head(source: Source, config: Config, stated: Config) -> bool | None:
     return tied
 
 
-def _load(source: Source, config: Config, tied: bool | None) -> Module:
-    stores_head = any(map(tensors.HEAD.search, source.tensors))
+def _load(checkpoint: Checkpoint, config: Config, tied: bool | None) -> Module:
+    stores_head = any(map(tensors.HEAD.search, checkpoint.tensors))
     if wrapped := configs.wraps_language_model(config):
         config = {**config, **configs.text_section(config), _TIED: tied or not stores_head}
 
@@ -96,9 +100,9 @@ def _load(source: Source, config: Config, tied: bool | None) -> Module:
 
         def sanitize(model: Module, _: tensors.Arrays) -> Any:
             model.__class__ = model_class
-            arrays = tensors.read(source)
+            arrays = tensors.read(checkpoint)
             if is_headless := not _has_head(model):
-                if tied is False and not tensors.head_copies_embedding(source):
+                if tied is False and not tensors.head_copies_embedding(checkpoint):
                     raise Unsupported("a head that differs from its embedding")
                 arrays = tensors.without_head(arrays)
             if tied and not stores_head and "lm_head" in model:
@@ -110,7 +114,7 @@ def _load(source: Source, config: Config, tied: bool | None) -> Module:
 
         return type(model_class.__name__, (model_class,), {"sanitize": sanitize}), arguments_class
 
-    with _staged(source, config) as folder:
+    with _staged(checkpoint, config) as folder:
         return mlx_lm.load_model(folder, lazy=True, get_model_classes=classes)[0]
 
 
@@ -120,12 +124,12 @@ def _has_head(model: Module) -> bool:
 
 
 @contextlib.contextmanager
-def _staged(source: Source, config: Config) -> Iterator[Path]:
+def _staged(checkpoint: Checkpoint, config: Config) -> Iterator[Path]:
     """A folder of links, since mlx-lm reads every model*.safetensors there is, and no other."""
     with tempfile.TemporaryDirectory(prefix="mlxrt-") as name:
         folder = Path(name)
         (folder / "config.json").write_text(json.dumps(config))
-        (folder / "hf_quant_config.json").symlink_to(source.path / "hf_quant_config.json")
-        for index, file in enumerate(source.weight_files):
+        (folder / "hf_quant_config.json").symlink_to(checkpoint.path / "hf_quant_config.json")
+        for index, file in enumerate(checkpoint.weight_files):
             (folder / f"model-{index}.safetensors").symlink_to(file)
         yield folder

@@ -13,9 +13,9 @@ from mlx_lm.models.base import create_attention_mask
 from mlx_lm.models.cache import KVCache, RotatingKVCache, make_prompt_cache
 
 from mlxrt.loading import tensors
+from mlxrt.loading.checkpoint import Checkpoint
 from mlxrt.loading.config import Config, config_class, context_length
 from mlxrt.loading.normalise import SLIDING, is_by_layer, rope_kind
-from mlxrt.loading.source import Source
 
 Module = Any  # mlx-lm's models are not typed.
 Call = Callable[..., Any]
@@ -59,7 +59,7 @@ class Unsupported(Exception):
     """A setting that would change the logits, and that the model cannot be made to honour."""
 
 
-def correct(model: Module, meant: Config, source: Source) -> None:
+def correct(model: Module, meant: Config, checkpoint: Checkpoint) -> None:
     """`meant` holds the language model's settings, as transformers reads them."""
     for key in _FIXED.get(meant.get("model_type", ""), ()):
         if (meant.get(key) or None) != (getattr(config_class(meant), key) or None):
@@ -73,7 +73,7 @@ def correct(model: Module, meant: Config, source: Source) -> None:
                     owner.rope = _corrected_rope(owner.rope, rope, meant)
     _correct_windows(model, meant)
     _correct_activation(model, meant)
-    _correct_routing(model, source)
+    _correct_routing(model, checkpoint)
 
 
 def _corrected_rope(built: Module, rope: Config, meant: Config) -> Module:
@@ -176,8 +176,8 @@ def _correct_activation(model: Module, meant: Config) -> None:
             )
 
 
-def _correct_routing(model: Module, source: Source) -> None:
-    stored = tensors.read(source) if source.architecture == "ernie4_5_moe" else {}
+def _correct_routing(model: Module, checkpoint: Checkpoint) -> None:
+    stored = tensors.read(checkpoint) if checkpoint.architecture == "ernie4_5_moe" else {}
     for path, module in model.named_modules():
         if type(module).__name__ == "JambaSparseMoeBlock":
             _wrap_call(module, _unnormalised_experts)

@@ -1,18 +1,12 @@
 """Recognises trained drafters: checkpoints of their own, and heads inside a model's."""
 
-import hashlib
-import json
 import re
-from dataclasses import dataclass, field
-from pathlib import Path
-from typing import TYPE_CHECKING
+from dataclasses import replace
 
 from mlxrt.errors import LoadError
 from mlxrt.loading import files
+from mlxrt.loading.checkpoint import Checkpoint
 from mlxrt.loading.config import Config, text_section
-
-if TYPE_CHECKING:
-    from mlxrt.loading.source import Source
 
 MTP_FILE = "mtp.safetensors"
 MTP_PREFIX = re.compile(r"^(model\.)?(language_model\.)?mtp\.")
@@ -25,23 +19,6 @@ _MODEL_TYPES = {
     "eagle3": "eagle3",
 }
 _COUNTS = ("mtp_num_hidden_layers", "num_nextn_predict_layers")
-
-
-@dataclass(frozen=True)
-class HeadSource:
-    name: str
-    kind: str
-    config: Config = field(repr=False)
-    tensors: dict[str, files.Tensor] = field(repr=False)
-
-    @property
-    def files(self) -> list[Path]:
-        return sorted({tensor.file for tensor in self.tensors.values()})
-
-    @property
-    def fingerprint(self) -> str:
-        described = json.dumps([self.config, *map(files.identity, self.files)], sort_keys=True)
-        return hashlib.sha256(described.encode()).hexdigest()[:32]
 
 
 def kind_of(name: str, config: Config) -> str | None:
@@ -72,27 +49,27 @@ def kind_of(name: str, config: Config) -> str | None:
     )
 
 
-def given(source: "Source") -> HeadSource | None:
+def given(checkpoint: Checkpoint) -> Checkpoint | None:
     """The head that `draft_model=` names, unless it names a language model."""
-    kind = kind_of(source.name, source.config)
-    return None if kind is None else HeadSource(source.name, kind, source.config, source.tensors)
+    kind = kind_of(checkpoint.name, checkpoint.config)
+    return None if kind is None else replace(checkpoint, head=kind)
 
 
-def inside(source: "Source") -> HeadSource | None:
+def inside(checkpoint: Checkpoint) -> Checkpoint | None:
     """A model's own head. Most conversions drop the tensors, and leave the config as it was."""
-    if source.architecture not in MTP_TARGETS:
+    if checkpoint.architecture not in MTP_TARGETS:
         return None
-    tensors = {name: each for name, each in source.tensors.items() if MTP_PREFIX.match(name)}
-    if not tensors and (source.path / MTP_FILE).is_file():
-        tensors = files.read_tensors(source.path / MTP_FILE)
-    name = f"the MTP head of {source.name}"
-    return HeadSource(name, "mtp", source.config, tensors) if tensors else None
+    tensors = {name: each for name, each in checkpoint.tensors.items() if MTP_PREFIX.match(name)}
+    if not tensors and (checkpoint.path / MTP_FILE).is_file():
+        tensors = files.read_tensors(checkpoint.path / MTP_FILE)
+    name = f"the MTP head of {checkpoint.name}"
+    return replace(checkpoint, name=name, tensors=tensors, head="mtp") if tensors else None
 
 
-def why_none(source: "Source") -> str | None:
+def why_none(checkpoint: Checkpoint) -> str | None:
     """Why a model whose config lists a head has none to run."""
-    if not any(text_section(source.config).get(key) for key in _COUNTS):
+    if not any(text_section(checkpoint.config).get(key) for key in _COUNTS):
         return None
-    if source.architecture in MTP_TARGETS:
+    if checkpoint.architecture in MTP_TARGETS:
         return "the config lists an MTP head, but the checkpoint lacks its tensors"
-    return f"the config lists an MTP head, but those of {source.architecture} are not run"
+    return f"the config lists an MTP head, but those of {checkpoint.architecture} are not run"

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from mlxrt.errors import LoadError
 from mlxrt.loading import files
-from mlxrt.loading.source import Source
+from mlxrt.loading.checkpoint import Checkpoint
 
 
 class _OpenFile:
@@ -37,13 +37,13 @@ class _OpenFile:
 
 
 class HeldFiles:
-    def __init__(self, source: Source) -> None:
-        self._name = source.name
-        found = {file for pattern in files.SETTINGS for file in source.path.glob(pattern)}
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self._name = checkpoint.name
+        found = {file for pattern in files.SETTINGS for file in checkpoint.path.glob(pattern)}
         self.settings = {
             f.name: f.read_bytes() for f in found if f.is_file() and f.name != files.INDEX
         }
-        self._weights = [_OpenFile(file) for file in source.weight_files]
+        self._weights = [_OpenFile(file) for file in checkpoint.weight_files]
 
     @contextmanager
     def folder(self, *, weights: bool) -> Iterator[Path]:

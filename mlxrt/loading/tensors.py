@@ -5,7 +5,7 @@ from collections import defaultdict
 
 import mlx.core as mx
 
-from mlxrt.loading.source import Source
+from mlxrt.loading.checkpoint import Checkpoint
 
 Arrays = dict[str, mx.array]
 
@@ -15,14 +15,14 @@ _LANGUAGE_PREFIX = re.compile(r"(model\.)?(text_model|language_model)\.(model\.)
 _EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.(gate|up|down)_proj\.weight")
 
 
-def read(source: Source) -> Arrays:
+def read(checkpoint: Checkpoint) -> Arrays:
     """Lazily, and each from the file that `source` found it to belong to."""
-    loaded = {file: mx.load(str(file)) for file in source.weight_files}
-    return {name: loaded[tensor.file][name] for name, tensor in source.tensors.items()}  # type: ignore[misc, call-overload]
+    loaded = {file: mx.load(str(file)) for file in checkpoint.weight_files}
+    return {name: loaded[tensor.file][name] for name, tensor in checkpoint.tensors.items()}  # type: ignore[misc, call-overload]
 
 
-def head_copies_embedding(source: Source) -> bool:
-    arrays = read(source)
+def head_copies_embedding(checkpoint: Checkpoint) -> bool:
+    arrays = read(checkpoint)
     heads = (arrays[name] for name in arrays if HEAD.search(name) and name.endswith(".weight"))
     embeddings = [array for name, array in without_head(arrays).items() if _EMBEDDING.search(name)]
     return any(mx.array_equal(head, embedding) for head in heads for embedding in embeddings)

@@ -9,8 +9,8 @@ from transformers import PreTrainedConfig
 from mlxrt.errors import LoadError
 from mlxrt.loading import config as configs
 from mlxrt.loading import files
+from mlxrt.loading.checkpoint import Checkpoint
 from mlxrt.loading.keys import KnownKeys
-from mlxrt.loading.source import Source
 
 KEYS = KnownKeys(
     # transformers builds the tokenizer from most of these, and we use what it has built.
@@ -39,74 +39,78 @@ _MISTRALS = ("mistral", "mistral3", "ministral", "pixtral", "voxtral")
 
 
 def load_tokenizer(
-    source: Source, *, trust_remote_code: bool = False, chat_template: str | None = None
+    checkpoint: Checkpoint, *, trust_remote_code: bool = False, chat_template: str | None = None
 ) -> Any:
     """mlx-lm's `TokenizerWrapper` for the checkpoint. `chat_template` replaces its own."""
     # Given no vocabulary, transformers makes an empty tokenizer and says nothing.
-    if not files.has_vocabulary(source.path):
-        raise LoadError(f"{source.name} has no tokenizer: add the tokenizer.json of its base model")
+    if not files.has_vocabulary(checkpoint.path):
+        raise LoadError(
+            f"{checkpoint.name} has no tokenizer: add the tokenizer.json of its base model"
+        )
     # Left as None, `trust_remote_code` would make transformers ask on the terminal.
-    options = {"trust_remote_code": bool(trust_remote_code), **_processor_template(source)}
+    options = {"trust_remote_code": bool(trust_remote_code), **_processor_template(checkpoint)}
     if chat_template is not None:
         options["chat_template"] = chat_template
-    if source.architecture in _MISTRALS:
-        options["fix_mistral_regex"] = _is_tekken(source)
+    if checkpoint.architecture in _MISTRALS:
+        options["fix_mistral_regex"] = _is_tekken(checkpoint)
     try:
-        tokenizer = _load(source, options)
+        tokenizer = _load(checkpoint, options)
     except Exception as error:  # The tokenizers library raises plain Exceptions.
         if not trust_remote_code and "trust_remote_code" in str(error):
-            raise configs.needs_trust(source.name, "its tokenizer") from error
-        cure = "install what it needs" if isinstance(error, ImportError) else _cure(source)
+            raise configs.needs_trust(checkpoint.name, "its tokenizer") from error
+        cure = "install what it needs" if isinstance(error, ImportError) else _cure(checkpoint)
         raise LoadError(
-            f"cannot load the tokenizer of {source.name} ({files.one_line(error)}): {cure}"
+            f"cannot load the tokenizer of {checkpoint.name} ({files.one_line(error)}): {cure}"
         ) from error
-    if source.task == "generate":
-        _apply_settings(source, tokenizer._tokenizer)
+    if checkpoint.task == "generate":
+        _apply_settings(checkpoint, tokenizer._tokenizer)
     return tokenizer
 
 
-def _is_tekken(source: Source) -> bool:
+def _is_tekken(checkpoint: Checkpoint) -> bool:
     """transformers would give Mistral's pattern to any large tokenizer on its architecture."""
-    file = source.path / "tokenizer.json"
+    file = checkpoint.path / "tokenizer.json"
     return file.is_file() and b'"[INST]"' in file.read_bytes()
 
 
-def _apply_settings(source: Source, tokenizer: Any) -> None:
-    settings = files.read_json(source.path / "tokenizer_config.json")
+def _apply_settings(checkpoint: Checkpoint, tokenizer: Any) -> None:
+    settings = files.read_json(checkpoint.path / "tokenizer_config.json")
     # Other keys are arguments of the tokenizer's own class.
     known = {key: value for key, value in settings.items() if key in KEYS}
-    KEYS.check(known, f"the tokenizer of {source.name}", "use another conversion")
+    KEYS.check(known, f"the tokenizer of {checkpoint.name}", "use another conversion")
     # transformers drops `add_bos_token`, and Gemma 4 leaves its BOS to the chat template.
-    needs_bos = settings.get("add_bos_token") is True or source.architecture.startswith("gemma")
+    needs_bos = settings.get("add_bos_token") is True or checkpoint.architecture.startswith("gemma")
     bos = tokenizer.bos_token_id
     if needs_bos and bos is not None and tokenizer.encode("a")[:1] != [bos]:
         tokenizer.add_bos_token = True
 
 
-def _cure(source: Source) -> str:
+def _cure(checkpoint: Checkpoint) -> str:
     """A download is blamed only for a file that cannot be read to its end."""
     try:
         for name in ("tokenizer.json", "tokenizer_config.json"):
-            files.read_json(source.path / name)
+            files.read_json(checkpoint.path / name)
     except LoadError:
         return "fetch it again"
     return "use the tokenizer files of its base model, or another conversion"
 
 
-def _load(source: Source, options: dict[str, Any]) -> Any:
-    end_tokens = source.generation_config.get("eos_token_id") or source.config.get("eos_token_id")
+def _load(checkpoint: Checkpoint, options: dict[str, Any]) -> Any:
+    end_tokens = checkpoint.generation_config.get("eos_token_id") or checkpoint.config.get(
+        "eos_token_id"
+    )
     try:
-        return mlx_lm.load_tokenizer(source.path, options, end_tokens)
+        return mlx_lm.load_tokenizer(checkpoint.path, options, end_tokens)
     except (StrictDataclassError, TypeError):
         # transformers refuses some model configs that mlx-lm runs. The tokenizer needs none.
         options = {**options, "config": PreTrainedConfig()}
-        return mlx_lm.load_tokenizer(source.path, options, end_tokens)
+        return mlx_lm.load_tokenizer(checkpoint.path, options, end_tokens)
 
 
-def _processor_template(source: Source) -> dict[str, Any]:
+def _processor_template(checkpoint: Checkpoint) -> dict[str, Any]:
     """Older vision checkpoints keep their chat template where only a processor looks."""
-    template = files.read_json(source.path / "chat_template.json").get("chat_template")
-    if not template or (source.path / "chat_template.jinja").exists():
+    template = files.read_json(checkpoint.path / "chat_template.json").get("chat_template")
+    if not template or (checkpoint.path / "chat_template.jinja").exists():
         return {}
-    has_own = files.read_json(source.path / "tokenizer_config.json").get("chat_template")
+    has_own = files.read_json(checkpoint.path / "tokenizer_config.json").get("chat_template")
     return {} if has_own else {"chat_template": template}

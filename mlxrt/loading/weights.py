@@ -1,10 +1,7 @@
-"""A checkpoint's weights as an mlx-lm model, ready to run."""
+"""From a checkpoint to weights in memory, for every kind of model: build, transform, read."""
 
-import hashlib
-import json
 import re
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,9 +13,9 @@ from mlx_lm import utils as mlx_lm
 from mlxrt.errors import LoadError
 from mlxrt.loading import adapters, assembly, files
 from mlxrt.loading import config as configs
+from mlxrt.loading.checkpoint import Checkpoint, digest
 from mlxrt.loading.corrections import Module as Module
 from mlxrt.loading.parameters import read_parameters
-from mlxrt.loading.source import Source
 
 # Projections, embeddings and norms. A router or a recurrence's constant may be float32 on purpose.
 _ON_MAIN_PATH = re.compile(r"(?<!\.gate)(?<!router)\.(weight|bias|scales|biases)$")
@@ -35,23 +32,11 @@ class Weights:
     fingerprint: str
 
 
-_lent: dict[str, Module] = {}  # by fingerprint
-
-
-@contextmanager
-def lending(weights: Weights) -> Iterator[None]:
-    """Meanwhile, a load of the same model takes this module instead of reading its own."""
-    _lent[weights.fingerprint] = weights.module
-    try:
-        yield
-    finally:
-        del _lent[weights.fingerprint]
-
-
 def load_weights(
-    source: Source,
+    checkpoint: Checkpoint,
     *,
     dtype: str,
+    build: Callable[[Checkpoint], Module] | None = None,
     adapter: Path | None = None,
     trust_remote_code: bool = False,
     prepare: Callable[[Module], None] | None = None,
@@ -59,27 +44,37 @@ def load_weights(
 ) -> Weights:
     """Load on the thread that owns MLX.
 
-    `prepare` gets the model before any weight is read, and `read_first` once it has its dtype.
+    `build` makes the model with its weights unread, if it is not one of mlx-lm's. `prepare` gets
+    it before any weight is read, and `read_first` once it has its dtype.
     """
-    configs.check_loadable(source.name, source.config, trust_remote_code=trust_remote_code)
-    adapter = None if adapter is None else adapters.weights_file(Path(adapter).expanduser())
-    module = assembly.assemble(source, trust_remote_code)
+    adapter_file = None if adapter is None else adapters.weights_file(Path(adapter).expanduser())
+
+    # 1. Build.
+    if build is None:
+        configs.check_loadable(
+            checkpoint.name, checkpoint.config, trust_remote_code=trust_remote_code
+        )
+        module = assembly.assemble(checkpoint, trust_remote_code)
+    else:
+        module = build(checkpoint)
     parameters = mlx_lm.get_total_parameters(module)
-    if adapter is not None:
-        _apply_adapter(module, adapter, source.name)
+
+    # 2. Transform, while the weights are still lazy.
+    if adapter_file is not None:
+        _apply_adapter(module, adapter_file, checkpoint.name)
     if prepare is not None:
         prepare(module)
     module.eval()
-    module.update(in_dtype(module, module.parameters(), dtype, source.stored_dtype))
-    fingerprint = _fingerprint(source, dtype, adapter)
-    if prepare is None and fingerprint in _lent:
-        module = _lent[fingerprint]
+    module.update(in_dtype(module, module.parameters(), dtype, checkpoint.stored_dtype))
+    fingerprint = digest([assembly.VERSION, content_id(checkpoint, adapter), dtype])
+
+    # 3. Read.
     try:
         if read_first is not None:
             read_first(module)
         nbytes = read_parameters(module.parameters())
     except RuntimeError as error:
-        raise LoadError(f"cannot load {source.name}: {files.one_line(error)}") from error
+        raise LoadError(f"cannot load {checkpoint.name}: {files.one_line(error)}") from error
     return Weights(module, dtype, nbytes, parameters, fingerprint)
 
 
@@ -123,26 +118,9 @@ def in_dtype(module: Module, parameters: Any, dtype: str, stored_dtype: str) -> 
     return tree_map_with_path(cast, parameters)
 
 
-def content_id(source: Source, adapter: str | Path | None) -> str:
+def content_id(checkpoint: Checkpoint, adapter: str | Path | None) -> str:
     """Changes with the files that replies depend on, and not with how they are run."""
-    parts = _files_of(source, adapter)
-    return _digest([source.config, *map(files.identity, parts)])
-
-
-def _files_of(source: Source, adapter: str | Path | None) -> list[Path]:
-    parts = list(source.weight_files)
-    if model_file := source.config.get("model_file"):
-        parts.append(source.path / model_file)
-    if adapter is not None:
-        file = adapters.weights_file(Path(adapter).expanduser())
-        parts += [file.with_name(adapters.CONFIG), file]
-    return parts
-
-
-def _digest(described: object) -> str:
-    return hashlib.sha256(json.dumps(described, sort_keys=True).encode()).hexdigest()[:32]
-
-
-def _fingerprint(source: Source, dtype: str, adapter: Path | None) -> str:
-    parts = _files_of(source, adapter and adapter.parent)
-    return _digest([assembly.VERSION, source.config, dtype, *map(files.identity, parts)])
+    if adapter is None:
+        return checkpoint.identity()
+    file = adapters.weights_file(Path(adapter).expanduser())
+    return checkpoint.identity(file.with_name(adapters.CONFIG), file)

@@ -1,73 +1,103 @@
-"""Chooses what drafts for a model, a draft model or a trained head, and attaches a head."""
+"""Finds and loads what drafts for a model: a small language model, or a trained head."""
 
 import logging
+from functools import partial
 from typing import NamedTuple
 
-from mlxrt.api.load_options import LoadOptions
 from mlxrt.errors import InvalidArgument, LoadError, OutOfMemory, format_bytes
-from mlxrt.forward.heads.load import load_head
-from mlxrt.forward.packed import PackedModel
+from mlxrt.forward.heads.load import build_head
+from mlxrt.forward.packed import PackedModel, read_stacked
 from mlxrt.loading import heads
-from mlxrt.loading.heads import HeadSource
-from mlxrt.loading.parameters import read_parameters
-from mlxrt.loading.source import Source
-from mlxrt.memory.budget import MemoryBudget
+from mlxrt.loading.checkpoint import Checkpoint
+from mlxrt.loading.tokenizer import load_tokenizer
+from mlxrt.loading.weights import Weights, load_weights
+from mlxrt.local.pipeline import Pipeline
 from mlxrt.ranks.launch import is_launched
+from mlxrt.speculation.draft_model import DraftModel, check_tokenizers
+from mlxrt.speculation.strategy import Strategy
 from mlxrt.speculation.trained import Trained
+from mlxrt.text.codec import Codec
 
 log = logging.getLogger("mlxrt")
 
-_NOT_ON_RANKS = "trained drafters do not run on a model that is split across ranks"
-
 
 class Drafter(NamedTuple):
-    """A trained head, if there is one, and a line about it or its absence."""
+    strategy: Strategy | None = None
+    note: str | None = None  # about a trained head, or its absence
+    model: PackedModel | None = None  # a language model
+    stored_with_model: str | None = None  # names a head's state, which is part of the model's KV
 
-    strategy: Trained | None
-    note: str | None
 
-
-def find_head(source: Source, draft: Source | None, options: LoadOptions) -> HeadSource | None:
+def find_drafter(pipeline: Pipeline, target: Checkpoint, codec: Codec) -> Checkpoint | None:
     """What `draft_model=` names takes the place of the model's own head."""
-    head = heads.given(draft) if draft else heads.inside(source)
-    if options.speculation == "trained" and head is None:
-        why = "draft_model= is a language model" if draft else heads.why_none(source)
+    options = pipeline.options
+    if options.draft_model is None:
+        found = heads.inside(target)
+        why_no_head = heads.why_none(target) or "the model has none"
+    else:
+        named = pipeline.find(options.draft_model, drafter=True)
+        found = heads.given(named) or named
+        why_no_head = "draft_model= is a language model"
+    if found and found.head:
+        if options.speculation == "draft-model":
+            raise InvalidArgument(f"{found.name} is a trained drafter: use speculation 'trained'")
+    elif options.speculation == "trained":
         raise InvalidArgument(
-            f"speculation 'trained' needs a trained drafter, and {why or 'the model has none'}: "
+            f"speculation 'trained' needs a trained drafter, and {why_no_head}: "
             "give one as draft_model= (--draft-model)"
         )
-    if options.speculation == "draft-model" and head:
-        raise InvalidArgument(f"{head.name} is a trained drafter: use speculation 'trained'")
-    return head
+    elif found:
+        tokenizer = load_tokenizer(found, trust_remote_code=options.trust_remote_code)
+        check_tokenizers(codec.hf_tokenizer, Codec(tokenizer, {}, {}).hf_tokenizer)
+    return found
 
 
-def attach_head(
-    head: HeadSource | None,
-    source: Source,
+def load_drafter(
+    pipeline: Pipeline,
+    found: Checkpoint | None,
+    target: Checkpoint,
     packed: PackedModel,
     dtype: str,
-    budget: MemoryBudget,
-    options: LoadOptions,
 ) -> Drafter:
-    """A head that was asked for must load. One that was only found must not stop the model."""
-    if head is None:
-        why = heads.why_none(source) if options.draft_model is None else None
-        return Drafter(None, why and f"none: {why}")
+    """One that was asked for must load. One that was only found must not stop the model."""
+    options = pipeline.options
+    if found is None:
+        why = heads.why_none(target)
+        return Drafter(note=f"none: {why}" if why else None)
+    if found.head is None:
+        return _load_language_model(pipeline, found)
     is_wanted = options.draft_model is not None or options.speculation == "trained"
     if options.speculation == "off" and not is_wanted:
-        return Drafter(None, "none: speculation is off, so the MTP head was not loaded")
+        return Drafter(note="none: speculation is off, so the MTP head was not loaded")
     try:
-        if is_launched():
-            raise LoadError(_NOT_ON_RANKS)
-        module = load_head(head, packed.structure, source.architecture, dtype)
-        if not budget.make_room(module.nbytes):
-            raise OutOfMemory(head.name, module.nbytes, budget.obtainable)
+        return _load_head(pipeline, found, target, packed, dtype)
     except (LoadError, OutOfMemory) as error:
         if is_wanted:
             raise
         log.warning("going on without a trained drafter: %s", error)
-        return Drafter(None, f"none: {error}")
-    with budget.loading(module.nbytes):
-        read_parameters(module.tensors)
-    strategy = Trained(packed.attach(module), head.fingerprint)
-    return Drafter(strategy, f"{module.name}, {format_bytes(module.nbytes)}")
+        return Drafter(note=f"none: {error}")
+
+
+def _load_language_model(pipeline: Pipeline, found: Checkpoint) -> Drafter:
+    def read(dtype: str) -> Weights:
+        trust = pipeline.options.trust_remote_code
+        return load_weights(found, dtype=dtype, trust_remote_code=trust, read_first=read_stacked)
+
+    weights = pipeline.load(found, read)
+    packed = pipeline.pack(weights)
+    strategy = DraftModel(packed, weights.nbytes, weights.fingerprint, found.context_length)
+    return Drafter(strategy, model=packed)
+
+
+def _load_head(
+    pipeline: Pipeline, found: Checkpoint, target: Checkpoint, packed: PackedModel, dtype: str
+) -> Drafter:
+    if is_launched():
+        raise LoadError("trained drafters do not run on a model that is split across ranks")
+    build = partial(
+        build_head, structure=packed.structure, architecture=target.architecture, dtype=dtype
+    )
+    weights = pipeline.load(found, lambda _: load_weights(found, dtype=dtype, build=build), dtype)
+    strategy = Trained(packed.attach(weights.module), found.identity())
+    note = f"{weights.module.name}, {format_bytes(weights.nbytes)}"
+    return Drafter(strategy, note, stored_with_model=strategy.config_hash)

@@ -13,7 +13,8 @@ from mlxrt.api.load_options import LoadOptions
 from mlxrt.api.loader import Abilities, Listing, LoaderStatus
 from mlxrt.api.sampling import Sampling
 from mlxrt.errors import ModelClosed
-from mlxrt.loading import device, source
+from mlxrt.loading import device, finding
+from mlxrt.loading.checkpoint import Checkpoint
 from mlxrt.loading.tokenizer import load_tokenizer
 from mlxrt.local.backend import LocalBackend
 from mlxrt.local.build import build
@@ -26,31 +27,31 @@ from mlxrt.text.codec import Codec
 class LocalLoader:
     recovers = False
 
-    def __init__(self, finding: LoadOptions) -> None:
-        """`finding` gives the budget, and says how models are found."""
-        limit = cast(int | None, finding.memory_limit)
+    def __init__(self, options: LoadOptions) -> None:
+        """`options` gives the budget, and says how models are found."""
+        limit = cast(int | None, options.memory_limit)
         self._budget = MemoryBudget(device.memory_limit() if limit is None else limit)
-        self._finding = finding
+        self._options = options
         self._loaded = weakref.WeakValueDictionary[str, LocalBackend | LocalRetriever]()
         self._memory = (0, 0)
         self._memory_moved = time.monotonic()
 
     def locate(self, name: str) -> Listing:
         fits = None if is_launched() else self._budget.ceiling  # a rank holds only its share
-        found = source.locate(
+        found = finding.locate(
             name,
-            trust_remote_code=self._finding.trust_remote_code,
-            progress=self._finding.progress,
+            trust_remote_code=self._options.trust_remote_code,
+            progress=self._options.progress,
             budget=fits,
             retrieval=True,
         )
         return _listing(found)
 
     def on_disk(self) -> list[Listing]:
-        return [_listing(found) for found in source.on_disk()]
+        return [_listing(found) for found in finding.on_disk()]
 
     def abilities(self, listing: Listing) -> Abilities:
-        found = source.locate(listing.path, trust_remote_code=True)  # only its settings are read
+        found = finding.locate(listing.path, trust_remote_code=True)  # only its settings are read
         tokenizer = load_tokenizer(found, trust_remote_code=False)
         codec = Codec(tokenizer, found.config, found.generation_config)
         return Abilities(codec.has_template, codec.can_reason)
@@ -87,7 +88,7 @@ class LocalLoader:
             backend.close()
 
 
-def _listing(found: source.Source) -> Listing:
+def _listing(found: Checkpoint) -> Listing:
     return Listing(
         name=found.name.rstrip("/"),
         path=found.path,

@@ -18,13 +18,13 @@ from mlxrt.api.stats import Stats
 from mlxrt.engine.retrieval import RetrievalEngine, RowJob
 from mlxrt.engine.thread import engine_thread, fail_future
 from mlxrt.errors import InvalidArgument, LoadError, ModelClosed, wrong_task
-from mlxrt.loading import blas, hub
+from mlxrt.loading import hub
 from mlxrt.loading import recipe as recipes
 from mlxrt.loading.config import text_section
-from mlxrt.loading.source import Source, locate
 from mlxrt.loading.tokenizer import load_tokenizer
-from mlxrt.local import build
+from mlxrt.loading.weights import Weights, load_weights
 from mlxrt.local.handle import refuse_on_engine_thread
+from mlxrt.local.pipeline import Pipeline
 from mlxrt.ranks.launch import is_launched
 from mlxrt.retrieval import modules
 from mlxrt.retrieval.network import Network
@@ -114,50 +114,47 @@ def _normalized(vectors: NDArray[np.float32]) -> NDArray[np.float32]:
     return np.asarray(vectors / np.maximum(lengths, 1e-12), np.float32)
 
 
-def _locate(name: str | Path, options: LoadOptions, budget: int) -> Source:
-    find = partial(locate, name, progress=options.progress, budget=budget, retrieval=True)
-    source = find()
-    has_grown = hub.fetch_modules(source.name, source.path, progress=options.progress)
-    return find() if has_grown else source
-
-
 def load_retriever(name: str | Path, task: str, options: LoadOptions) -> LocalRetriever:
     """The options for KV, drafts and prefixes have nothing to act on here."""
     modules.require_extra()
     if is_launched() or options.adapter is not None or options.adapters:
         raise InvalidArgument("an embedding model or reranker takes no adapter, and has no ranks")
-    blas.warn_if_slow()
-    budget = engine_thread().call(partial(build.budget_for, options.memory_limit))
-    source = _locate(name, options, budget.ceiling)
-    if source.task != task:
-        raise LoadError(wrong_task(source.name, source.task, task))
-    build.check_max_context(source, options)
-    recipe = recipes.read(source.name, source.path, source.config)
+    pipeline = Pipeline(options)
+    checkpoint = pipeline.find(name, retrieval=True)
+    has_grown = hub.fetch_modules(checkpoint.name, checkpoint.path, progress=options.progress)
+    if has_grown:
+        checkpoint = pipeline.find(name, retrieval=True)
+    if checkpoint.task != task:
+        raise LoadError(wrong_task(checkpoint.name, checkpoint.task, task))
+    pipeline.check_context(checkpoint)
+    recipe = recipes.read(checkpoint.name, checkpoint.path, checkpoint.config)
     recipe = replace(recipe, max_tokens=options.max_context or recipe.max_tokens)
-    vocab_size = text_section(source.config).get("vocab_size", 0)
-    rows = RowMaker(source.name, load_tokenizer(source)._tokenizer, recipe, vocab_size)
-    modules.package_for(source)
+    vocab_size = text_section(checkpoint.config).get("vocab_size", 0)
+    rows = RowMaker(checkpoint.name, load_tokenizer(checkpoint)._tokenizer, recipe, vocab_size)
+    modules.package_for(checkpoint)
+
+    def read(dtype: str) -> Weights:
+        build = partial(modules.build, recipe=recipe, answers=rows.answers)
+        return load_weights(checkpoint, dtype=dtype, build=build)
 
     def load() -> LocalRetriever:
-        with build.room_for(source, budget, options) as dtype:
-            network = Network(source, recipe, dtype, rows.answers)
-        engine = RetrievalEngine(network, budget)
-        build.configure_device(budget, options.wire_memory)
+        weights = pipeline.load(checkpoint, read)
+        network = Network(checkpoint, recipe, weights)
+        engine = pipeline.start(lambda: RetrievalEngine(network, pipeline.budget))
         info = ModelInfo(
-            architecture=source.architecture,
+            architecture=checkpoint.architecture,
             tier="padded",
             tier_reason="inputs of like length share a pass",
-            dtype=dtype,
-            quantization=source.quantization,
-            parameters=network.parameters,
-            weight_bytes=network.nbytes,
+            dtype=weights.dtype,
+            quantization=checkpoint.quantization,
+            parameters=weights.parameters,
+            weight_bytes=weights.nbytes,
             kv_bytes_per_token=0,
             vocab_size=vocab_size,
             vision=False,
             reasoning=False,
             has_template=False,
         )
-        close = build.closer([engine], budget, options.wire_memory, lambda: None)
-        return LocalRetriever(source.name, info, recipe, rows, engine, close)
+        return LocalRetriever(checkpoint.name, info, recipe, rows, engine, pipeline.closer(engine))
 
-    return engine_thread().call_as_task(load)
+    return pipeline.run(load)

@@ -1,7 +1,7 @@
 """One rank's part of a model, and the plain data that describes a pass to the others."""
 
 import base64
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -10,7 +10,7 @@ import mlx.core as mx
 import numpy as np
 
 from mlxrt.errors import EngineFailure, InvalidArgument, LoadError
-from mlxrt.forward.packed import PackedModel, pack
+from mlxrt.forward.packed import PackedModel
 from mlxrt.forward.segment import EmbeddedSpan, Output, Segment
 from mlxrt.kv.state import arrays_in
 from mlxrt.kv.store import Cache
@@ -63,10 +63,9 @@ class Shard(PackedModel):
             mx.eval(arrays_in(cache.stack.state), cache.slab.arrays if cache.slab else [])
 
 
-def pack_shard(link: Link, module: Any, *, staged: bool, kv_bits: int | None) -> Shard:
-    """Probe on all ranks at once. No verdict is remembered, since some might have lost theirs."""
-    build = partial(Shard, link, staged)
-    shard = pack(module, fingerprint=None, kv_bits=kv_bits, build=build, agree=link.unanimous)
+def pack_shard(link: Link, pack: Callable[..., PackedModel], *, staged: bool) -> Shard:
+    """Probe on all ranks at once."""
+    shard = pack(build=partial(Shard, link, staged), agree=link.unanimous)
     assert isinstance(shard, Shard)
     if staged and shard.tier == "serial":
         raise LoadError("this model runs a session at a time, which a pipeline cannot do")

@@ -9,9 +9,9 @@ from mlx.utils import tree_flatten
 
 from mlxrt.errors import LoadError
 from mlxrt.forward.structure import ModelStructure, leaves_of
+from mlxrt.loading.checkpoint import Checkpoint
 from mlxrt.loading.config import text_section
 from mlxrt.loading.files import one_line
-from mlxrt.loading.source import Source
 
 T = TypeVar("T")
 
@@ -25,11 +25,13 @@ class _Unsuited(Exception):
 class Split:
     """Finds the first method that fits, before any weight is read."""
 
-    def __init__(self, source: Source, group: Any, method: str | None, adapted: bool) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, group: Any, method: str | None, adapted: bool
+    ) -> None:
         self.method = ""
         self.whole_bytes = self.own_bytes = 0  # of the weights as they are stored
         self.cache_kinds: list[str] = []
-        self._source, self._group, self._adapted = source, group, adapted
+        self._checkpoint, self._group, self._adapted = checkpoint, group, adapted
         self._methods = [method] if method else ["tensor", "pipeline"]
 
     def load(self, load: Callable[[Callable[[Any], None]], T], check: Callable[[], None]) -> T:
@@ -42,7 +44,7 @@ class Split:
             except _Unsuited as reason:
                 reasons.append(f"not as {method} shards, since {reason}")
         raise LoadError(
-            f"{self._source.name} cannot be split over {self._group.size()} ranks: "
+            f"{self._checkpoint.name} cannot be split over {self._group.size()} ranks: "
             + "; ".join(reasons)
         )
 
@@ -61,9 +63,9 @@ class Split:
         check()
 
     def _by_tensor(self, module: Any) -> None:
-        ranks, config = self._group.size(), text_section(self._source.config)
+        ranks, config = self._group.size(), text_section(self._checkpoint.config)
         if not hasattr(module, "shard"):
-            raise _Unsuited(f"mlx-lm has none for {self._source.architecture}")
+            raise _Unsuited(f"mlx-lm has none for {self._checkpoint.architecture}")
         if self._adapted:
             raise _Unsuited("they cannot take an adapter (merge it with mlx_lm.fuse)")
         for name in _HEADS:
@@ -76,7 +78,7 @@ class Split:
 
     def _by_layer(self, module: Any) -> None:
         if not hasattr(getattr(module, "model", None), "pipeline"):
-            raise _Unsuited(f"mlx-lm has none for {self._source.architecture}")
+            raise _Unsuited(f"mlx-lm has none for {self._checkpoint.architecture}")
         if len(module.layers) < self._group.size():
             raise _Unsuited(f"it has only {len(module.layers)} layers")
         module.model.pipeline(self._group)

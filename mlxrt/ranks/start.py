@@ -6,25 +6,20 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from importlib import metadata
-from typing import Any, NamedTuple
+from typing import Any
 
+from mlxrt.api.load_options import LoadOptions
+from mlxrt.api.table import rows_of
 from mlxrt.errors import LoadError, MlxrtError, OutOfMemory
-from mlxrt.loading.source import Source
+from mlxrt.forward.packed import PackedModel
+from mlxrt.loading.checkpoint import Checkpoint
 from mlxrt.loading.weights import Weights
 from mlxrt.ranks.link import Link
 from mlxrt.ranks.shard import Shard, pack_shard
 from mlxrt.ranks.sharding import Split
-from mlxrt.vision.model import Vision
 
-# Takes a dtype, and what to do with the model while it is lazy. Only rank 0 has a vision tower.
-Reader = Callable[[str, Callable[[Any], None]], tuple[Weights, Vision | None]]
-
-
-class Settings(NamedTuple):
-    dtype: str | None
-    kv_bits: int | None
-    sharding: str | None
-    adapted: bool
+# Takes a dtype, and what to do with the model while it is lazy.
+Reader = Callable[[str, Callable[[Any], None]], Weights]
 
 
 @dataclass(frozen=True)
@@ -32,7 +27,6 @@ class Share:
     """`room` is what the tightest rank has beside its weights, in terms of rank 0's caches."""
 
     weights: Weights
-    vision: Vision | None
     shard: Shard
     method: str
     room: int
@@ -49,38 +43,53 @@ def refusing_together(link: Link) -> Iterator[None]:
         raise
 
 
-def load_share(link: Link, source: Source, read: Reader, limit: int, settings: Settings) -> Share:
-    dtype, kv_bits, sharding, adapted = settings
-    stored = source.weight_bytes(source.stored_dtype)
-    _require_alike(link, "options", settings)
-    _require_alike(link, "checkpoints", [source.config, stored])
+def load_share(
+    link: Link,
+    checkpoint: Checkpoint,
+    read: Reader,
+    pack: Callable[..., PackedModel],
+    limit: int,
+    options: LoadOptions,
+    *,
+    with_tower: bool,
+) -> Share:
+    """Only rank 0 has a vision tower."""
+    adapted = options.adapter is not None
+    stored = checkpoint.weight_bytes(checkpoint.stored_dtype)
+    alike = [row.name for row in rows_of(LoadOptions).values() if row.option.same_on_ranks]
+    _require_alike(link, "options", [adapted, *(getattr(options, name) for name in alike)])
+    _require_alike(link, "checkpoints", [checkpoint.config, stored])
     _require_alike(link, "versions", [*map(metadata.version, ("mlxrt", "mlx", "mlx-lm"))])
-    chosen = link.broadcast(source.choose_dtype(dtype, min(link.gather(limit)) * link.size))
-    split = Split(source, link.group, sharding, adapted)
+    chosen = link.broadcast(
+        checkpoint.choose_dtype(options.dtype, min(link.gather(limit)) * link.size)
+    )
+    split = Split(checkpoint, link.group, options.sharding, adapted)
 
-    def own_bytes(with_tower: bool) -> int:
-        own = split.own_bytes + with_tower * max(stored - split.whole_bytes, 0)
-        return own * source.weight_bytes(chosen) // stored
+    def own_bytes() -> int:
+        tower = max(stored - split.whole_bytes, 0) if with_tower else 0
+        return (split.own_bytes + tower) * checkpoint.weight_bytes(chosen) // stored
 
     def check() -> None:
-        if (needed := own_bytes(link.rank == 0 and source.has_vision)) > limit:
-            raise OutOfMemory(f"rank {link.rank}'s share of {source.name}", needed, limit)
+        needed = own_bytes()
+        if needed > limit:
+            raise OutOfMemory(f"rank {link.rank}'s share of {checkpoint.name}", needed, limit)
 
-    weights, vision = link.together(lambda: split.load(partial(read, chosen), check))
-    if vision:
-        weights = replace(weights, nbytes=own_bytes(True))
+    weights = link.together(lambda: split.load(partial(read, chosen), check))
+    if with_tower:
+        weights = replace(weights, nbytes=own_bytes())
     _require_alike(link, "ways of splitting this model", split.method)
     if len({tuple(kinds) for kinds in link.gather(split.cache_kinds)}) > 1:
         raise LoadError(
             f"a pipeline of {link.size} ranks would leave some without one of the kinds of layer "
-            f"in {source.name}: use fewer ranks, or tensor shards"
+            f"in {checkpoint.name}: use fewer ranks, or tensor shards"
         )
-    shard = pack_shard(link, weights.module, staged=split.method == "pipeline", kv_bits=kv_bits)
+    is_staged = split.method == "pipeline"
+    shard = pack_shard(link, partial(pack, weights, options.kv_bits), staged=is_staged)
     sizes = [shard.store.bytes_per_token, shard.store.snapshot_bytes]
     pairs = zip(sizes, link.broadcast(sizes), strict=True)
     scale = max([1.0, *(own / first for own, first in pairs if first)])
     room = min(link.gather(int((limit - weights.nbytes) / scale)))
-    return Share(weights, vision, shard, split.method, room, scale)
+    return Share(weights, shard, split.method, room, scale)
 
 
 def _require_alike(link: Link, what: str, value: Any) -> None:

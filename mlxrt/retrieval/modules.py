@@ -8,14 +8,13 @@ from mlx.nn.layers.activations import GELU
 from mlx.nn.layers.embedding import Embedding
 from mlx.nn.layers.linear import Linear
 from mlx.nn.layers.quantized import quantize
-from mlx.utils import tree_map
 
-from mlxrt.errors import LoadError
+from mlxrt.errors import LoadError, MlxrtError
 from mlxrt.loading import files, tensors
+from mlxrt.loading.checkpoint import Checkpoint
 from mlxrt.loading.config import Config
 from mlxrt.loading.normalise import FULL, normalise
 from mlxrt.loading.recipe import Recipe, lacks_dense
-from mlxrt.loading.source import Source
 from mlxrt.loading.weights import Module
 from mlxrt.vision.processor import mlx_vlm
 
@@ -37,18 +36,18 @@ def require_extra() -> None:
         )
 
 
-def package_for(source: Source) -> Any:
+def package_for(checkpoint: Checkpoint) -> Any:
     """The import takes seconds, so it is best made before the engine's thread needs it."""
-    with mlx_vlm(f"models.{_PACKAGES[source.architecture]}") as package:
+    with mlx_vlm(f"models.{_PACKAGES[checkpoint.architecture]}") as package:
         return package
 
 
-def config_for(source: Source) -> Config:
+def config_for(checkpoint: Checkpoint) -> Config:
     """With transformers' defaults, and spelt as mlx-vlm's model files expect it."""
-    config: Config = {**normalise(source.config)[0], "num_labels": 1}
-    if source.architecture == "gemma3_text":
+    config: Config = {**normalise(checkpoint.config)[0], "num_labels": 1}
+    if checkpoint.architecture == "gemma3_text":
         config["rope_global_base_freq"] = config["rope_theta"]
-    if source.architecture == "modernbert":
+    if checkpoint.architecture == "modernbert":
         kinds = [*config["layer_types"], FULL]
         config["global_attn_every_n_layers"] = kinds.index(FULL, 1)
         config["global_rope_theta"] = config["rope_theta"]
@@ -58,15 +57,27 @@ def config_for(source: Source) -> Config:
     return config
 
 
-def build(source: Source, config: Config, recipe: Recipe, dtype: str, answers: list[int]) -> Module:
+def build(checkpoint: Checkpoint, recipe: Recipe, answers: list[int]) -> Module:
     """Its weights are left unread. `dense` holds the projections that follow the pooling."""
-    if source.task == "embed" and lacks_dense(source.path, source.config):
+    try:
+        return _build(checkpoint, config_for(checkpoint), recipe, answers)
+    except MlxrtError:
+        raise
+    except Exception as error:  # Model files raise whatever a bad config leads them to.
         raise LoadError(
-            f"{source.name} lacks the Dense layers that follow its pooling: use the original "
+            f"mlx-vlm cannot build {checkpoint.name} ({files.one_line(error)}): its config and "
+            "weights may not match"
+        ) from error
+
+
+def _build(checkpoint: Checkpoint, config: Config, recipe: Recipe, answers: list[int]) -> Module:
+    if checkpoint.task == "embed" and lacks_dense(checkpoint.path, checkpoint.config):
+        raise LoadError(
+            f"{checkpoint.name} lacks the Dense layers that follow its pooling: use the original "
             "checkpoint, or copy its modules.json and its Dense folders, as safetensors, here"
         )
-    package, stored = package_for(source), tensors.read(source)
-    classifies = source.task == "rerank" and not source.is_judge
+    package, stored = package_for(checkpoint), tensors.read(checkpoint)
+    classifies = checkpoint.task == "rerank" and not checkpoint.is_judge
     kind = package.SequenceClassificationModel if classifies else package.Model
     module = kind(package.ModelConfig.from_dict(config))
     arrays = module.sanitize(stored)
@@ -91,18 +102,10 @@ def build(source: Source, config: Config, recipe: Recipe, dtype: str, answers: l
         head = module.pop("lm_head", module.model.embed_tokens)
         rows = head(mx.array(answers)).astype(mx.float32)
         module.verdict = rows[0] - rows[1] if len(answers) == 2 else rows[0]
-    if source.architecture == "modernbert":
+    if checkpoint.architecture == "modernbert":
         for part in module.modules():
             if "act" in part:
                 part.act = GELU()  # mlx-vlm has the approximation here, and transformers does not
-
-    def cast(array: mx.array) -> mx.array:
-        return (
-            array.astype(getattr(mx, dtype)) if mx.issubdtype(array.dtype, mx.floating) else array
-        )
-
-    module.update(tree_map(cast, module.parameters()))
-    module.eval()
     return module
 
 

@@ -10,14 +10,12 @@ from typing import Any
 
 import mlx.core as mx
 import numpy as np
-from mlx_lm.utils import get_total_parameters
 from numpy.typing import NDArray
 
-from mlxrt.errors import LoadError, MlxrtError
-from mlxrt.loading import device, files
-from mlxrt.loading.parameters import read_parameters
+from mlxrt.loading import device
+from mlxrt.loading.checkpoint import Checkpoint
 from mlxrt.loading.recipe import DECODERS, Recipe
-from mlxrt.loading.source import Source
+from mlxrt.loading.weights import Weights
 from mlxrt.retrieval import modules
 from mlxrt.retrieval.rows import Row
 from mlxrt.tasks import give_way
@@ -26,28 +24,21 @@ from mlxrt.tasks import give_way
 class Network:
     """Made and run on the thread that owns MLX."""
 
-    def __init__(self, source: Source, recipe: Recipe, dtype: str, answers: list[int]) -> None:
-        try:
-            self._config = config = modules.config_for(source)
-            self._module = modules.build(source, config, recipe, dtype, answers)
-            self.nbytes = read_parameters(self._module.parameters())
-        except MlxrtError:
-            raise
-        except Exception as error:  # Model files raise whatever a bad config leads them to.
-            raise LoadError(
-                f"mlx-vlm cannot build {source.name} ({files.one_line(error)}): its config and "
-                "weights may not match"
-            ) from error
-        self.parameters: int = get_total_parameters(self._module)
-        self._family, self._recipe = source.architecture, recipe
-        self._item_bytes: int = getattr(mx, dtype).size
+    def __init__(self, checkpoint: Checkpoint, recipe: Recipe, weights: Weights) -> None:
+        config = modules.config_for(checkpoint)
+        self.nbytes = weights.nbytes
+        self._config = config
+        self._module = weights.module
+        self._family = checkpoint.architecture
+        self._recipe = recipe
+        self._item_bytes: int = getattr(mx, weights.dtype).size
         both_ways = config.get("use_bidirectional_attention") or config.get("is_causal") is False
         self._is_causal = self._family in DECODERS and not both_ways
         head = config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]
         self._is_fused = device.is_metal() and head in device.FUSED_HEAD_SIZES
         dense = self._module.dense
         self.width: int = dense[-1].weight.shape[0] if dense else config["hidden_size"]
-        if source.task == "rerank":
+        if checkpoint.task == "rerank":
             self.width = 1
         self.layer_seconds = 0.0  # the mean in the last pass
 

@@ -22,10 +22,11 @@ from mlxrt.server.dialects import (
     responses_state,
     retrieval,
 )
-from mlxrt.server.exchange import REFUSAL, Service, service_of
+from mlxrt.server.exchange import REFUSAL
 from mlxrt.server.guard import Access, Guard
 from mlxrt.server.refusal import Refusal
 from mlxrt.server.remarks import Remarks, header_name
+from mlxrt.server.service import Service, service_of
 
 
 def create_app(service: Service, access: Access) -> ASGIApp:

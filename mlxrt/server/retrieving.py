@@ -1,18 +1,20 @@
-"""An embedding or reranking request's life over HTTP: admission, crashes and disconnection."""
+"""The exchange for embeddings or a reranking."""
 
 import asyncio
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, nullcontext, suppress
+from contextlib import ExitStack, suppress
 from typing import cast
 
 from starlette.requests import Request
+from starlette.responses import Response
+from starlette.types import Message, Receive, Scope, Send
 
-from mlxrt.api.backend import Backend, BackendLost
+from mlxrt.api.backend import Backend
 from mlxrt.api.retrieval import Embedding, Outputs, Reranking, Retriever
 from mlxrt.errors import MlxrtError
 from mlxrt.server import limits
-from mlxrt.server.exchange import NOTE, Service, disconnection, service_of
-from mlxrt.server.refusal import Refusal
+from mlxrt.server.exchange import Exchange
 from mlxrt.server.remarks import Remarks
 from mlxrt.server.served import ServedModel
 from mlxrt.server.threads import in_thread
@@ -21,66 +23,53 @@ from mlxrt.server.threads import in_thread
 _waiters = ThreadPoolExecutor(limits.WAITING, "mlxrt-retrieval")
 
 
-async def retrieve(
-    request: Request,
-    served: ServedModel,
-    work: Embedding | Reranking,
-    keep_alive: float | None = None,
-) -> Outputs:
-    """Does the work, and stops it if the client leaves."""
-    service = service_of(request)
-    service.admit(1)
-    request.scope[NOTE] = f"model={served.name}"
-    working = asyncio.create_task(_persist(service, request.state.digest, served, work, keep_alive))
-    departure = asyncio.create_task(disconnection(request.receive))
-    try:
-        await asyncio.wait([working, departure], return_when=asyncio.FIRST_COMPLETED)
-        if not working.done():
-            raise Refusal("the client left before the work was done", status=499)
-        outputs = working.result()
-    finally:
-        service.choices -= 1
-        working.cancel()
-        departure.cancel()
-    request.scope[NOTE] += f" inputs={len(outputs.values)} prompt={outputs.tokens}"
-    request.scope[NOTE] += Remarks(truncated_inputs=outputs.cut).note()
-    return outputs
+class Retrieving(Exchange):
+    """`word` puts the outputs in a dialect's words."""
 
+    _outputs: Outputs  # once the work is done
 
-async def _persist(
-    service: Service,
-    digest: bytes,
-    served: ServedModel,
-    work: Embedding | Reranking,
-    keep_alive: float | None,
-) -> Outputs:
-    """Tries again after a crash, until the request is refused as its likely cause."""
-    crashes = service.crashes
-    while True:
+    def __init__(
+        self,
+        request: Request,
+        served: ServedModel,
+        work: Embedding | Reranking,
+        word: Callable[[Outputs], Response],
+        keep_alive: float | None = None,
+    ) -> None:
+        super().__init__(request, served.name, choices=1)
+        self._served = served
+        self._inputs = work
+        self._word = word
+        self._keep_alive = keep_alive
+
+    async def _attempt(self) -> None:
+        tickets = ExitStack()
+
+        def start(backend: Backend) -> tuple[Retriever, int]:
+            retriever = cast(Retriever, backend)  # what a loader gives for such a listing
+            ticket = retriever.start(self._inputs)
+            tickets.callback(retriever.release, ticket)
+            return retriever, ticket
+
         try:
-            async with crashes.probation if crashes.suspects(digest) else nullcontext():
-                outputs = await _attempt(service, served, work, keep_alive)
-        except BackendLost as loss:
-            crashes.note(digest, loss)
-        else:
-            crashes.clear(digest)
-            return outputs
+            lease = self._service.pool.lease(self._served, start, self._keep_alive)
+            async with lease as (retriever, ticket):
+                self._outputs = await asyncio.wrap_future(_waiters.submit(retriever.wait, ticket))
+        finally:
+            with suppress(MlxrtError):  # the work has gone with its model
+                await in_thread(tickets.close)
+
+    async def _deliver_result(self, scope: Scope, receive: Receive, send: Send) -> None:
+        response = self._word(self._outputs)
+        response.raw_headers += Remarks(truncated_inputs=self._outputs.cut).headers()
+        await response(scope, _never, send)
+
+    def _summary(self) -> str:
+        outputs = self._outputs
+        remarks = Remarks(truncated_inputs=outputs.cut)
+        return f"inputs={len(outputs.values)} prompt={outputs.tokens}{remarks.note()}"
 
 
-async def _attempt(
-    service: Service, served: ServedModel, work: Embedding | Reranking, keep_alive: float | None
-) -> Outputs:
-    tickets = ExitStack()
-
-    def start(backend: Backend) -> tuple[Retriever, int]:
-        retriever = cast(Retriever, backend)  # what a loader gives for such a listing
-        ticket = retriever.start(work)
-        tickets.callback(retriever.release, ticket)
-        return retriever, ticket
-
-    try:
-        async with service.pool.lease(served, start, keep_alive) as (retriever, ticket):
-            return await asyncio.wrap_future(_waiters.submit(retriever.wait, ticket))
-    finally:
-        with suppress(MlxrtError):  # the work has gone with its model
-            await in_thread(tickets.close)
+async def _never() -> Message:
+    """For a streamed response, which would listen for a disconnection as the exchange does."""
+    return await asyncio.Future[Message]()

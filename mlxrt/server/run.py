@@ -13,9 +13,9 @@ import uvicorn
 from mlxrt.errors import InvalidArgument, MlxrtError
 from mlxrt.server import limits
 from mlxrt.server.app import create_app
-from mlxrt.server.exchange import Service
 from mlxrt.server.guard import Access
 from mlxrt.server.refusal import Refusal, log
+from mlxrt.server.service import Service
 
 _WORKERS = 32  # enough that a few long prompts being tokenised do not delay the short ones
 _OPEN_FILES = 10_240  # a socket for each waiting request; macOS starts processes at 256

@@ -12,11 +12,11 @@ from mlxrt.api.backend import Backend
 from mlxrt.api.loader import STALL_SECONDS
 from mlxrt.api.options import Options
 from mlxrt.api.stats import Stats
-from mlxrt.server.exchange import service_of
 from mlxrt.server.job import check_countable
 from mlxrt.server.parsing import Body, Count, Many, Unsupported, post
 from mlxrt.server.refusal import Json, json_response
 from mlxrt.server.served import ServedModel
+from mlxrt.server.service import service_of
 
 _SHOWN = ("temperature", "top_k", "top_p", "min_p")
 

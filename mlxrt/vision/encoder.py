@@ -10,10 +10,10 @@ from mlx.nn.layers.base import Module as Layer
 from mlxrt.errors import ImageError, LoadError
 from mlxrt.forward.segment import EmbeddedSpan
 from mlxrt.loading import device, files
+from mlxrt.loading.checkpoint import Checkpoint
 from mlxrt.loading.config import text_section
 from mlxrt.loading.held import HeldFiles
 from mlxrt.loading.parameters import read_parameters
-from mlxrt.loading.source import Source
 from mlxrt.loading.weights import Module, Weights, in_dtype
 from mlxrt.tasks import give_way
 from mlxrt.vision.families import Family
@@ -26,9 +26,11 @@ _ACTIVATIONS = 32
 class Encoder:
     """Reads the tower's weights at its first image."""
 
-    def __init__(self, source: Source, held: HeldFiles, family: Family, language: Weights) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, held: HeldFiles, family: Family, language: Weights
+    ) -> None:
         self._held = held
-        self._source, self._family, self._language = source, family, language
+        self._checkpoint, self._family, self._language = checkpoint, family, language
         self._dtype: mx.Dtype = getattr(mx, language.dtype)
         self._on_metal = device.is_metal()
 
@@ -43,7 +45,7 @@ class Encoder:
             found = model.get_input_embeddings(mx.array([lead + image.tokens]), **inputs)
         except ValueError as error:  # A processor may pass a shape that its tower cannot take.
             raise ImageError(
-                f"{self._source.name} cannot take this image ({files.one_line(error)})"
+                f"{self._checkpoint.name} cannot take this image ({files.one_line(error)})"
             ) from error
         embeddings = found.inputs_embeds[0, rows].astype(self._dtype)
         if self._family.prescaled:
@@ -68,7 +70,7 @@ class Encoder:
 
     def scratch_bytes(self, image: Processed) -> int:
         """An upper bound on the memory that `encode` needs. Safe in any thread."""
-        config = self._source.config["vision_config"]
+        config = self._checkpoint.config["vision_config"]
         width = config.get("embed_dim") or config.get("hidden_size") or 1280
         heads = config.get("num_attention_heads") or config.get("num_heads") or 16
         pixels = np.asarray(image.inputs["pixel_values"])
@@ -84,7 +86,7 @@ class Encoder:
             per_pair = 2
         values = patches * (per_pair * tile + _ACTIVATIONS * width)
         values += (
-            16 * len(image.tokens) * text_section(self._source.config).get("hidden_size", 8192)
+            16 * len(image.tokens) * text_section(self._checkpoint.config).get("hidden_size", 8192)
         )
         # Gemma 4 looks up positions by multiplying with one-hot rows.
         lookups = 24 * patches * config.get("position_embedding_size", 0)
@@ -118,13 +120,13 @@ class Encoder:
                     for name, part in model.parameters().items()
                     if name != "language_model" and "audio" not in name
                 }
-                tower = in_dtype(model, tower, self._language.dtype, self._source.stored_dtype)
+                tower = in_dtype(model, tower, self._language.dtype, self._checkpoint.stored_dtype)
                 read_parameters(tower)
         except LoadError as error:
             raise ImageError(str(error)) from error
         except Exception as error:  # Model files raise whatever a bad config leads them to.
             raise ImageError(
-                f"mlx-vlm cannot build the vision tower of {self._source.name} "
+                f"mlx-vlm cannot build the vision tower of {self._checkpoint.name} "
                 f"({files.one_line(error)}): use another conversion"
             ) from error
         for name in tower.keys() & model.children().keys():

@@ -6,8 +6,8 @@ embeddings, has to be said here. Nothing else would show that a family needs mor
 
 from dataclasses import dataclass, replace
 
+from mlxrt.loading.checkpoint import Checkpoint
 from mlxrt.loading.config import text_section
-from mlxrt.loading.source import Source
 
 
 @dataclass(frozen=True)
@@ -39,10 +39,10 @@ FAMILIES = {
 }
 
 
-def family_of(source: Source) -> Family | None:
-    family = FAMILIES.get(source.architecture.replace("-", "_"))
-    if family is None or "model_file" in source.config:
+def family_of(checkpoint: Checkpoint) -> Family | None:
+    family = FAMILIES.get(checkpoint.architecture.replace("-", "_"))
+    if family is None or "model_file" in checkpoint.config:
         return None
-    if text_section(source.config).get("use_bidirectional_attention") == "vision":
+    if text_section(checkpoint.config).get("use_bidirectional_attention") == "vision":
         return replace(family, bidirectional=True, causal_in_full_layers=True)
     return family

@@ -18,8 +18,8 @@ import numpy as np
 
 from mlxrt.errors import ImageError
 from mlxrt.loading import files
+from mlxrt.loading.checkpoint import Checkpoint
 from mlxrt.loading.held import HeldFiles
-from mlxrt.loading.source import Source
 from mlxrt.vision.families import Family
 
 SETTINGS = ("preprocessor_config.json", "processor_config.json")
@@ -62,11 +62,11 @@ class Processor:
     """Loads at its first use, so that a vision model that is only sent text starts sooner."""
 
     def __init__(
-        self, source: Source, held: HeldFiles, family: Family, trust_remote_code: bool
+        self, checkpoint: Checkpoint, held: HeldFiles, family: Family, trust_remote_code: bool
     ) -> None:
         self._held = held
         self.family = family
-        self._source = source
+        self._checkpoint = checkpoint
         self._trust_remote_code = bool(trust_remote_code)
         self._loaded: Any = None
         self._lock = threading.RLock()
@@ -91,7 +91,7 @@ class Processor:
             return Processed(tokens.tolist(), int(rows[0]), int(rows[-1]) + 1, inputs)
         except Exception as error:  # Each processor has its own way to refuse a shape.
             raise ImageError(
-                f"{self._source.name} cannot take an image of {image.width} x {image.height} "
+                f"{self._checkpoint.name} cannot take an image of {image.width} x {image.height} "
                 f"({files.one_line(error)})"
             ) from error
 
@@ -146,7 +146,7 @@ class Processor:
             needs_trust = not self._trust_remote_code and "trust_remote_code" in str(error)
             cure = "pass trust_remote_code=True if you trust its code" if needs_trust else ""
             raise ImageError(
-                f"cannot load the image processor of {self._source.name} "
+                f"cannot load the image processor of {self._checkpoint.name} "
                 f"({files.one_line(error)}): {cure or 'check its processor files'}"
             ) from error
         self._splits_by_default = bool(getattr(processor.image_processor, "do_image_splitting", 0))

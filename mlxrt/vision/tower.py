@@ -1,15 +1,13 @@
 """Loading a checkpoint that can see. Works without the extra, and costs text models nothing."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from importlib.util import find_spec
-from pathlib import Path
 
 from mlxrt.errors import ImageError
 from mlxrt.loading import files
+from mlxrt.loading.checkpoint import Checkpoint
 from mlxrt.loading.held import HeldFiles
-from mlxrt.loading.source import Source
-from mlxrt.loading.weights import Module, Weights, load_weights
+from mlxrt.loading.weights import Weights
 from mlxrt.vision.encoder import Encoder
 from mlxrt.vision.families import FAMILIES, family_of
 from mlxrt.vision.model import Vision
@@ -18,14 +16,14 @@ from mlxrt.vision.processor import SETTINGS, Processor
 _EXTRA = ("mlx_vlm", "PIL", "pillow_heif")
 
 
-def available(source: Source) -> bool:
-    if not source.has_vision or family_of(source) is None:
+def available(checkpoint: Checkpoint) -> bool:
+    if not checkpoint.has_vision or family_of(checkpoint) is None:
         return False
-    return _processor_problem(source) is None and all(map(find_spec, _EXTRA))
+    return _processor_problem(checkpoint) is None and all(map(find_spec, _EXTRA))
 
 
-def _processor_problem(source: Source) -> str | None:
-    own, joint = (files.read_json(source.path / name) for name in SETTINGS)
+def _processor_problem(checkpoint: Checkpoint) -> str | None:
+    own, joint = (files.read_json(checkpoint.path / name) for name in SETTINGS)
     settings = joint.get("image_processor") or own
     if not settings:  # mlx-vlm would use sizes of its own
         return f"has no {SETTINGS[0]}, which says how images are prepared: copy its original's"
@@ -34,41 +32,30 @@ def _processor_problem(source: Source) -> str | None:
     return None
 
 
-def refusal(source: Source) -> ImageError:
+def refusal(checkpoint: Checkpoint) -> ImageError:
     """Why a checkpoint that is not `available` takes no images."""
-    if not source.has_vision:
-        return ImageError(f"{source.name} is a text model: send images to a vision model")
-    if family_of(source) is None:
+    if not checkpoint.has_vision:
+        return ImageError(f"{checkpoint.name} is a text model: send images to a vision model")
+    if family_of(checkpoint) is None:
         return ImageError(
-            f"mlxrt runs {source.name} on text only; images need one of these architectures, "
+            f"mlxrt runs {checkpoint.name} on text only; images need one of these architectures, "
             f"without code of its own: {', '.join(FAMILIES)}"
         )
-    if problem := _processor_problem(source):
-        return ImageError(f"{source.name} {problem}")
+    if problem := _processor_problem(checkpoint):
+        return ImageError(f"{checkpoint.name} {problem}")
     return ImageError("images need the vision extra: pip install '.[vision]'")
 
 
-def load(
-    source: Source,
-    *,
-    dtype: str,
-    adapter: Path | None = None,
-    trust_remote_code: bool = False,
-    prepare: Callable[[Module], None] | None = None,
-    read_first: Callable[[Module], None] | None = None,
+def attach(
+    checkpoint: Checkpoint, held: HeldFiles, weights: Weights, trust_remote_code: bool = False
 ) -> tuple[Weights, Vision]:
-    """The language model of an `available` checkpoint, with room counted for its tower."""
-    family = family_of(source)
+    """Sight for an `available` checkpoint's language model, with room counted for its tower.
+
+    `held` must be from before the `weights` were read, so that both are of one version.
+    """
+    family = family_of(checkpoint)
     assert family is not None
-    held = HeldFiles(source)
-    weights = load_weights(
-        source,
-        dtype=dtype,
-        adapter=adapter,
-        trust_remote_code=trust_remote_code,
-        prepare=prepare,
-        read_first=read_first,
-    )
-    processor = Processor(source, held, family, trust_remote_code)
-    vision = Vision(processor, Encoder(source, held, family, weights))
-    return replace(weights, nbytes=max(weights.nbytes, source.weight_bytes(dtype))), vision
+    processor = Processor(checkpoint, held, family, trust_remote_code)
+    vision = Vision(processor, Encoder(checkpoint, held, family, weights))
+    with_tower = max(weights.nbytes, checkpoint.weight_bytes(weights.dtype))
+    return replace(weights, nbytes=with_tower), vision

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from mlxrt.cli import batch, row_requests, rows
-from mlxrt.cli.files import open_text
+from mlxrt.loading.text_files import open_text
 
 PROMPTS = ["Hello", "Où est le café?", "one\u2028line"]
 

@@ -6,7 +6,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from mlxrt.cli import names
+from mlxrt.loading import names
+from mlxrt.loading.finding import locate
 from mlxrt.loading.hub import cached_repositories
 from tests.loading.test_hub import REPOSITORY, hub  # noqa: F401
 from tests.retrieval.checkpoints import write_embedder
@@ -86,5 +87,7 @@ def test_lm_studios_models_are_found_and_left_alone(run, checkpoint, tmp_path, m
     (models / "acme/Little-GGUF/little.gguf").touch()
     assert [line.split()[0] for line in run("list").out.splitlines()] == ["NAME", "acme/Little-MLX"]
     assert {names.resolve(typed, {}) for typed in ("little", "acme/Little-MLX")} == {str(folder)}
+    assert {locate(typed).path for typed in ("little-mlx", "acme/Little-MLX")} == {folder}
+    assert names.complete("little") == "little"  # a program gets no part of a name
     assert "LM Studio" in run("rm", "little", "--yes").err
     assert folder.exists()

@@ -18,8 +18,9 @@ import mlxrt
 from mlxrt.api.reply import Chunk, Reply, Timing, Usage
 from mlxrt.api.stream import Mailbox, Stream
 from mlxrt.cli import batch, journal, row_requests, rows
-from mlxrt.cli.files import open_text, read_schema
+from mlxrt.cli.arguments import read_schema
 from mlxrt.cli.options import LoadFlags
+from mlxrt.loading.text_files import open_text
 from tests import tiny
 from tests.adapters import train
 from tests.manual import ROOT

@@ -18,7 +18,7 @@ from numpy.testing import assert_allclose
 
 import mlxrt
 from mlxrt.errors import LoadError, OutOfMemory
-from mlxrt.loading.source import locate, on_disk
+from mlxrt.loading.finding import locate, on_disk
 from tests.retrieval import checkpoints, variants
 from tests.retrieval.test_families import logits, vectors
 

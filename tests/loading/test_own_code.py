@@ -6,7 +6,7 @@ import pytest
 from transformers import dynamic_module_utils
 
 from mlxrt.errors import LoadError
-from mlxrt.loading.source import locate
+from mlxrt.loading.finding import locate
 from mlxrt.loading.tokenizer import load_tokenizer
 from mlxrt.loading.weights import load_weights
 

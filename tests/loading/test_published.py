@@ -12,7 +12,7 @@ from mlx_lm.models.cache import make_prompt_cache
 import mlxrt
 from mlxrt.errors import LoadError
 from mlxrt.loading import assembly, files
-from mlxrt.loading.source import locate
+from mlxrt.loading.finding import locate
 from mlxrt.loading.tokenizer import load_tokenizer
 from mlxrt.loading.weights import load_weights
 from tests import tiny

@@ -12,7 +12,7 @@ from tokenizers import Regex, Tokenizer, models, pre_tokenizers
 
 import mlxrt
 from mlxrt.loading import adapters, generation, tokenizer
-from mlxrt.loading.source import locate
+from mlxrt.loading.finding import locate
 from tests import tiny
 from tests.engine.support import greedy, ids
 from tests.sources import fetch_source

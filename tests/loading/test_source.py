@@ -7,7 +7,7 @@ import pytest
 
 from mlxrt.errors import InvalidArgument, LoadError
 from mlxrt.loading import config, device
-from mlxrt.loading.source import locate
+from mlxrt.loading.finding import locate
 
 
 def refusal(model):

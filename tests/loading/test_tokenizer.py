@@ -3,7 +3,7 @@ import json
 import pytest
 
 from mlxrt.errors import LoadError
-from mlxrt.loading.source import locate
+from mlxrt.loading.finding import locate
 from mlxrt.loading.tokenizer import load_tokenizer
 
 

@@ -14,7 +14,7 @@ from mlx_lm.tuner.utils import linear_to_lora_layers
 
 from mlxrt.errors import LoadError
 from mlxrt.loading import files
-from mlxrt.loading.source import locate
+from mlxrt.loading.finding import locate
 from mlxrt.loading.tokenizer import load_tokenizer
 from mlxrt.loading.weights import load_weights
 from tests import tiny

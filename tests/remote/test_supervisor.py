@@ -13,10 +13,10 @@ import pytest
 
 from mlxrt.remote import supervisor
 from mlxrt.server.app import create_app
-from mlxrt.server.exchange import Service
 from mlxrt.server.guard import Access
 from mlxrt.server.pool import ModelPool
 from mlxrt.server.served import ServedModel
+from mlxrt.server.service import Service
 from tests.polling import soon, until
 from tests.remote.scripted import LISTING, Scripted
 from tests.server import wire
@@ -35,7 +35,7 @@ class App:
     async def pid(self, after=0):
         """The worker's, once `after` earlier requests have reached it."""
         exchanges = self.service.exchanges
-        await soon(lambda: sum(each._writer.prompt_tokens for each in exchanges) >= after)
+        await soon(lambda: sum(each._was_accepted for each in exchanges) >= after)
         return int(wire.text_of(await self.post("answer")))
 
 

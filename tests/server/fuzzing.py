@@ -15,12 +15,12 @@ from mlxrt.server.app import create_app
 from mlxrt.server.dialects.anthropic_request import MessagesRequest
 from mlxrt.server.dialects.chat import ChatRequest
 from mlxrt.server.dialects.responses_request import ResponsesRequest
-from mlxrt.server.exchange import Service
 from mlxrt.server.guard import Access
 from mlxrt.server.parsing import parse
 from mlxrt.server.pool import ModelPool
 from mlxrt.server.refusal import Refusal
 from mlxrt.server.served import ServedModel
+from mlxrt.server.service import Service
 from tests import tiny
 from tests.server import wire
 from tests.server.bodies import invent, kept_short, mutated, tool_loop

@@ -9,8 +9,10 @@ import mlxrt
 from mlxrt import tasks
 from mlxrt.forward.packed import pack
 from mlxrt.forward.segment import Segment
-from mlxrt.loading.source import locate
+from mlxrt.loading.finding import locate
+from mlxrt.loading.held import HeldFiles
 from mlxrt.loading.tokenizer import load_tokenizer
+from mlxrt.loading.weights import load_weights
 from mlxrt.text.codec import Codec
 from mlxrt.vision import tower
 from mlxrt.vision.families import FAMILIES
@@ -26,7 +28,7 @@ PROMPTS = [
 
 def placed(folder, messages, dtype="float32", splitting=True):
     source = locate(folder)
-    weights, vision = tower.load(source, dtype=dtype)
+    weights, vision = tower.attach(source, HeldFiles(source), load_weights(source, dtype=dtype))
     codec = Codec(load_tokenizer(source), source.config, source.generation_config)
     prompts = [vision.place(codec.prompt(m, limit=4096), splitting=splitting) for m in messages]
     return weights, vision, prompts

@@ -5,7 +5,7 @@ import pytest
 from PIL import Image, ImageDraw
 
 from mlxrt.cli import main
-from mlxrt.loading.source import locate
+from mlxrt.loading.finding import locate
 from tests import tiny
 from tests.vision.seeing import Reference, asking
 

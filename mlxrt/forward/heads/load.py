@@ -15,7 +15,8 @@ from mlxrt.forward.heads.eagle import Eagle3
 from mlxrt.forward.heads.mtp import QwenMTP
 from mlxrt.forward.structure import ModelStructure
 from mlxrt.loading import files
-from mlxrt.loading.heads import MTP_PREFIX, HeadSource
+from mlxrt.loading.checkpoint import Checkpoint
+from mlxrt.loading.heads import MTP_PREFIX
 
 _CLASSES: dict[str, Callable[[dict[str, Any], Target, Collection[str]], Head]] = {
     "mtp": QwenMTP,
@@ -25,28 +26,32 @@ _CLASSES: dict[str, Callable[[dict[str, Any], Target, Collection[str]], Head]] =
 }
 
 
-def load_head(source: HeadSource, structure: ModelStructure, architecture: str, dtype: str) -> Head:
-    """Its weights are left unread, so that their size can be checked first."""
+def build_head(
+    checkpoint: Checkpoint, structure: ModelStructure, architecture: str, dtype: str
+) -> Head:
+    """Its weights are left unread."""
     try:
-        tensors = _read(source)
-        head = _CLASSES[source.kind](source.config, Target(structure, architecture), tensors)
+        tensors = _read(checkpoint)
+        head = _CLASSES[str(checkpoint.head)](
+            checkpoint.config, Target(structure, architecture), tensors
+        )
         _fill(head, head.sanitize(tensors), getattr(mx, dtype))
     except Mismatch as error:
-        raise LoadError(f"{source.name} cannot draft for this model: {error}") from error
+        raise LoadError(f"{checkpoint.name} cannot draft for this model: {error}") from error
     except Exception as error:  # mlx-lm's layers raise whatever a bad config leads them to
         raise LoadError(
-            f"cannot build the drafter {source.name} ({files.one_line(error)}): its config and "
+            f"cannot build the drafter {checkpoint.name} ({files.one_line(error)}): its config and "
             "weights may not match"
         ) from error
     return head
 
 
-def _read(source: HeadSource) -> Tensors:
+def _read(checkpoint: Checkpoint) -> Tensors:
     tensors: Tensors = {}
-    for path in source.files:
+    for path in checkpoint.weight_files:
         loaded = mx.load(str(path), return_metadata=True)
         arrays, metadata = cast(tuple[Tensors, dict[str, str]], loaded)
-        for name in arrays.keys() & source.tensors.keys():
+        for name in arrays.keys() & checkpoint.tensors.keys():
             array, own_name = arrays[name], MTP_PREFIX.sub("", name)
             # Qwen stores its norms' weights less one, and conversions to MLX have added it.
             if own_name != name and "norm" in name and metadata.get("format") != "mlx":

@@ -7,11 +7,12 @@ from starlette.responses import Response
 from mlxrt.api.backend import Backend
 from mlxrt.server.dialects.anthropic_request import MessagesRequest
 from mlxrt.server.dialects.blocks import Block, BlockWriter
-from mlxrt.server.exchange import respond, service_of
+from mlxrt.server.generating import respond
 from mlxrt.server.history import with_readable_images
 from mlxrt.server.job import Generation, check_countable, new_id
 from mlxrt.server.parsing import post
 from mlxrt.server.refusal import Json, Refusal, json_response
+from mlxrt.server.service import service_of
 
 router = APIRouter()
 _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}

@@ -9,10 +9,10 @@ from fastapi import APIRouter
 from starlette.requests import Request
 from starlette.responses import Response
 
-from mlxrt.server.exchange import service_of
 from mlxrt.server.parsing import Body, post
 from mlxrt.server.refusal import Json, json_response
 from mlxrt.server.served import ServedModel
+from mlxrt.server.service import service_of
 
 router = APIRouter()
 # Clients compare this with the release of Ollama that brought a feature; it is not our version.

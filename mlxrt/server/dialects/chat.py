@@ -14,7 +14,7 @@ from mlxrt.server import history
 from mlxrt.server.dialects import common
 from mlxrt.server.dialects.choices import ChoicesRequest, ChoicesWriter
 from mlxrt.server.dialects.content_logprobs import ContentLogprobs
-from mlxrt.server.exchange import respond
+from mlxrt.server.generating import respond
 from mlxrt.server.job import Generation
 from mlxrt.server.parsing import Body, Limit, Many, Messages, Tools, TopCount, Unsupported, post
 from mlxrt.server.refusal import Json, Refusal

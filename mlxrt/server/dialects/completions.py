@@ -13,7 +13,7 @@ from mlxrt.api.reply import Chunk, TokenLogprob
 from mlxrt.server import limits
 from mlxrt.server.dialects import common
 from mlxrt.server.dialects.choices import ChoicesRequest, ChoicesWriter
-from mlxrt.server.exchange import respond
+from mlxrt.server.generating import respond
 from mlxrt.server.job import Generation
 from mlxrt.server.parsing import Limit, Many, TopCount, post
 from mlxrt.server.refusal import Json, Refusal

@@ -8,7 +8,7 @@ from starlette.responses import Response
 from mlxrt.api.reply import Chunk
 from mlxrt.api.types import Gap
 from mlxrt.server.dialects import common
-from mlxrt.server.exchange import respond
+from mlxrt.server.generating import respond
 from mlxrt.server.job import EventWriter, Generation
 from mlxrt.server.parsing import Body, Limit, Many, Stops, post
 from mlxrt.server.refusal import Json, Refusal

@@ -15,7 +15,7 @@ from mlxrt.api.reply import Chunk, Progress
 from mlxrt.remote import wire
 from mlxrt.server import limits
 from mlxrt.server.dialects.common import Image, Settings
-from mlxrt.server.exchange import respond, service_of
+from mlxrt.server.generating import respond
 from mlxrt.server.job import Generation, LineWriter, Started, check_countable
 from mlxrt.server.parsing import (
     Body,
@@ -30,6 +30,7 @@ from mlxrt.server.parsing import (
 )
 from mlxrt.server.refusal import Json, Refusal, json_response
 from mlxrt.server.remarks import Remarks
+from mlxrt.server.service import service_of
 
 router = APIRouter(include_in_schema=False)
 _IMAGE = TypeAdapter[Any](Image)

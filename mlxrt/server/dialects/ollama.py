@@ -11,10 +11,11 @@ from mlxrt.api.backend import Backend
 from mlxrt.api.reply import Chunk
 from mlxrt.server.dialects import common
 from mlxrt.server.dialects.ollama_request import GenerateRequest, OllamaChatRequest, OllamaRequest
-from mlxrt.server.exchange import respond, service_of
+from mlxrt.server.generating import respond
 from mlxrt.server.job import Generation, LineWriter
 from mlxrt.server.parsing import post
 from mlxrt.server.refusal import Json, Refusal, json_response
+from mlxrt.server.service import service_of
 
 router = APIRouter()
 

@@ -10,9 +10,10 @@ from starlette.responses import Response
 
 from mlxrt.server.dialects.responses import ResponseWriter
 from mlxrt.server.dialects.responses_request import Item, ResponsesRequest
-from mlxrt.server.exchange import respond, service_of
+from mlxrt.server.generating import respond
 from mlxrt.server.parsing import post
 from mlxrt.server.refusal import Json, Refusal, json_response, to_json
+from mlxrt.server.service import service_of
 from mlxrt.server.stored import ResponseStore, StoredResponse
 
 router = APIRouter()

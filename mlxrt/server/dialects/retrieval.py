@@ -12,15 +12,14 @@ from pydantic import Field
 from starlette.requests import Request
 from starlette.responses import Response, StreamingResponse
 
-from mlxrt.api.retrieval import Embedding, Reranking
+from mlxrt.api.retrieval import Embedding, Outputs, Reranking
 from mlxrt.server import limits
 from mlxrt.server.dialects.ollama_request import KeepAlive
-from mlxrt.server.exchange import service_of
 from mlxrt.server.job import new_id
 from mlxrt.server.parsing import Body, Count, Many, Unsupported, post
 from mlxrt.server.refusal import Json, json_response, to_json
-from mlxrt.server.remarks import Remarks
-from mlxrt.server.retrieving import retrieve
+from mlxrt.server.retrieving import Retrieving
+from mlxrt.server.service import service_of
 
 router = APIRouter()
 _ROWS_AT_ONCE = 16  # JSON is written under the interpreter lock, which replies need too
@@ -94,38 +93,49 @@ async def embeddings(request: Request, body: EmbeddingsRequest) -> Response:
     work = Embedding(
         inputs, body.prompt_name, body.dimensions, truncate=body.truncate, doubts_ids=True
     )
-    vectors, tokens, cut = await retrieve(request, served, work)
 
-    def item(index: int) -> Json:
+    def item(index: int, vector: NDArray[np.float32]) -> Json:
         if body.encoding_format == "base64":
-            vector = base64.b64encode(vectors[index].astype("<f4").tobytes()).decode()
+            embedding = base64.b64encode(vector.astype("<f4").tobytes()).decode()
         else:
-            vector = vectors[index].tolist()
-        return {"object": "embedding", "index": index, "embedding": vector}
+            embedding = vector.tolist()
+        return {"object": "embedding", "index": index, "embedding": embedding}
 
-    fields = {"object": "list", "model": served.name, "usage": _usage(tokens)}
-    return _telling(cut, _with_vectors(fields, "data", vectors, item))
+    def word(outputs: Outputs) -> Response:
+        fields = {"object": "list", "model": served.name, "usage": _usage(outputs.tokens)}
+        return _with_vectors(fields, "data", outputs.values, item)
+
+    return Retrieving(request, served, work, word)
 
 
 @post(router, "/api/embed", OllamaEmbedRequest)
 async def ollama_embed(request: Request, body: OllamaEmbedRequest) -> Response:
     """With no input it only loads the model, as Ollama does."""
-    served, began = service_of(request).pool.find(body.model, task="embed"), time.monotonic_ns()
+    served = service_of(request).pool.find(body.model, task="embed")
+    began = time.monotonic_ns()
     inputs = [body.input] if body.input and isinstance(body.input, str) else body.input
     work = Embedding(inputs, body.prompt_name, body.dimensions or None, True, body.truncate)
-    vectors, tokens, cut = await retrieve(request, served, work, body.keep_seconds)
-    duration = time.monotonic_ns() - began
-    fields = {"model": served.name, "total_duration": duration, "prompt_eval_count": tokens}
-    response = _with_vectors(fields, "embeddings", vectors, lambda index: vectors[index].tolist())
-    return _telling(cut, response)
+
+    def word(outputs: Outputs) -> Response:
+        fields = {
+            "model": served.name,
+            "total_duration": time.monotonic_ns() - began,
+            "prompt_eval_count": outputs.tokens,
+        }
+        return _with_vectors(fields, "embeddings", outputs.values, lambda _, row: row.tolist())
+
+    return Retrieving(request, served, work, word, body.keep_seconds)
 
 
 @post(router, "/api/embeddings", OllamaEmbeddingsRequest)
 async def ollama_embeddings(request: Request, body: OllamaEmbeddingsRequest) -> Response:
     served = service_of(request).pool.find(body.model, task="embed")
     work = Embedding([body.prompt] if body.prompt else [], body.prompt_name, truncate=True)
-    vectors, _, cut = await retrieve(request, served, work, body.keep_seconds)
-    return _telling(cut, json_response({"embedding": vectors.ravel().tolist()}))
+
+    def word(outputs: Outputs) -> Response:
+        return json_response({"embedding": outputs.values.ravel().tolist()})
+
+    return Retrieving(request, served, work, word, body.keep_seconds)
 
 
 @post(router, "/v1/rerank", RerankRequest)
@@ -133,20 +143,18 @@ async def rerank(request: Request, body: RerankRequest) -> Response:
     served = service_of(request).pool.find(body.model, task="rerank")
     texts = [each if isinstance(each, str) else each.text for each in body.documents]
     work = Reranking(body.query, texts, body.instruction, body.truncate)
-    outputs = await retrieve(request, served, work)
-    results = [
-        {"index": index, "relevance_score": score}
-        | ({"document": {"text": texts[index]}} if body.return_documents else {})
-        for index, score in outputs.ranking(body.top_n)
-    ]
-    fields = {"id": new_id("rerank-"), "object": "list", "model": served.name}
-    response = json_response(fields | {"results": results, "usage": _usage(outputs.tokens)})
-    return _telling(outputs.cut, response)
 
+    def word(outputs: Outputs) -> Response:
+        results = []
+        for index, score in outputs.ranking(body.top_n):
+            result: Json = {"index": index, "relevance_score": score}
+            if body.return_documents:
+                result["document"] = {"text": texts[index]}
+            results.append(result)
+        fields = {"id": new_id("rerank-"), "object": "list", "model": served.name}
+        return json_response(fields | {"results": results, "usage": _usage(outputs.tokens)})
 
-def _telling(truncated_inputs: int, response: Response) -> Response:
-    response.raw_headers += Remarks(truncated_inputs=truncated_inputs).headers()
-    return response
+    return Retrieving(request, served, work, word)
 
 
 def _usage(tokens: int) -> Json:
@@ -154,18 +162,23 @@ def _usage(tokens: int) -> Json:
 
 
 def _with_vectors(
-    fields: Json, key: str, vectors: NDArray[np.float32], item: Callable[[int], object]
+    fields: Json,
+    key: str,
+    vectors: NDArray[np.float32],
+    item: Callable[[int, NDArray[np.float32]], object],
 ) -> Response:
     """Many vectors are written as they are sent: as text they take five times their memory."""
     indices = range(len(vectors))
     if len(indices) <= _ROWS_AT_ONCE:
-        return json_response(fields | {key: list(map(item, indices))})
+        return json_response(fields | {key: [item(index, vectors[index]) for index in indices]})
 
     def pieces() -> Iterator[str]:
         yield to_json(fields | {key: []}).removesuffix("]}")
+        separator = ""
         for start in indices[::_ROWS_AT_ONCE]:
-            items = (to_json(item(index)) for index in indices[start : start + _ROWS_AT_ONCE])
-            yield "," * bool(start) + ",".join(items)
+            some = indices[start : start + _ROWS_AT_ONCE]
+            yield separator + ",".join(to_json(item(index, vectors[index])) for index in some)
+            separator = ","
         yield "]}"
 
     return StreamingResponse(pieces(), media_type="application/json")

@@ -1,96 +1,13 @@
-"""Finding a checkpoint, and what can be known about it before its weights are loaded."""
+"""From a model's name to its checkpoint: a folder, a download, or the hub."""
 
 import contextlib
 import os
-from collections import Counter
-from dataclasses import dataclass, field
 from pathlib import Path
 
 from mlxrt.errors import InvalidArgument, LoadError, wrong_task
 from mlxrt.loading import config as configs
-from mlxrt.loading import device, files, generation, heads, hub, recipe
-
-_ITEM_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2}
-_FLOATS = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
-
-
-@dataclass(frozen=True)
-class Source:
-    """A complete checkpoint on disk. `name` is the hub id or folder that it was asked for by."""
-
-    name: str
-    path: Path
-    config: configs.Config = field(repr=False)
-    generation_config: configs.Config = field(repr=False)
-    tensors: dict[str, files.Tensor] = field(repr=False)
-    disk_bytes: int
-    modified: float
-    task: str = "generate"  # or "embed" or "rerank"
-
-    @property
-    def weight_files(self) -> list[Path]:
-        return sorted({tensor.file for tensor in self.tensors.values()})
-
-    @property
-    def architecture(self) -> str:
-        return str(self.config.get("model_type"))
-
-    @property
-    def is_judge(self) -> bool:
-        """Whether it is a language model that reranks by answering yes or no."""
-        return self.task == "rerank" and self.architecture in recipe.DECODERS
-
-    @property
-    def context_length(self) -> int:
-        if self.task != "generate":
-            return recipe.max_tokens(self.path, self.config)
-        return configs.context_length(self.config)
-
-    @property
-    def quantization(self) -> str | None:
-        return configs.quantization(self.config)
-
-    @property
-    def has_vision(self) -> bool:
-        # Text-only conversions keep the vision config, but not the tower.
-        has_tower = any("vis" in name for name in self.tensors)
-        return bool(self.config.get("vision_config")) and has_tower
-
-    @property
-    def stored_dtype(self) -> str:
-        """The float type that most of the weights have."""
-        sizes: Counter[str] = Counter()
-        for name, tensor in self.tensors.items():
-            if tensor.dtype in _FLOATS and "scale_inv" not in name:
-                sizes[_FLOATS[tensor.dtype]] += tensor.size
-        commonest = max(sizes, key=sizes.__getitem__, default="bfloat16")
-        if commonest == "float16" and sizes["bfloat16"]:
-            # Quantisers write float16 scales into models whose activations overflow it.
-            stated = configs.text_section(self.config) | self.config
-            if "float16" not in (stated.get("dtype"), stated.get("torch_dtype")):
-                return "bfloat16"
-        return commonest
-
-    def choose_dtype(self, requested: str | None, budget: int) -> str:
-        if requested not in (None, "auto", *_ITEM_BYTES):
-            choices = ", ".join(_ITEM_BYTES)
-            raise InvalidArgument(f"dtype must be auto or one of {choices}, not {requested!r}")
-        if requested in _ITEM_BYTES:
-            return requested
-        # On a CPU only float32 products reach BLAS. A fifth of the budget is left for caches.
-        if device.is_cpu() and self.weight_bytes("float32") <= 0.8 * budget:
-            return "float32"
-        return self.stored_dtype
-
-    def weight_bytes(self, dtype: str) -> int:
-        """Memory for every tensor in the files, with floats as `dtype`."""
-        cast = set() if dtype == self.stored_dtype else set(_FLOATS)
-        if self.quantization == "fp8":
-            cast.add("F8_E4M3")  # mlx-lm expands these as it loads them.
-        return sum(
-            tensor.size * _ITEM_BYTES[dtype] if tensor.dtype in cast else tensor.nbytes
-            for tensor in self.tensors.values()
-        )
+from mlxrt.loading import files, generation, heads, hub, names, recipe
+from mlxrt.loading.checkpoint import Checkpoint
 
 
 def locate(
@@ -101,7 +18,7 @@ def locate(
     budget: int | None = None,
     drafter: bool = False,
     retrieval: bool = False,
-) -> Source:
+) -> Checkpoint:
     """Find a folder or a hub id, downloading it only if it is not on disk.
 
     A `drafter` may be a trained head, which is no language model and has no tokenizer. With
@@ -136,30 +53,34 @@ def locate(
 
     try:
         folder = _local_folder(model) or hub.cached(name)
-        folder = folder or hub.download(
-            name, progress=progress, budget=budget, check=check_before_download
-        )
-        source = _read(name, folder)
+        if folder is None:
+            name = names.complete(name)
+            folder = _local_folder(name) or hub.cached(name)
+        if folder is None:
+            folder = hub.download(
+                name, progress=progress, budget=budget, check=check_before_download
+            )
+        checkpoint = _read(name, folder)
     except OSError as error:
         raise LoadError(f"cannot read {name}: {files.one_line(error)}") from error
-    check(source.path, source.config)
-    return source
+    check(checkpoint.path, checkpoint.config)
+    return checkpoint
 
 
-def on_disk() -> list[Source]:
+def on_disk() -> list[Checkpoint]:
     """The complete models in the hub's cache that mlxrt runs, by name."""
-    sources = []
+    checkpoints = []
     for name in hub.cached_repositories():
         with contextlib.suppress(LoadError, OSError):
             if folder := hub.cached(name):
-                source = _read(name, folder)
-                if source.task == "generate":
-                    configs.check_loadable(name, source.config, trust_remote_code=True)
+                checkpoint = _read(name, folder)
+                if checkpoint.task == "generate":
+                    configs.check_loadable(name, checkpoint.config, trust_remote_code=True)
                 else:
-                    recipe.read(name, folder, source.config)
-                if heads.kind_of(name, source.config) is None:
-                    sources.append(source)
-    return sources
+                    recipe.read(name, folder, checkpoint.config)
+                if heads.kind_of(name, checkpoint.config) is None:
+                    checkpoints.append(checkpoint)
+    return checkpoints
 
 
 def _local_folder(model: str | Path) -> Path | None:
@@ -176,14 +97,14 @@ def _local_folder(model: str | Path) -> Path | None:
     return None
 
 
-def _read(name: str, folder: Path) -> Source:
+def _read(name: str, folder: Path) -> Checkpoint:
     weights = files.weight_files(folder)
     if not weights or not (folder / "config.json").is_file():
         raise LoadError(f"{name} {files.why_no_model([file.name for file in folder.iterdir()])}")
     if not files.has_every_shard(folder):
         raise LoadError(f"{name} lacks some of its safetensors files: fetch it again")
     config = files.read_json(folder / "config.json")
-    return Source(
+    return Checkpoint(
         name=name,
         path=folder,
         config=config,

@@ -2,13 +2,12 @@
 
 import io
 import json
-import os
 import re
 import shutil
 import sys
 import tempfile
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -71,25 +70,3 @@ def parse_object(text: str, what: object) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise InvalidArgument(f"{what} must be a JSON object, in braces")
     return value
-
-
-def read_schema(given: str) -> dict[str, Any]:
-    """A JSON Schema from a file or the command line, checked now so that a slip costs no load."""
-    from mlxrt.sampling.given_schemas import unwrapped
-    from mlxrt.sampling.grammar import Constraint
-
-    if given.lstrip().startswith("{") and not os.path.exists(given):  # noqa: PTH110, never raises
-        schema = parse_object(given, "--schema")
-    else:
-        schema = parse_object(read_text(Path(given)), given)
-    Constraint.of(schema=schema)
-    if (inner := unwrapped(schema)) and inner.keys() <= {"title", "description"}:
-        raise InvalidArgument('--schema has only a title or description: give it a "type"')
-    return inner
-
-
-def check_image(path: Path) -> Path:
-    with suppress(OSError, RuntimeError):  # A name too long, or `~` before an unknown user.
-        if path.expanduser().is_file():
-            return path.expanduser()
-    raise InvalidArgument(f"there is no image file at {path}")

@@ -7,8 +7,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from mlxrt.cli.files import read_text
 from mlxrt.errors import InvalidArgument, LoadError
+from mlxrt.loading.text_files import read_text
 
 
 def in_full(model: str) -> str:
@@ -34,7 +34,7 @@ def in_lm_studio() -> dict[str, str]:
 
 def downloaded() -> dict[str, str]:
     """What to load for each downloaded model's name. The hub's cache wins over LM Studio."""
-    from mlxrt.loading import hub
+    from mlxrt.loading import hub  # its client is slow to import
 
     return in_lm_studio() | {name: name for name in hub.cached_repositories() if hub.cached(name)}
 
@@ -68,6 +68,16 @@ def resolve(typed: str, aliases: Mapping[str, str], served: Iterable[str] = ()) 
     if typed in known or Path(in_full(typed)).is_absolute():
         return typed
     return pick(typed, known | downloaded()) or typed
+
+
+def complete(name: str) -> str:
+    """The downloaded model that has just this name, with or without its owner; or else `name`.
+
+    A program gets no part of a name, since a later download could change what that means.
+    """
+    known = downloaded()
+    whole = [each for each in known if name.lower() in (each.lower(), Path(each).name.lower())]
+    return pick(name, {each: known[each] for each in whole}) or name
 
 
 def nearest(typed: str, known: Iterable[str]) -> str:
