@@ -51,6 +51,7 @@ def pack(
     *,
     fingerprint: str | None,
     kv_bits: int | None = None,
+    may_compile: bool = True,
     build: "Callable[..., PackedModel] | None" = None,
     agree: Callable[[bool], bool] = bool,
 ) -> "PackedModel":
@@ -64,7 +65,9 @@ def pack(
     with _blaming_the_model():
         structure = ModelStructure(module)
         structure.fuse()
-        packing, reason = probe.choose(structure, partial(build, structure), fingerprint, agree)
+        packing, reason = probe.choose(
+            structure, partial(build, structure), fingerprint, agree, may_compile
+        )
     if kv_bits is not None:
         widths = {
             part.width

@@ -69,12 +69,15 @@ def choose(
     build: Callable[[Packing], _Runner],
     fingerprint: str | None,
     agree: Callable[[bool], bool] = bool,
+    may_compile: bool = True,
 ) -> tuple[Packing, str]:
     """The packing and the reason for it."""
+    if fingerprint and not may_compile:
+        fingerprint += " uncompiled"
     path = verdict_path(fingerprint) if fingerprint else None
     verdict = _read(path) if path else None
     if verdict is None:
-        verdict = _probe(structure, build, agree)
+        verdict = _probe(structure, build, agree, may_compile)
         if verdict.has_fallen:
             log.warning("this model gets a slower tier than most: %s", verdict.reason)
         if path and verdict.is_certain:
@@ -106,6 +109,7 @@ def _probe(
     structure: ModelStructure,
     build: Callable[[Packing], _Runner],
     agree: Callable[[bool], bool],
+    may_compile: bool,
 ) -> _Verdict:
     is_certain = True
     mismatched: set[str] = set()
@@ -128,7 +132,9 @@ def _probe(
     last = expected[-3:]
     control = min(_distance(last[i], last[i - 1]) for i in range(3))
     bound = control * (0.01 if _is_float32(structure) else 0.25)
-    for packing in _compiled_first(candidates):
+    if may_compile:
+        candidates = list(_compiled_first(candidates))
+    for packing in candidates:
         try:
             error = _distance(_packed(build(packing), far), expected)
         except Exception as failure:
