@@ -93,6 +93,9 @@ class LoadOptions:
         Option("Under mlx.launch, how to split the model.", same_on_ranks=True),
     ] = None
     overlap: Annotated[bool | None, Option("Submit a pass while the last one runs.")] = None
+    compile: Annotated[
+        bool, Option("Compile decode steps, to save host time.", same_on_ranks=True)
+    ] = True
     progress: Annotated[bool, Option("Show the progress of downloads.")] = True
 
     def __post_init__(self) -> None:

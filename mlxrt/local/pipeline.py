@@ -95,7 +95,13 @@ class Pipeline:
     def pack(self, weights: Weights, kv_bits: int | None = None, **on_ranks: Any) -> PackedModel:
         # Ranks probe together and remember no verdict, since some might have lost theirs.
         fingerprint = None if on_ranks else weights.fingerprint
-        return pack(weights.module, fingerprint=fingerprint, kv_bits=kv_bits, **on_ranks)
+        return pack(
+            weights.module,
+            fingerprint=fingerprint,
+            kv_bits=kv_bits,
+            may_compile=self.options.compile,
+            **on_ranks,
+        )
 
     def hold(self, what: str, nbytes: int) -> None:
         """Count more bytes among the weights."""
