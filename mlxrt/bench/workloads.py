@@ -64,7 +64,7 @@ def _cached(rig: Rig) -> Sides:
 
 def _fan_out(rig: Rig) -> Sides:
     return {
-        "mlxrt, sharing": rig.ours(share_prefixes=True).streams,
+        "mlxrt, sharing": rig.ours().streams,
         "mlx-lm": partial(rig.peer().batch, cached=True),
         "mlxrt, copying": rig.ours(share_prefixes=False).streams,
     }
@@ -146,6 +146,10 @@ def _overlap(rig: Rig) -> Sides:
     return {f"overlap {'on' if on else 'off'}": rig.ours(overlap=on).streams for on in order}
 
 
+def _compile(rig: Rig) -> Sides:
+    return {"compiled": rig.ours().streams, "not compiled": rig.ours(compile=False).streams}
+
+
 def _http(rig: Rig) -> Sides:
     return {"mlxrt serve": rig.our_server(), "in process": rig.ours().streams}
 
@@ -196,6 +200,7 @@ WORKLOADS = {each.name: each for each in [
     Workload("step-32", "the cost of a step at 32 rows", _even(32, 20), _steps, (OPS, PYTHON)),
     Workload("overlap-1", "overlapped steps at 1 row", _even(1, 48), _overlap),
     Workload("overlap-8", "overlapped steps at 8 rows", _even(8, 24, 32), _overlap),
+    Workload("compile", "compiled steps at 1 row", _even(1, 48), _compile),
     Workload("http", "8 streams over HTTP and in process", Prompts.chats, _http, (TOTAL,)),
     Workload("server", "8 greedy requests to each server", Prompts.chats, _servers, (TOTAL,)),
     Workload("server-seeded", "8 seeded requests to each server",

@@ -4,7 +4,7 @@ import io
 import json
 import subprocess
 import sys
-from contextlib import nullcontext, suppress
+from contextlib import closing, nullcontext, suppress
 from dataclasses import fields
 from unittest import mock
 
@@ -17,7 +17,9 @@ from mlxrt.api.load_options import LoadOptions
 from mlxrt.api.options import Options
 from mlxrt.cli import app, settings
 from mlxrt.cli.options import LoadFlags
+from mlxrt.cli.serve import _served
 from mlxrt.loading import paths
+from mlxrt.local.loader import LocalLoader
 from mlxrt.server.dialects.anthropic_request import MessagesRequest
 from mlxrt.server.dialects.chat import ChatRequest
 from mlxrt.server.dialects.completions import CompletionRequest
@@ -25,6 +27,7 @@ from mlxrt.server.dialects.ollama_request import GenerateRequest, OllamaChatRequ
 from mlxrt.server.dialects.responses_request import ResponsesRequest
 from mlxrt.server.parsing import parse
 from mlxrt.server.refusal import Refusal
+from tests.engine.support import engine_of
 from tests.server import wire
 
 TOOL = {"type": "function", "name": "f", "function": {"name": "f"}}
@@ -158,3 +161,14 @@ def test_help_reads_the_table_without_a_slow_import():
     imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
     assert "--no-share-prefixes" in result.stdout and "mlxrt.api.options" in imported
     assert not imported & {"mlx.core", "numpy", "transformers", "fastapi"}
+
+
+@pytest.mark.parametrize("compiles", [False, True])
+def test_the_switch_for_compiling_in_python_and_on_a_server(checkpoint, compiles):
+    with mlxrt.load(checkpoint(), compile=compiles) as model:
+        assert engine_of(model).packed.compiles is compiles
+    with closing(LocalLoader(LoadOptions())) as loader:
+        listing = loader.locate(str(checkpoint()))
+        for flags, kept in (({"compile": compiles}, {}), ({}, {"compile": compiles})):
+            [served] = _served([listing], LoadFlags(**flags), settings.Settings(defaults=kept))
+            assert served.load(loader).engine.packed.compiles is compiles
