@@ -20,7 +20,7 @@ from mlxrt.errors import (
     SessionClosed,
     StorageError,
 )
-from mlxrt.loading import blas as _blas
+from mlxrt.system import blas as _blas
 
 if TYPE_CHECKING:
     from mlxrt.api.reply import Chunk, Reply
@@ -29,10 +29,10 @@ if TYPE_CHECKING:
     from mlxrt.api.stream import Stream
     from mlxrt.api.types import ToolCall
     from mlxrt.chat import Chat
-    from mlxrt.local.spans import Span
     from mlxrt.memory.budget import MemoryBudget
     from mlxrt.model import Model, load
     from mlxrt.retrievers import Embedder, Reranker
+    from mlxrt.runtime.spans import Span
     from mlxrt.sampling.host import Mirostat
     from mlxrt.session import DecodeInput, Session
     from mlxrt.speculation.certificate import Certificate
@@ -44,7 +44,7 @@ _LAZY = {
     "memory.budget": ["MemoryBudget"],
     "api.reply": ["Chunk", "Reply"],
     "session": ["DecodeInput", "Session"],
-    "local.spans": ["Span"],
+    "runtime.spans": ["Span"],
     "api.stream": ["Stream"],
     "model": ["Model", "load"],
     "retrievers": ["Embedder", "Reranker"],

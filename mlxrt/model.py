@@ -22,10 +22,10 @@ from mlxrt.api.stream import Stream, replies_to
 from mlxrt.chat import Chat
 from mlxrt.errors import InvalidArgument, MlxrtError
 from mlxrt.loading.adapters import choose as choose_adapter
-from mlxrt.local import many, saving, scoring
-from mlxrt.local.backend import LocalBackend
-from mlxrt.local.build import build
-from mlxrt.local.spans import Span
+from mlxrt.runtime import many, saving, scoring
+from mlxrt.runtime.backend import LocalBackend
+from mlxrt.runtime.build import build
+from mlxrt.runtime.spans import Span
 from mlxrt.session import DecodeInput, Session
 from mlxrt.speculation.strategy import Strategy
 

@@ -12,8 +12,8 @@ from mlxrt.api.load_options import LoadOptions
 from mlxrt.api.retrieval import Embedding, Outputs, Ranked, Reranking
 from mlxrt.api.stats import Stats
 from mlxrt.errors import InvalidArgument
-from mlxrt.local.retriever import load_retriever
 from mlxrt.memory.budget import MemoryBudget
+from mlxrt.runtime.retriever import load_retriever
 
 T = TypeVar("T")
 

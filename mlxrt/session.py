@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from mlxrt.api.checks import checked_count, checked_path, checked_tokens
 from mlxrt.api.sampling import Sampling
 from mlxrt.engine.calls import Call
-from mlxrt.engine.core import Engine
+from mlxrt.engine.loop import Engine
 from mlxrt.engine.sessions import HeldSession, Sessions
 from mlxrt.errors import (
     ContextOverflow,
@@ -24,10 +24,10 @@ from mlxrt.errors import (
     NoPendingDecode,
     PendingTokenMismatch,
 )
-from mlxrt.local import saving
-from mlxrt.local.backend import LocalBackend
-from mlxrt.local.spans import Span, SpanInsert
-from mlxrt.sampling.grammar import Constraint
+from mlxrt.grammar.matcher import Constraint
+from mlxrt.runtime import saving
+from mlxrt.runtime.backend import LocalBackend
+from mlxrt.runtime.spans import Span, SpanInsert
 from mlxrt.vision.insert import Insert
 
 T = TypeVar("T")

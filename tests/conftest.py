@@ -16,7 +16,7 @@ os.environ["MLXRT_HOME"] = _home.name
 with contextlib.suppress(AttributeError, OSError):
     os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
-from mlxrt.loading import blas  # noqa: E402
+from mlxrt.system import blas  # noqa: E402
 
 blas.bind()  # Before anything imports MLX.
 

@@ -15,7 +15,7 @@ import sys
 import threading
 import time
 
-PRELOADED = ["mlxrt.cli", "mlxrt.server.run", "mlxrt.model", "mlxrt.local.loader"]
+PRELOADED = ["mlxrt.cli", "mlxrt.server.run", "mlxrt.model", "mlxrt.runtime.loader"]
 # These change no import. Processes that differ in any other variable, as ranks do, have different
 # parents, and so different hash seeds too.
 READ_LATER = ["MLXRT_HOME", "MLX_HOSTFILE", "PYTEST_CURRENT_TEST", "TERM"]

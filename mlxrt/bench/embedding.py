@@ -9,8 +9,8 @@ import mlx.core as mx
 import numpy as np
 
 from mlxrt.bench.jobs import Run, Side, Skipped
+from mlxrt.checkpoints.finding import locate
 from mlxrt.errors import LoadError
-from mlxrt.loading.finding import locate
 from mlxrt.retrievers import Embedder
 from mlxrt.vision.processor import mlx_vlm
 

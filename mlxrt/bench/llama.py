@@ -8,7 +8,7 @@ from pathlib import Path
 
 from mlxrt.bench.agents import CONTEXT
 from mlxrt.errors import InvalidArgument
-from mlxrt.loading import device
+from mlxrt.system import device
 
 PROGRAM = "llama-server"
 _SLOTS = 8  # the most requests that any workload sends at once

@@ -15,7 +15,7 @@ from mlxrt.bench import check, llama, tuning
 from mlxrt.bench.jobs import OUT_OF_TIME, Run, Skipped, perform
 from mlxrt.bench.rig import Rig
 from mlxrt.bench.workloads import Workload
-from mlxrt.loading import blas, device
+from mlxrt.system import blas, device
 
 FORMAT = 1
 INTERRUPTED = "interrupted"

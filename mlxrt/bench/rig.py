@@ -17,15 +17,15 @@ from mlxrt.bench.jobs import Side, Skipped
 from mlxrt.bench.ours import Ours
 from mlxrt.bench.peer import PEER_CHUNK, Limits, Peer
 from mlxrt.bench.prompts import Prompts
+from mlxrt.checkpoints.checkpoint import Checkpoint
+from mlxrt.checkpoints.finding import locate
 from mlxrt.errors import OutOfMemory, format_bytes
 from mlxrt.forward.structure import ModelStructure
-from mlxrt.loading import device, paths
-from mlxrt.loading.checkpoint import Checkpoint
-from mlxrt.loading.finding import locate
 from mlxrt.loading.tokenizer import load_tokenizer
 from mlxrt.loading.weights import Weights, load_weights
-from mlxrt.local.build import build
 from mlxrt.model import Model
+from mlxrt.runtime.build import build
+from mlxrt.system import device, paths
 
 _LONG_CONTEXTS = (32_000, 16_000, 8_000, 4_000, 2_000, 1_000, 500)
 _ROOM_FOR_TURNS = 3_000

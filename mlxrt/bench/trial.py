@@ -17,8 +17,8 @@ import mlx.core as mx
 from mlxrt.bench.jobs import BenchRequest, Run, perform
 from mlxrt.bench.ours import Ours
 from mlxrt.errors import GenerationError
-from mlxrt.loading.device import BUFFER_LIMITS
 from mlxrt.model import load
+from mlxrt.system.device import BUFFER_LIMITS
 
 Phases = list[list[BenchRequest]]  # each begins when the one before has ended
 

@@ -11,7 +11,7 @@ from mlxrt.bench.figures import DECODE, FIRST_TOKEN
 from mlxrt.bench.jobs import OUT_OF_TIME, Skipped
 from mlxrt.bench.rig import Rig
 from mlxrt.errors import GenerationError, format_bytes
-from mlxrt.loading import device
+from mlxrt.system import device
 
 NAME = "settings"
 ABOUT = "find the settings that are fastest on this machine"

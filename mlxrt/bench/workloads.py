@@ -24,8 +24,9 @@ from mlxrt.bench.jobs import BenchRequest, Run, Side
 from mlxrt.bench.peer import PEER_CHUNK
 from mlxrt.bench.prompts import Prompts
 from mlxrt.bench.rig import Rig
+from mlxrt.checkpoints import heads
 from mlxrt.errors import InvalidArgument
-from mlxrt.loading import device, heads
+from mlxrt.system import device
 
 Sides = dict[str, Side]  # by label; the first is compared with each of the others
 

@@ -9,17 +9,17 @@ from typing import Annotated
 import typer
 
 from mlxrt.cli import settings
-from mlxrt.cli.bench import bench
-from mlxrt.cli.chat import chat
-from mlxrt.cli.downloads import models, pull, rm
-from mlxrt.cli.generate import generate
-from mlxrt.cli.launch import launch
-from mlxrt.cli.machine import doctor
-from mlxrt.cli.run import run
-from mlxrt.cli.serve import serve
-from mlxrt.cli.servers import ps, stop
-from mlxrt.cli.terminal import complain
+from mlxrt.cli.commands.bench import bench
+from mlxrt.cli.commands.chat import chat
+from mlxrt.cli.commands.doctor import doctor
+from mlxrt.cli.commands.downloads import models, pull, rm
+from mlxrt.cli.commands.generate import generate
+from mlxrt.cli.commands.launch import launch
+from mlxrt.cli.commands.run import run
+from mlxrt.cli.commands.serve import serve
+from mlxrt.cli.commands.servers import ps, stop
 from mlxrt.errors import MlxrtError
+from mlxrt.system.terminal import complain
 
 # Plain help: the boxed kind cuts long flag names short on 80 columns.
 app = typer.Typer(

@@ -6,13 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from mlxrt.errors import InvalidArgument
-from mlxrt.loading.text_files import parse_object, read_text
+from mlxrt.system.text_files import parse_object, read_text
 
 
 def read_schema(given: str) -> dict[str, Any]:
     """A JSON Schema from a file or the command line, checked now so that a slip costs no load."""
-    from mlxrt.sampling.given_schemas import unwrapped
-    from mlxrt.sampling.grammar import Constraint
+    from mlxrt.grammar.given_schemas import unwrapped
+    from mlxrt.grammar.matcher import Constraint
 
     if given.lstrip().startswith("{") and not os.path.exists(given):  # noqa: PTH110, never raises
         schema = parse_object(given, "--schema")

@@ -8,15 +8,15 @@ from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
 from typer import Option
 
+from mlxrt.checkpoints import names
 from mlxrt.cli import settings
+from mlxrt.cli.chat.saved import AdapterNote
 from mlxrt.cli.options import LoadFlags, SamplingFlags, split_adapter
-from mlxrt.cli.saved import AdapterNote
-from mlxrt.cli.terminal import notice
+from mlxrt.client import running
 from mlxrt.errors import InvalidArgument
-from mlxrt.loading import names
-from mlxrt.loading.device import default_model
 from mlxrt.ranks.launch import is_launched
-from mlxrt.remote import running
+from mlxrt.system.device import default_model
+from mlxrt.system.terminal import notice
 
 if TYPE_CHECKING:
     from mlxrt.api.backend import Backend
@@ -53,7 +53,7 @@ def find_servers(url: str | None) -> list[running.Server]:
     """The user's own servers, or the one at `url`."""
     if url is None:
         return running.servers()
-    from mlxrt.remote.http import NoSuchRoute, ask, checked_url
+    from mlxrt.client.http import NoSuchRoute, ask, checked_url
 
     url = checked_url(url)
     if own := [server for server in running.servers() if server.url == url]:
@@ -70,7 +70,7 @@ def find_servers(url: str | None) -> list[running.Server]:
 
 def wait_for(server: running.Server) -> bool:
     """Wait while one of the user's servers starts or ends. Returns whether it now answers."""
-    from mlxrt.remote.http import Unreachable, ask
+    from mlxrt.client.http import Unreachable, ask
 
     told = False
     while running.is_alive(server):
@@ -175,7 +175,7 @@ class ModelSlot(ExitStack):
 
     def _load(self, model: str, loading: LoadFlags) -> "Backend":
         if not self.is_empty:
-            from mlxrt.loading.finding import locate
+            from mlxrt.checkpoints.finding import locate
 
             # A mistyped name must not cost the model that is loaded.
             locate(
@@ -198,8 +198,8 @@ def for_loading(flags: LoadFlags, model: str, kept: settings.Settings) -> LoadFl
 
 def _connect(offers: list[tuple[running.Server, str]], *, required: bool) -> "Backend | None":
     for server, name in offers:
-        from mlxrt.cli.server_backend import ServerBackend
-        from mlxrt.remote.http import NoSuchRoute
+        from mlxrt.client.http import NoSuchRoute
+        from mlxrt.client.server_backend import ServerBackend
 
         notice(f"Using {name} on the server at {server.url}.")
         try:

@@ -17,10 +17,10 @@ from mlxrt.api.defaults import with_defaults
 from mlxrt.api.load_options import LoadOptions
 from mlxrt.api.options import ROWS, Options
 from mlxrt.api.table import Bytes, Row, rows_of
-from mlxrt.cli.terminal import notice
 from mlxrt.errors import InvalidArgument
-from mlxrt.loading import device
-from mlxrt.loading.text_files import read_text
+from mlxrt.system import device
+from mlxrt.system.terminal import notice
+from mlxrt.system.text_files import read_text
 
 if TYPE_CHECKING:
     from mlxrt.api.backend import Backend
@@ -157,7 +157,7 @@ class LoadFlags(TableFlags):
         """The model, loaded in this process until the block ends."""
         options = LoadOptions(**self.keywords())
         with without_collecting():
-            from mlxrt.local.build import build
+            from mlxrt.runtime.build import build
         name = device.default_model() if model is None else model
         with closing(build(name, options)) as backend:
             yield backend

@@ -3,8 +3,8 @@
 import sys
 from typing import TYPE_CHECKING, Any, Protocol, TextIO
 
-from mlxrt.cli.progress import Bar
-from mlxrt.cli.terminal import notice, write
+from mlxrt.system.progress import Bar
+from mlxrt.system.terminal import notice, write
 
 if TYPE_CHECKING:
     from mlxrt.api.backend import Backend

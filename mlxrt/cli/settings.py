@@ -14,13 +14,13 @@ from typing import Annotated, Any, get_args
 
 import typer
 
+from mlxrt.checkpoints import names
 from mlxrt.cli.options import LoadFlags, ModelName, SamplingFlags, SystemFlags, split_adapter
 from mlxrt.cli.serve_flags import ServeFlags
 from mlxrt.errors import InvalidArgument
-from mlxrt.loading import names
-from mlxrt.loading.device import BUFFER_LIMITS
-from mlxrt.loading.paths import settings_path
-from mlxrt.loading.text_files import read_text
+from mlxrt.system.device import BUFFER_LIMITS
+from mlxrt.system.paths import settings_path
+from mlxrt.system.text_files import read_text
 
 VERSION = 1
 Values = dict[str, Any]

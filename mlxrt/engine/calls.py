@@ -13,7 +13,7 @@ from typing import Any, Generic, TypeVar
 from mlxrt.engine.thread import fail_future
 from mlxrt.errors import EngineFailure, MlxrtError
 from mlxrt.memory.sequence import SequenceState
-from mlxrt.tasks import Task
+from mlxrt.system.tasks import Task
 
 T = TypeVar("T")
 ATTEMPTS = 2

@@ -7,13 +7,13 @@ from mlxrt.api.reply import FinishReason
 from mlxrt.engine.footprint import Footprint
 from mlxrt.errors import GenerationError, MlxrtError
 from mlxrt.forward.segment import EmbeddedSpan
+from mlxrt.grammar.labels import LabelSearch
 from mlxrt.kv.store import Cache
 from mlxrt.memory.sequence import SequenceState
 from mlxrt.sampling.draw import Drawn
-from mlxrt.sampling.labels import LabelSearch
 from mlxrt.sampling.sampler import Sampler
 from mlxrt.speculation.drafting import Drafting
-from mlxrt.tasks import Task
+from mlxrt.system.tasks import Task
 from mlxrt.vision.insert import Insert
 
 MARGIN = 64  # tokens set aside beyond a sequence's length, so that it asks only now and then

@@ -11,11 +11,11 @@ from mlxrt.engine.job import Job
 from mlxrt.engine.output import ReplyWriter
 from mlxrt.engine.spec import RequestSpec
 from mlxrt.errors import GenerationError, MlxrtError
+from mlxrt.grammar.labels import LabelSearch, Path
 from mlxrt.kv.prefix import common_length
 from mlxrt.kv.store import Store
 from mlxrt.memory.sequence import SequenceState
 from mlxrt.sampling.draw import Drawn, Logprobs, score, score_each
-from mlxrt.sampling.labels import LabelSearch, Path
 from mlxrt.sampling.pool import SamplerPool
 from mlxrt.text.codec import Codec
 

@@ -14,12 +14,12 @@ from mlxrt.engine.admission import Admission
 from mlxrt.engine.calls import next_step
 from mlxrt.engine.job import Job
 from mlxrt.errors import MlxrtError, OutOfMemory, SessionClosed
+from mlxrt.grammar.matcher import Matcher
 from mlxrt.loading.adapters import Adapter
 from mlxrt.memory.manager import MemoryManager
 from mlxrt.memory.prefix_cache import PrefixCache
 from mlxrt.memory.sequence import SequenceState
 from mlxrt.sampling.draw import Drawn
-from mlxrt.sampling.grammar import Matcher
 from mlxrt.sampling.pool import SamplerPool
 from mlxrt.sampling.sampler import Sampler
 from mlxrt.vision.insert import Insert

@@ -6,13 +6,13 @@ from dataclasses import dataclass, field
 
 from mlxrt.api.options import Options
 from mlxrt.api.sampling import Sampling
+from mlxrt.grammar.labels import Labels
+from mlxrt.grammar.matcher import Constraint, Matcher
 from mlxrt.loading.adapters import Adapter
-from mlxrt.sampling.grammar import Constraint, Matcher
-from mlxrt.sampling.labels import Labels
 from mlxrt.sampling.thought import ThoughtBudget
 from mlxrt.speculation.speculator import Drafting
-from mlxrt.text.prompt import Prompt
-from mlxrt.text.reader import ReplyReader
+from mlxrt.text.prompts.prompt import Prompt
+from mlxrt.text.replies.reader import ReplyReader
 from mlxrt.vision.insert import Insert
 
 

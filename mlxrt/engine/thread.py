@@ -13,8 +13,8 @@ from typing import Any, Protocol, TypeVar
 
 import mlx.core as mx
 
-from mlxrt import tasks
 from mlxrt.errors import ModelClosed
+from mlxrt.system import tasks
 
 PAUSE_SECONDS = 0.02  # a caller who decodes in a loop is back sooner, and overlaps the last pass
 IDLE_SECONDS = 5

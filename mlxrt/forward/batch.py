@@ -6,7 +6,7 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from mlxrt.forward.groups import DecodeGroup, Group, Rows, SegmentGroup, ancestry
+from mlxrt.forward.attention.groups import DecodeGroup, Group, Rows, SegmentGroup, ancestry
 from mlxrt.forward.segment import EmbeddedSpan, Segment
 from mlxrt.kv.cache import Cache
 from mlxrt.loading.adapters import Adapter

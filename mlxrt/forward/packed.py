@@ -11,14 +11,14 @@ import mlx.core as mx
 from mlxrt.errors import InvalidArgument, LoadError
 from mlxrt.forward import probe
 from mlxrt.forward.batch import ForwardBatch
-from mlxrt.forward.compiled import LAYER_TRACE_BYTES
-from mlxrt.forward.fusion import stack_up
 from mlxrt.forward.heads.base import Head
 from mlxrt.forward.heads.runner import HeadRunner
-from mlxrt.forward.hooks import Packing, Shadow
+from mlxrt.forward.optimise.compiled import LAYER_TRACE_BYTES
+from mlxrt.forward.optimise.fusion import stack_up
+from mlxrt.forward.patching.hooks import Packing, Shadow
+from mlxrt.forward.patching.standins import Current, KVStandIn, StateStandIn, View
 from mlxrt.forward.scratch import Scratch
 from mlxrt.forward.segment import EmbeddedSpan, Output, Segment
-from mlxrt.forward.standins import Current, KVStandIn, StateStandIn, View
 from mlxrt.forward.structure import ModelStructure, is_plain_kv, nest
 from mlxrt.kv.state import arrays_in, detached
 from mlxrt.kv.store import Cache, Store

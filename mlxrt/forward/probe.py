@@ -13,12 +13,12 @@ import mlx.core as mx
 import numpy as np
 from mlx_lm.models.cache import make_prompt_cache
 
-from mlxrt.forward.hooks import Packing
+from mlxrt.forward.patching.hooks import Packing
 from mlxrt.forward.segment import Output, Segment
 from mlxrt.forward.structure import ModelStructure, leaves_of, nest
 from mlxrt.kv.state import arrays_in
 from mlxrt.kv.store import Store
-from mlxrt.loading import device, paths
+from mlxrt.system import device, paths
 
 log = logging.getLogger("mlxrt")
 

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 import mlx.core as mx
 
-from mlxrt.forward.attention import LONGEST_PRODUCT_QUERY
-from mlxrt.forward.hooks import Packing
+from mlxrt.forward.attention.attend import LONGEST_PRODUCT_QUERY
+from mlxrt.forward.patching.hooks import Packing
 from mlxrt.forward.structure import ModelStructure
 from mlxrt.kv.layout import KVLayout
-from mlxrt.loading.device import FUSED_HEAD_SIZES
+from mlxrt.system.device import FUSED_HEAD_SIZES
 
 # MLX runs this far ahead of a recurrence, so this many of its steps can be alive together.
 _LIVE_STATES = 32

@@ -11,8 +11,8 @@ from typing import Any
 import mlx.core as mx
 from mlx_lm.models.cache import make_prompt_cache
 
-from mlxrt.forward.fusion import Fusion, rows_to_fill
-from mlxrt.forward.shadow import hook, shadow
+from mlxrt.forward.optimise.fusion import Fusion, rows_to_fill
+from mlxrt.forward.patching.shadow import hook, shadow
 from mlxrt.kv.layout import KVLayout, Leaf, Part
 from mlxrt.kv.state import arrays_in, detached
 

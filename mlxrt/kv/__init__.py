@@ -1,1 +1,1 @@
-"""What sessions remember: storage, snapshots, the prefix index and files."""
+"""What sequences remember: slabs, snapshots and the prefix index."""

@@ -1,1 +1,1 @@
-"""Checkpoints and device set-up."""
+"""From a checkpoint to a model in memory."""

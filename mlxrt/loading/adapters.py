@@ -14,10 +14,10 @@ from mlx.nn.layers.linear import Linear
 from mlx.nn.layers.quantized import QuantizedLinear
 from mlx_lm.models.switch_layers import QuantizedSwitchLinear, SwitchLinear
 
+from mlxrt.checkpoints import files
+from mlxrt.checkpoints.keys import KnownKeys
 from mlxrt.errors import InvalidArgument, LoadError
-from mlxrt.loading import files
 from mlxrt.loading.corrections import Module
-from mlxrt.loading.keys import KnownKeys
 
 log = logging.getLogger("mlxrt")
 

@@ -9,11 +9,12 @@ from typing import Any
 
 from mlx_lm import utils as mlx_lm
 
+from mlxrt.checkpoints import config as configs
+from mlxrt.checkpoints import files
+from mlxrt.checkpoints.checkpoint import Checkpoint
+from mlxrt.checkpoints.config import Config
 from mlxrt.errors import LoadError
-from mlxrt.loading import config as configs
-from mlxrt.loading import files, tensors
-from mlxrt.loading.checkpoint import Checkpoint
-from mlxrt.loading.config import Config
+from mlxrt.loading import tensors
 from mlxrt.loading.corrections import Module, Unsupported, correct
 from mlxrt.loading.normalise import normalise
 

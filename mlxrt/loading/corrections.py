@@ -12,9 +12,9 @@ from mlx_lm.models import rope_utils
 from mlx_lm.models.base import create_attention_mask
 from mlx_lm.models.cache import KVCache, RotatingKVCache, make_prompt_cache
 
+from mlxrt.checkpoints.checkpoint import Checkpoint
+from mlxrt.checkpoints.config import Config, config_class, context_length
 from mlxrt.loading import tensors
-from mlxrt.loading.checkpoint import Checkpoint
-from mlxrt.loading.config import Config, config_class, context_length
 from mlxrt.loading.normalise import SLIDING, is_by_layer, rope_kind
 
 Module = Any  # mlx-lm's models are not typed.

@@ -9,7 +9,7 @@ import dataclasses
 import logging
 from typing import Any
 
-from mlxrt.loading.config import Config, config_class, text_section
+from mlxrt.checkpoints.config import Config, config_class, text_section
 
 SLIDING, FULL = "sliding_attention", "full_attention"
 

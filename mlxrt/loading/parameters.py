@@ -5,7 +5,7 @@ from typing import Any
 import mlx.core as mx
 from mlx.utils import tree_flatten
 
-from mlxrt.tasks import give_way
+from mlxrt.system.tasks import give_way
 
 _LEAST_PARTS = 16
 _PART_BYTES = 256 << 20  # about a layer, and a tenth of a second from a Mac's disk

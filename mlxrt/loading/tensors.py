@@ -5,7 +5,7 @@ from collections import defaultdict
 
 import mlx.core as mx
 
-from mlxrt.loading.checkpoint import Checkpoint
+from mlxrt.checkpoints.checkpoint import Checkpoint
 
 Arrays = dict[str, mx.array]
 

@@ -6,11 +6,11 @@ from huggingface_hub.errors import StrictDataclassError
 from mlx_lm import utils as mlx_lm
 from transformers import PreTrainedConfig
 
+from mlxrt.checkpoints import config as configs
+from mlxrt.checkpoints import files
+from mlxrt.checkpoints.checkpoint import Checkpoint
+from mlxrt.checkpoints.keys import KnownKeys
 from mlxrt.errors import LoadError
-from mlxrt.loading import config as configs
-from mlxrt.loading import files
-from mlxrt.loading.checkpoint import Checkpoint
-from mlxrt.loading.keys import KnownKeys
 
 KEYS = KnownKeys(
     # transformers builds the tokenizer from most of these, and we use what it has built.

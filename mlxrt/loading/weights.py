@@ -10,10 +10,11 @@ import mlx.core as mx
 from mlx.utils import tree_map_with_path, tree_unflatten
 from mlx_lm import utils as mlx_lm
 
+from mlxrt.checkpoints import config as configs
+from mlxrt.checkpoints import files
+from mlxrt.checkpoints.checkpoint import Checkpoint, digest
 from mlxrt.errors import LoadError
-from mlxrt.loading import adapters, assembly, files
-from mlxrt.loading import config as configs
-from mlxrt.loading.checkpoint import Checkpoint, digest
+from mlxrt.loading import adapters, assembly
 from mlxrt.loading.corrections import Module as Module
 from mlxrt.loading.parameters import read_parameters
 

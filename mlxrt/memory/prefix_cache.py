@@ -14,7 +14,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import islice
 
-from mlxrt.kv.disk import DiskPrefixes
+from mlxrt.kv.disk.prefixes import DiskPrefixes
 from mlxrt.kv.prefix import Keys, PrefixIndex
 from mlxrt.kv.store import MAX_SNAPSHOTS, Store
 from mlxrt.memory.budget import Idle
@@ -24,7 +24,7 @@ from mlxrt.memory.manager import MemoryManager
 from mlxrt.memory.sequence import SequenceState
 from mlxrt.memory.sharing import PrefixSharing
 from mlxrt.memory.write_back import WriteBack
-from mlxrt.tasks import Task
+from mlxrt.system.tasks import Task
 
 WORTH_REUSING = 32  # tokens that pay for a step's wait, a snapshot or a copy
 MAX_SNAPSHOT_POINTS = 8

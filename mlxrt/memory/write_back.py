@@ -2,13 +2,13 @@
 
 from dataclasses import replace
 
-from mlxrt.kv.disk import DiskPrefixes, PrefixFile, PrefixWrite
+from mlxrt.kv.disk.prefixes import DiskPrefixes, PrefixFile, PrefixWrite
 from mlxrt.kv.prefix import Keys
 from mlxrt.kv.store import MAX_SNAPSHOTS
 from mlxrt.memory.ledger import Reservation
 from mlxrt.memory.manager import MemoryManager
 from mlxrt.memory.sequence import SequenceState
-from mlxrt.tasks import Task
+from mlxrt.system.tasks import Task
 
 WORTH_READING = 32  # tokens
 

@@ -7,11 +7,11 @@ from typing import Any, TypeVar
 import mlx.core as mx
 from mlx.utils import tree_flatten
 
+from mlxrt.checkpoints.checkpoint import Checkpoint
+from mlxrt.checkpoints.config import text_section
+from mlxrt.checkpoints.files import one_line
 from mlxrt.errors import LoadError
 from mlxrt.forward.structure import ModelStructure, leaves_of
-from mlxrt.loading.checkpoint import Checkpoint
-from mlxrt.loading.config import text_section
-from mlxrt.loading.files import one_line
 
 T = TypeVar("T")
 

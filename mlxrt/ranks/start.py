@@ -10,9 +10,9 @@ from typing import Any
 
 from mlxrt.api.load_options import LoadOptions
 from mlxrt.api.table import rows_of
+from mlxrt.checkpoints.checkpoint import Checkpoint
 from mlxrt.errors import LoadError, MlxrtError, OutOfMemory
 from mlxrt.forward.packed import PackedModel
-from mlxrt.loading.checkpoint import Checkpoint
 from mlxrt.loading.weights import Weights
 from mlxrt.ranks.link import Link
 from mlxrt.ranks.shard import Shard, pack_shard

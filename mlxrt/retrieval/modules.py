@@ -9,12 +9,13 @@ from mlx.nn.layers.embedding import Embedding
 from mlx.nn.layers.linear import Linear
 from mlx.nn.layers.quantized import quantize
 
+from mlxrt.checkpoints import files
+from mlxrt.checkpoints.checkpoint import Checkpoint
+from mlxrt.checkpoints.config import Config
+from mlxrt.checkpoints.recipe import Recipe, lacks_dense
 from mlxrt.errors import LoadError, MlxrtError
-from mlxrt.loading import files, tensors
-from mlxrt.loading.checkpoint import Checkpoint
-from mlxrt.loading.config import Config
+from mlxrt.loading import tensors
 from mlxrt.loading.normalise import FULL, normalise
-from mlxrt.loading.recipe import Recipe, lacks_dense
 from mlxrt.loading.weights import Module
 from mlxrt.vision.processor import mlx_vlm
 

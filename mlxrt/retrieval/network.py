@@ -12,13 +12,13 @@ import mlx.core as mx
 import numpy as np
 from numpy.typing import NDArray
 
-from mlxrt.loading import device
-from mlxrt.loading.checkpoint import Checkpoint
-from mlxrt.loading.recipe import DECODERS, Recipe
+from mlxrt.checkpoints.checkpoint import Checkpoint
+from mlxrt.checkpoints.recipe import DECODERS, Recipe
 from mlxrt.loading.weights import Weights
 from mlxrt.retrieval import modules
 from mlxrt.retrieval.rows import Row
-from mlxrt.tasks import give_way
+from mlxrt.system import device
+from mlxrt.system.tasks import give_way
 
 
 class Network:

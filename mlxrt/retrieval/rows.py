@@ -8,8 +8,8 @@ from numpy.typing import NDArray
 
 from mlxrt.api.checks import checked_tokens
 from mlxrt.api.retrieval import Embedding, Reranking
+from mlxrt.checkpoints.recipe import Judge, Recipe
 from mlxrt.errors import ContextOverflow, InvalidArgument, LoadError
-from mlxrt.loading.recipe import Judge, Recipe
 from mlxrt.retrieval.template import ChatTemplate, find_template
 from mlxrt.retrieval.texts import TextEncoder
 

@@ -7,9 +7,9 @@ their shape by trying, while a retrieval model must get exactly the messages it 
 from collections.abc import Sequence
 from typing import Any
 
+from mlxrt.checkpoints import files
+from mlxrt.checkpoints.recipe import Chat
 from mlxrt.errors import InvalidArgument, LoadError
-from mlxrt.loading import files
-from mlxrt.loading.recipe import Chat
 
 _ROLES = {1: ("user",), 2: ("query", "document")}  # by the number of texts
 # Where no format is stated, these show that a template wants each content as a list of parts.

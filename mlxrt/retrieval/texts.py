@@ -6,8 +6,8 @@ from typing import Any
 
 from tokenizers import normalizers
 
+from mlxrt.checkpoints.recipe import Recipe
 from mlxrt.errors import InvalidArgument
-from mlxrt.loading.recipe import Recipe
 from mlxrt.text.vocabulary import Vocabulary, split_inside
 
 _TEXTS_AT_ONCE = 128  # the tokenizer takes a hundred bytes a token

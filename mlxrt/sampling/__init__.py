@@ -1,1 +1,1 @@
-"""From logits to tokens: settings, device and host samplers, and grammars."""
+"""From logits to tokens, on the device or on the host."""

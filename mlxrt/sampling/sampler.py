@@ -12,7 +12,7 @@ import numpy as np
 
 from mlxrt.api.sampling import HostSampler, Sampling
 from mlxrt.errors import GenerationError
-from mlxrt.sampling.grammar import Matcher
+from mlxrt.grammar.matcher import Matcher
 from mlxrt.sampling.host import Stateful
 from mlxrt.sampling.penalties import Penalties, Vector
 from mlxrt.sampling.thought import ThoughtBudget

@@ -7,7 +7,7 @@ from typing import Literal
 
 import numpy as np
 
-from mlxrt.text.formats import Thinking
+from mlxrt.text.formats.families import Thinking
 
 _LONGEST_TAIL = 3  # bytes of a character after its first
 _UNFINISHED = re.compile(rb"(?:[\xc0-\xdf]|[\xe0-\xef][\x80-\xbf]?|[\xf0-\xf7][\x80-\xbf]{0,2})\Z")

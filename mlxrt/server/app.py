@@ -11,19 +11,12 @@ from starlette.types import ASGIApp
 
 from mlxrt.errors import MlxrtError
 from mlxrt.server import page, status
-from mlxrt.server.dialects import (
-    anthropic,
-    catalogue,
-    chat,
-    completions,
-    infill,
-    native,
-    ollama,
-    responses_state,
-    retrieval,
-)
+from mlxrt.server.anthropic import routes as anthropic
+from mlxrt.server.dialects import catalogue, infill, native, retrieval
 from mlxrt.server.exchange import REFUSAL
 from mlxrt.server.guard import Access, Guard
+from mlxrt.server.ollama import routes as ollama
+from mlxrt.server.openai import chat_completions, completions, responses_state
 from mlxrt.server.refusal import Refusal
 from mlxrt.server.remarks import Remarks, header_name
 from mlxrt.server.service import Service, service_of
@@ -33,7 +26,16 @@ def create_app(service: Service, access: Access) -> ASGIApp:
     # FastAPI's documentation pages load scripts from other hosts; /openapi.json stays.
     api = FastAPI(title="mlxrt", version=version("mlxrt"), docs_url=None, redoc_url=None)
     api.state.service = service
-    dialects = (chat, completions, responses_state, anthropic, ollama, infill, native, retrieval)
+    dialects = (
+        chat_completions,
+        completions,
+        responses_state,
+        anthropic,
+        ollama,
+        infill,
+        native,
+        retrieval,
+    )
     for routes in (*dialects, catalogue, status, page):
         api.include_router(routes.router)
     for kind in (MlxrtError, HTTPException, ClientDisconnect, Exception):

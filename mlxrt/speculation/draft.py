@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
-from mlxrt.sampling.grammar import Matcher
+from mlxrt.grammar.matcher import Matcher
 
 
 @dataclass(frozen=True)

@@ -11,10 +11,10 @@ from mlxrt.errors import LoadError
 from mlxrt.forward.packed import PackedModel
 from mlxrt.forward.segment import Output, Segment
 from mlxrt.kv.store import MAX_SNAPSHOTS, Cache
-from mlxrt.loading import device
 from mlxrt.sampling import draw
 from mlxrt.speculation.certificate import invariant
 from mlxrt.speculation.strategy import DraftRow, Strategy, sampler_of
+from mlxrt.system import device
 
 CHUNK = 128  # prompt tokens read in one step; a row that is further behind has no draft yet
 

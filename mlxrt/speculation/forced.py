@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from mlxrt.sampling.grammar import Matcher
+from mlxrt.grammar.matcher import Matcher
 from mlxrt.speculation.certificate import invariant
 from mlxrt.speculation.strategy import DraftRow, Strategy, sampler_of
 

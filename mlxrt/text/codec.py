@@ -7,13 +7,13 @@ from typing import Any
 
 from mlxrt.api.types import Gap
 from mlxrt.errors import InvalidArgument
-from mlxrt.text.chat import ChatEncoder
-from mlxrt.text.formats import MARKUP, Layout
-from mlxrt.text.infill import InfillEncoder
-from mlxrt.text.messages import read_tool_choice, read_tools
-from mlxrt.text.prompt import Prompt
-from mlxrt.text.reader import ReplyReader
-from mlxrt.text.reasoning import EFFORTS
+from mlxrt.text.formats.families import MARKUP, Layout
+from mlxrt.text.prompts.builder import ChatEncoder
+from mlxrt.text.prompts.infill import InfillEncoder
+from mlxrt.text.prompts.messages import read_tool_choice, read_tools
+from mlxrt.text.prompts.prompt import Prompt
+from mlxrt.text.prompts.reasoning import EFFORTS
+from mlxrt.text.replies.reader import ReplyReader
 from mlxrt.text.vocabulary import Vocabulary, check_unicode
 
 

@@ -9,8 +9,8 @@ from PIL import GifImagePlugin, Image, ImageCms, ImageOps, JpegImagePlugin, PngI
 from PIL.WebPImagePlugin import WebPImageFile
 from pillow_heif import HeifImageFile
 
+from mlxrt.checkpoints.files import one_line
 from mlxrt.errors import ImageError
-from mlxrt.loading.files import one_line
 from mlxrt.vision.images import MAX_PIXELS, check_size
 
 # Named one by one: `Image.open` would offer a stranger's bytes to every decoder installed.

@@ -7,15 +7,16 @@ import mlx.core as mx
 import numpy as np
 from mlx.nn.layers.base import Module as Layer
 
+from mlxrt.checkpoints import files
+from mlxrt.checkpoints.checkpoint import Checkpoint
+from mlxrt.checkpoints.config import text_section
+from mlxrt.checkpoints.held import HeldFiles
 from mlxrt.errors import ImageError, LoadError
 from mlxrt.forward.segment import EmbeddedSpan
-from mlxrt.loading import device, files
-from mlxrt.loading.checkpoint import Checkpoint
-from mlxrt.loading.config import text_section
-from mlxrt.loading.held import HeldFiles
 from mlxrt.loading.parameters import read_parameters
 from mlxrt.loading.weights import Module, Weights, in_dtype
-from mlxrt.tasks import give_way
+from mlxrt.system import device
+from mlxrt.system.tasks import give_way
 from mlxrt.vision.families import Family
 from mlxrt.vision.processor import Processed, mlx_vlm
 

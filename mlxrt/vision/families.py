@@ -6,8 +6,8 @@ embeddings, has to be said here. Nothing else would show that a family needs mor
 
 from dataclasses import dataclass, replace
 
-from mlxrt.loading.checkpoint import Checkpoint
-from mlxrt.loading.config import text_section
+from mlxrt.checkpoints.checkpoint import Checkpoint
+from mlxrt.checkpoints.config import text_section
 
 
 @dataclass(frozen=True)

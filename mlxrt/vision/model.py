@@ -10,7 +10,7 @@ from cachetools import LRUCache, cachedmethod
 
 from mlxrt.errors import ImageError
 from mlxrt.forward.segment import EmbeddedSpan
-from mlxrt.text.prompt import Prompt
+from mlxrt.text.prompts.prompt import Prompt
 from mlxrt.text.vocabulary import Vocabulary
 from mlxrt.vision.encoder import Encoder
 from mlxrt.vision.images import MAX_IMAGES, to_bytes

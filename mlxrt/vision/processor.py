@@ -16,10 +16,10 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
+from mlxrt.checkpoints import files
+from mlxrt.checkpoints.checkpoint import Checkpoint
+from mlxrt.checkpoints.held import HeldFiles
 from mlxrt.errors import ImageError
-from mlxrt.loading import files
-from mlxrt.loading.checkpoint import Checkpoint
-from mlxrt.loading.held import HeldFiles
 from mlxrt.vision.families import Family
 
 SETTINGS = ("preprocessor_config.json", "processor_config.json")

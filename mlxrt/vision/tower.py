@@ -3,10 +3,10 @@
 from dataclasses import replace
 from importlib.util import find_spec
 
+from mlxrt.checkpoints import files
+from mlxrt.checkpoints.checkpoint import Checkpoint
+from mlxrt.checkpoints.held import HeldFiles
 from mlxrt.errors import ImageError
-from mlxrt.loading import files
-from mlxrt.loading.checkpoint import Checkpoint
-from mlxrt.loading.held import HeldFiles
 from mlxrt.loading.weights import Weights
 from mlxrt.vision.encoder import Encoder
 from mlxrt.vision.families import FAMILIES, family_of

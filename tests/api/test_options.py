@@ -16,17 +16,17 @@ from mlxrt.api.keywords import Keywords
 from mlxrt.api.load_options import LoadOptions
 from mlxrt.api.options import Options
 from mlxrt.cli import app, settings
+from mlxrt.cli.commands.serve import _served
 from mlxrt.cli.options import LoadFlags
-from mlxrt.cli.serve import _served
-from mlxrt.loading import paths
-from mlxrt.local.loader import LocalLoader
-from mlxrt.server.dialects.anthropic_request import MessagesRequest
-from mlxrt.server.dialects.chat import ChatRequest
-from mlxrt.server.dialects.completions import CompletionRequest
-from mlxrt.server.dialects.ollama_request import GenerateRequest, OllamaChatRequest
-from mlxrt.server.dialects.responses_request import ResponsesRequest
+from mlxrt.runtime.loader import LocalLoader
+from mlxrt.server.anthropic.request import MessagesRequest
+from mlxrt.server.ollama.request import GenerateRequest, OllamaChatRequest
+from mlxrt.server.openai.chat_completions import ChatRequest
+from mlxrt.server.openai.completions import CompletionRequest
+from mlxrt.server.openai.responses_request import ResponsesRequest
 from mlxrt.server.parsing import parse
 from mlxrt.server.refusal import Refusal
+from mlxrt.system import paths
 from tests.engine.support import engine_of
 from tests.server import wire
 

@@ -30,7 +30,7 @@ def bench(capsys):
 
 
 def chart(text, *files):
-    command = [sys.executable, ROOT / "scripts/chart.py", "-", *files]
+    command = [sys.executable, ROOT / "tools/chart.py", "-", *files]
     return subprocess.run(command, input=text, capture_output=True, text=True)
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-SCRIPT = Path(__file__).parents[2] / "scripts/counts.py"
+SCRIPT = Path(__file__).parents[2] / "tools/counts.py"
 LAYERS = 6  # enough for each model to have every kind of layer
 
 

@@ -16,8 +16,8 @@ from mlxrt.bench.remote import Server
 from mlxrt.bench.rig import Rig
 from mlxrt.bench.workloads import WORKLOADS
 from mlxrt.errors import InvalidArgument
-from mlxrt.loading import paths
 from mlxrt.loading.tokenizer import load_tokenizer
+from mlxrt.system import paths
 
 SERVER_WORKLOADS = ("server-stream", "server-8", "server-prefill")
 

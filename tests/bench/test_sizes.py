@@ -10,7 +10,7 @@ from mlxrt.bench import rig as rigs
 from mlxrt.bench.jobs import Skipped, perform
 from mlxrt.bench.rig import Rig
 from mlxrt.bench.workloads import WORKLOADS
-from mlxrt.loading import device
+from mlxrt.system import device
 
 
 def test_the_sides_share_one_copy_of_the_weights(checkpoint):

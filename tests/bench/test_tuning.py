@@ -15,7 +15,7 @@ from mlxrt.cli import main, settings
 from mlxrt.cli.opening import for_loading
 from mlxrt.cli.options import LoadFlags
 from mlxrt.errors import GenerationError
-from mlxrt.loading import device, paths
+from mlxrt.system import device, paths
 
 
 def timed(outcome, first, alone, rows):
@@ -36,7 +36,9 @@ def made_up(first=1, alone=1, rows=1, peak=100):
 def on_an_m1(monkeypatch):
     monkeypatch.setenv("MLXRT_METAL_SETTINGS", "1")
     monkeypatch.setattr(device, "name", lambda: "Apple M1 Pro")
-    monkeypatch.setattr("mlxrt.loading.checkpoint.Checkpoint.choose_dtype", lambda *_: "bfloat16")
+    monkeypatch.setattr(
+        "mlxrt.checkpoints.checkpoint.Checkpoint.choose_dtype", lambda *_: "bfloat16"
+    )
     monkeypatch.setattr(tuning, "_ROUNDS", 1)
     monkeypatch.setattr(Prompts, "after_reading", lambda self, *_: self.prose(1, 12))
 

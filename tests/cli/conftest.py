@@ -9,7 +9,7 @@ import pytest
 
 import mlxrt
 from mlxrt.cli import main
-from mlxrt.loading import paths
+from mlxrt.system import paths
 from tests.cli.support import Terminal
 from tests.server.pickling import PicklingLoader
 from tests.server.steering import write_thinker
@@ -38,7 +38,7 @@ def run(capsys, monkeypatch):
             patch.setattr(sys.stdin, "isatty", lambda: typed)
             patch.setattr(sys.stdout, "isatty", lambda: terminal)
             patch.setattr(sys.stderr, "isatty", lambda: terminal)
-            patch.setattr("mlxrt.remote.supervisor.Supervisor", PicklingLoader)
+            patch.setattr("mlxrt.worker.supervisor.Supervisor", PicklingLoader)
             main([str(argument) for argument in arguments])
         out, err = capsys.readouterr()
         return SimpleNamespace(code=exit.value.code, out=out, err=err)

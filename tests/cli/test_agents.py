@@ -5,7 +5,7 @@ import tomllib
 
 import pytest
 
-from mlxrt.cli import agents
+from mlxrt.cli.commands import agents
 from mlxrt.errors import InvalidArgument
 
 TARGET = agents.Target("http://127.0.0.1:9", "key", "tiny", 512)

@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from mlxrt.cli import batch, row_requests, rows
-from mlxrt.loading.text_files import open_text
+from mlxrt.system.text_files import open_text
+from mlxrt.tables import batch, row_requests, rows
 
 PROMPTS = ["Hello", "Où est le café?", "one\u2028line"]
 

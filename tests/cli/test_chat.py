@@ -8,11 +8,11 @@ import pytest
 from prompt_toolkit.history import FileHistory
 
 import mlxrt
-from mlxrt.cli import saved
-from mlxrt.cli.attachments import attach
-from mlxrt.cli.commands import handle
-from mlxrt.cli.conversation import Conversation
-from mlxrt.cli.history import InputHistory
+from mlxrt.cli.chat import saved
+from mlxrt.cli.chat.attachments import attach
+from mlxrt.cli.chat.conversation import Conversation
+from mlxrt.cli.chat.input_history import InputHistory
+from mlxrt.cli.chat.slash_commands import handle
 from tests import tiny
 from tests.adapters import train
 

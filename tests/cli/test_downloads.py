@@ -6,9 +6,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from mlxrt.loading import names
-from mlxrt.loading.finding import locate
-from mlxrt.loading.hub import cached_repositories
+from mlxrt.checkpoints import names
+from mlxrt.checkpoints.finding import locate
+from mlxrt.checkpoints.hub import cached_repositories
 from tests.loading.test_hub import REPOSITORY, hub  # noqa: F401
 from tests.retrieval.checkpoints import write_embedder
 

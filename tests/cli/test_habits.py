@@ -7,8 +7,9 @@ import sys
 import pytest
 
 from mlxrt.api.options import Options
-from mlxrt.cli import main, saved
-from mlxrt.cli.conversation import Conversation
+from mlxrt.cli import main
+from mlxrt.cli.chat import saved
+from mlxrt.cli.chat.conversation import Conversation
 from mlxrt.cli.opening import ModelSlot, ServerFlags
 from mlxrt.cli.options import LoadFlags
 from mlxrt.errors import MlxrtError

@@ -5,8 +5,8 @@ import shlex
 import pytest
 
 import mlxrt
-from mlxrt.cli.commands import handle
-from mlxrt.cli.conversation import Conversation
+from mlxrt.cli.chat.conversation import Conversation
+from mlxrt.cli.chat.slash_commands import handle
 from tests.vision import seeing
 
 OPTIONS = {"temperature": 0, "max_tokens": 6, "image_splitting": False}

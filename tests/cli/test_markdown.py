@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from mlxrt.cli import markdown
+from mlxrt.cli.chat import markdown
 from tests.cli.support import Screen
 
 DOCUMENT = """\

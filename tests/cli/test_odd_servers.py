@@ -9,7 +9,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from mlxrt.remote import http, running
+from mlxrt.client import http, running
 
 
 class Handler(BaseHTTPRequestHandler):

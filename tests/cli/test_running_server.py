@@ -16,13 +16,13 @@ from types import SimpleNamespace
 import httpx
 import pytest
 
-from mlxrt.cli import saved
-from mlxrt.cli.commands import handle
-from mlxrt.cli.conversation import Conversation
+from mlxrt.cli.chat import saved
+from mlxrt.cli.chat.conversation import Conversation
+from mlxrt.cli.chat.slash_commands import handle
 from mlxrt.cli.opening import ModelSlot, ServerFlags
 from mlxrt.cli.options import LoadFlags
-from mlxrt.loading import paths
-from mlxrt.remote import running
+from mlxrt.client import running
+from mlxrt.system import paths
 from tests.polling import until
 from tests.server.process import has_ended
 
@@ -80,7 +80,7 @@ def server(launched, home, monkeypatch):
     for name in ("state", "settings.toml"):
         (home / name).symlink_to(launched.home / name)
     monkeypatch.setenv("PATH", str(launched.home / "bin"))
-    monkeypatch.setattr("mlxrt.local.build.build", lambda *_: pytest.fail("a second copy"))
+    monkeypatch.setattr("mlxrt.runtime.build.build", lambda *_: pytest.fail("a second copy"))
     return launched
 
 

@@ -11,7 +11,7 @@ import pytest
 
 from mlxrt.cli import settings
 from mlxrt.cli.options import LoadFlags
-from mlxrt.loading import paths
+from mlxrt.system import paths
 from tests.cli.test_machine import facts
 from tests.polling import until
 from tests.server.process import REAL, Server

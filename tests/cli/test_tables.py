@@ -17,10 +17,10 @@ import pytest
 import mlxrt
 from mlxrt.api.reply import Chunk, Reply, Timing, Usage
 from mlxrt.api.stream import Mailbox, Stream
-from mlxrt.cli import batch, journal, row_requests, rows
 from mlxrt.cli.arguments import read_schema
 from mlxrt.cli.options import LoadFlags
-from mlxrt.loading.text_files import open_text
+from mlxrt.system.text_files import open_text
+from mlxrt.tables import batch, journal, row_requests, rows
 from tests import tiny
 from tests.adapters import train
 from tests.manual import ROOT

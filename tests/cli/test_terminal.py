@@ -4,7 +4,7 @@ import re
 import shutil
 from pathlib import Path
 
-from mlxrt.cli import saved
+from mlxrt.cli.chat import saved
 from tests import tiny
 
 

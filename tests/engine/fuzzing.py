@@ -1,4 +1,4 @@
-"""The `stored-files` target of scripts/fuzz.py: damaged chats, sessions and prefixes."""
+"""The `stored-files` target of tools/fuzz.py: damaged chats, sessions and prefixes."""
 
 import atexit
 import functools
@@ -12,7 +12,7 @@ from types import SimpleNamespace
 import numpy as np
 
 import mlxrt
-from mlxrt.kv.disk import DiskPrefixes
+from mlxrt.kv.disk.prefixes import DiskPrefixes
 from tests.engine.support import FULL, GREEDY, RECURRENT, SLIDING, engine_of, greedy, ids
 from tests.tiny import write_checkpoint
 

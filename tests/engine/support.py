@@ -12,9 +12,9 @@ from mlx_lm.generate import generate_step
 from mlx_lm.utils import load_model
 
 import mlxrt
-from mlxrt import tasks
 from mlxrt.engine import thread
 from mlxrt.engine.thread import engine_thread
+from mlxrt.system import tasks
 
 FULL, SLIDING, RECURRENT = KINDS = ["llama", "gemma3_text", "qwen3_5"]
 GREEDY = mlxrt.Sampling(temperature=0)

@@ -12,8 +12,8 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
-from mlxrt.kv import files, folder
-from mlxrt.kv.folder import SUFFIX, CacheFolder
+from mlxrt.kv.disk import file_format, folder
+from mlxrt.kv.disk.folder import SUFFIX, CacheFolder
 from mlxrt.kv.layout import KVLayout, Leaf, Part
 from mlxrt.kv.store import Store
 from tests.engine import fuzzing
@@ -45,7 +45,7 @@ def saved(path):
 def slow_disk(monkeypatch):
     """No write gets past its first block until this ends."""
     free = threading.Event()
-    monkeypatch.setattr(files, "note_progress", lambda: free.wait(60))
+    monkeypatch.setattr(file_format, "note_progress", lambda: free.wait(60))
     try:
         yield
     finally:
@@ -132,10 +132,10 @@ def test_neither_writing_nor_reading_holds_a_second_copy(tmp_path, shared):
         result = work()
         return (mx.get_peak_memory() - before) / cache.nbytes, result
 
-    contents = files.Contents()
+    contents = file_format.Contents()
     assert peak_of(lambda: contents.add_cache(store, cache, "me"))[0] < 0.01
     contents.write(tmp_path / "file", "prefix")
-    peak, twin = peak_of(lambda: files.StoredFile(tmp_path / "file", "prefix").cache(store))
+    peak, twin = peak_of(lambda: file_format.StoredFile(tmp_path / "file", "prefix").cache(store))
     assert 0.9 < peak < 1.2
     assert mx.array_equal(twin.slab.arrays[15][0][:, :, :2000], cells + 15)
     official = load_file(tmp_path / "file")["kv.1"]
@@ -164,7 +164,7 @@ def test_a_prefix_beyond_a_given_limit_is_named_in_the_log(load, checkpoint, tmp
 WRITER = """
 import sys
 from pathlib import Path
-from mlxrt.loading.paths import write_atomically
+from mlxrt.system.paths import write_atomically
 write_atomically(Path(sys.argv[1]), lambda path: (path.write_bytes(bytes(80)), print(), input()))
 """
 

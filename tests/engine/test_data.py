@@ -15,7 +15,7 @@ from transformers import AutoTokenizer
 
 import mlxrt
 from mlxrt.api.options import Options
-from mlxrt.engine import core
+from mlxrt.engine import loop
 from mlxrt.memory import prefix_cache
 from tests.engine.support import KINDS, engine_of, greedy, ids, settled, steps_since, stock
 from tests.polling import soon
@@ -114,7 +114,7 @@ def test_a_batch_keeps_few_prefixes_and_costs_no_conversation_its_own(
 
 
 def test_a_long_job_empties_the_pool_of_free_buffers(model, monkeypatch):
-    monkeypatch.setattr(core, "REQUESTS_PER_POOL", 2)
+    monkeypatch.setattr(loop, "REQUESTS_PER_POOL", 2)
     model._backend.call(lambda _: (mx.eval(mx.arange(1 << 22)), mx.synchronize()))
     assert mx.get_cache_memory() >= 16 << 20
     model.generate_many(["Hi", "Bye"], **greedy(1))

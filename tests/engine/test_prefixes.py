@@ -3,7 +3,7 @@ import stat
 
 import pytest
 
-from mlxrt.kv.folder import SUFFIX
+from mlxrt.kv.disk.folder import SUFFIX
 from tests.engine.support import (
     KINDS,
     around_passes,

@@ -3,7 +3,7 @@
 import subprocess
 import sys
 
-from mlxrt.kv.folder import SUFFIX
+from mlxrt.kv.disk.folder import SUFFIX
 
 SCRIPT = """
 import atexit, os, signal, sys, threading, warnings

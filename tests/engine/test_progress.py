@@ -4,7 +4,7 @@ import io
 import sys
 
 from mlxrt.cli.reply import PlainWriter, show
-from mlxrt.cli.terminal import printable
+from mlxrt.system.terminal import printable
 from tests.cli.support import Screen
 from tests.engine.support import greedy, ids
 

@@ -2,7 +2,7 @@ import mlx.core as mx
 import mlx_lm
 import pytest
 
-from mlxrt.loading.finding import locate
+from mlxrt.checkpoints.finding import locate
 from tests import tiny
 from tests.engine.support import greedy, stock_greedy
 

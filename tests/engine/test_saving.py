@@ -8,7 +8,7 @@ from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
 
 import mlxrt
-from mlxrt.kv.files import StoredFile
+from mlxrt.kv.disk.file_format import StoredFile
 from tests import tiny
 from tests.engine.support import GREEDY, KINDS, engine_of, greedy, ids, settled, solo
 

@@ -6,7 +6,7 @@ import mlx.core as mx
 import pytest
 
 from mlxrt.api.options import PRIORITIES
-from mlxrt.engine import core
+from mlxrt.engine import loop
 from mlxrt.engine.chunk_size import ChunkSizer
 from mlxrt.engine.footprint import Footprint, step_bytes
 from mlxrt.engine.job import Job
@@ -25,7 +25,7 @@ from tests.engine.support import GREEDY, ids, lines_run
 
 @pytest.fixture(autouse=True)
 def _stepped_by_hand(monkeypatch):
-    monkeypatch.setattr(core, "engine_thread", lambda: SimpleNamespace(engines=[]))
+    monkeypatch.setattr(loop, "engine_thread", lambda: SimpleNamespace(engines=[]))
 
 
 class Counter:
@@ -66,7 +66,7 @@ class Rig:
         self.ledger = ledger = Ledger(model, 0)
         steps = step_bytes(ledger, [Footprint()] * len(lengths), lengths)
         self.budget = MemoryBudget(sum(map(ledger.sequence_bytes, lengths)) + steps)
-        self.engine = core.Engine(
+        self.engine = loop.Engine(
             model,
             SimpleNamespace(end_tokens=frozenset()),
             self.budget,

@@ -11,7 +11,7 @@ from mlx_lm.generate import generate_step
 from mlx_lm.models.cache import make_prompt_cache, trim_prompt_cache
 
 import mlxrt
-from mlxrt.forward import attention, products
+from mlxrt.forward.attention import attend, products
 from mlxrt.memory import sharing
 from tests.engine.support import (
     GREEDY,
@@ -283,7 +283,7 @@ def test_a_shared_prefix_in_16_bits_is_as_exact_as_the_fused_kernel():
     )
     leaf = SimpleNamespace(bits=None, plain=[values])
     shared, own = [keys[:, :, :80], values[:, :, :80]], [part[:, :, 80:] for part in whole]
-    scaled = attention._scaled(queries, 0.11, leaf)
+    scaled = attend._scaled(queries, 0.11, leaf)
     output = products.attend_together(scaled, [shared], own, leaf, None, None)
     assert output.dtype == mx.bfloat16
     assert mx.abs(output - exact).max() < 2 * mx.finfo(mx.bfloat16).eps * mx.abs(exact).max()

@@ -8,7 +8,7 @@ import pytest
 from mlx_lm.models.cache import make_prompt_cache
 
 import mlxrt
-from mlxrt.forward import fusion
+from mlxrt.forward.optimise import fusion
 from mlxrt.forward.packed import pack
 from mlxrt.forward.segment import Segment
 from tests import tiny

@@ -6,8 +6,8 @@ import mlx.core as mx
 import pytest
 from mlx_lm.models.cache import make_prompt_cache
 
-from mlxrt.forward.hooks import Packing
 from mlxrt.forward.packed import PackedModel, pack
+from mlxrt.forward.patching.hooks import Packing
 from mlxrt.forward.segment import Segment
 from mlxrt.forward.structure import ModelStructure
 from tests import tiny

@@ -89,7 +89,7 @@ def test_a_verdict_reached_through_a_device_error_is_not_remembered(monkeypatch)
         raise RuntimeError("[metal::malloc] Resource limit (499000) exceeded.")
 
     with monkeypatch.context() as patch:
-        patch.setattr("mlxrt.forward.hooks.attend", out_of_memory)
+        patch.setattr("mlxrt.forward.patching.hooks.attend", out_of_memory)
         assert pack(tiny.build_model(), fingerprint="unlucky").tier == "split"
     assert pack(tiny.build_model(), fingerprint="unlucky").tier == "routed"
 

@@ -8,8 +8,8 @@ from itertools import takewhile
 import mlx.core as mx
 import pytest
 
-from mlxrt.forward.hooks import Packing
 from mlxrt.forward.packed import PackedModel, pack
+from mlxrt.forward.patching.hooks import Packing
 from mlxrt.forward.segment import Segment
 from mlxrt.forward.structure import ModelStructure
 from tests import tiny
@@ -175,7 +175,7 @@ def test_shared_prefixes_change_no_logits_and_leak_nothing(
     monkeypatch, architecture, kv_bits, metal
 ):
     monkeypatch.setenv("MLXRT_METAL_SETTINGS", metal)
-    monkeypatch.setattr("mlxrt.forward.products._VALUE_BLOCK", 16)
+    monkeypatch.setattr("mlxrt.forward.attention.products._VALUE_BLOCK", 16)
     model = tiny.build_model(architecture)
     world = World(model, pack(model, fingerprint=None, kv_bits=kv_bits), seed="metal")
     world.sharing = ["share"] * 5 + ["refer", "cut", "fork"]

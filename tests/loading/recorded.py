@@ -1,7 +1,7 @@
 """Checkpoints as transformers saves them, with its logits, for tests that have no torch.
 
 A record holds a config, the names and shapes of the tensors, and a few logits. The weights are
-drawn again from their names. `python scripts/oracle.py --record` writes the records.
+drawn again from their names. `python tools/oracle.py --record` writes the records.
 """
 
 import json
@@ -16,7 +16,7 @@ from tests import tiny
 FILE = Path(__file__).parents[1] / "fixtures" / "transformers-logits.jsonl"
 TOKENS = np.random.default_rng(0).integers(10, 250, 96).tolist()
 
-# A family and a variant of scripts/oracle.py, for each fault that it has found.
+# A family and a variant of tools/oracle.py, for each fault that it has found.
 CASES = [
     "llama/saved",
     "llama/llama3",

@@ -6,7 +6,7 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
-from mlxrt.loading import blas
+from mlxrt.system import blas
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="a Mac has Accelerate")
 

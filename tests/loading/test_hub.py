@@ -17,8 +17,8 @@ from huggingface_hub import constants
 from numpy.testing import assert_allclose
 
 import mlxrt
+from mlxrt.checkpoints.finding import locate, on_disk
 from mlxrt.errors import LoadError, OutOfMemory
-from mlxrt.loading.finding import locate, on_disk
 from tests.retrieval import checkpoints, variants
 from tests.retrieval.test_families import logits, vectors
 

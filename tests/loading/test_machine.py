@@ -4,7 +4,7 @@ import mlx.core as mx
 import psutil
 import pytest
 
-from mlxrt.loading import device, paths
+from mlxrt.system import device, paths
 
 
 def test_the_budget_leaves_memory_for_others():

@@ -5,8 +5,8 @@ import builtins
 import pytest
 from transformers import dynamic_module_utils
 
+from mlxrt.checkpoints.finding import locate
 from mlxrt.errors import LoadError
-from mlxrt.loading.finding import locate
 from mlxrt.loading.tokenizer import load_tokenizer
 from mlxrt.loading.weights import load_weights
 

@@ -10,9 +10,10 @@ import pytest
 from mlx_lm.models.cache import make_prompt_cache
 
 import mlxrt
+from mlxrt.checkpoints import files
+from mlxrt.checkpoints.finding import locate
 from mlxrt.errors import LoadError
-from mlxrt.loading import assembly, files
-from mlxrt.loading.finding import locate
+from mlxrt.loading import assembly
 from mlxrt.loading.tokenizer import load_tokenizer
 from mlxrt.loading.weights import load_weights
 from tests import tiny

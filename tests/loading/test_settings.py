@@ -11,8 +11,9 @@ import transformers
 from tokenizers import Regex, Tokenizer, models, pre_tokenizers
 
 import mlxrt
-from mlxrt.loading import adapters, generation, tokenizer
-from mlxrt.loading.finding import locate
+from mlxrt.checkpoints import generation
+from mlxrt.checkpoints.finding import locate
+from mlxrt.loading import adapters, tokenizer
 from tests import tiny
 from tests.engine.support import greedy, ids
 from tests.sources import fetch_source
@@ -130,7 +131,7 @@ def test_a_mistral_conversion_gets_the_mended_pattern(folder, edit, is_tekken):
 @pytest.mark.parametrize("stray", [mx.float16, mx.float32])
 @pytest.mark.parametrize("names", [(".scales", ".biases"), ("norm.weight",)])
 def test_tensors_of_another_float_type_do_not_widen_the_pass(tmp_path, stray, names, monkeypatch):
-    monkeypatch.setattr("mlxrt.loading.device.is_cpu", lambda: False)  # so it keeps its dtype
+    monkeypatch.setattr("mlxrt.system.device.is_cpu", lambda: False)  # so it keeps its dtype
     file = tiny.write_checkpoint(tmp_path, dtype="bfloat16", bits=4) / "model.safetensors"
     stored = {k: v.astype(stray) if k.endswith(names) else v for k, v in mx.load(str(file)).items()}
     mx.eval(stored)

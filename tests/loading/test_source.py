@@ -5,9 +5,10 @@ import os
 
 import pytest
 
+from mlxrt.checkpoints import config
+from mlxrt.checkpoints.finding import locate
 from mlxrt.errors import InvalidArgument, LoadError
-from mlxrt.loading import config, device
-from mlxrt.loading.finding import locate
+from mlxrt.system import device
 
 
 def refusal(model):

@@ -2,8 +2,8 @@ import json
 
 import pytest
 
+from mlxrt.checkpoints.finding import locate
 from mlxrt.errors import LoadError
-from mlxrt.loading.finding import locate
 from mlxrt.loading.tokenizer import load_tokenizer
 
 

@@ -12,9 +12,9 @@ import pytest
 from mlx.utils import tree_flatten
 from mlx_lm.tuner.utils import linear_to_lora_layers
 
+from mlxrt.checkpoints import files
+from mlxrt.checkpoints.finding import locate
 from mlxrt.errors import LoadError
-from mlxrt.loading import files
-from mlxrt.loading.finding import locate
 from mlxrt.loading.tokenizer import load_tokenizer
 from mlxrt.loading.weights import load_weights
 from tests import tiny

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 import mlxrt
-from mlxrt.loading.finding import locate
+from mlxrt.checkpoints.finding import locate
 from tests.engine.support import solo
 from tests.polling import until
 from tests.ranks import scripts

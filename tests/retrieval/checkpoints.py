@@ -1,6 +1,6 @@
 """Tiny random embedding models and rerankers, with the names and files that their makers use.
 
-scripts/retrieval_oracle.py runs the same checkpoints in sentence-transformers, and records what
+tools/retrieval_oracle.py runs the same checkpoints in sentence-transformers, and records what
 it gives in REFERENCE.
 """
 

@@ -16,13 +16,13 @@ from mlxrt.server.pool import ModelPool
 from mlxrt.server.refusal import Refusal
 from mlxrt.server.served import ServedModel
 from tests.polling import until
-from tests.remote.scripted import LISTING
 from tests.retrieval import checkpoints
 from tests.retrieval.checkpoints import E5, MARCO, MINILM, QUERY, TEXTS
 from tests.server import wire
 from tests.server.bodies import invent
 from tests.server.clients import ollama_client, openai_client
 from tests.server.process import REAL, serve
+from tests.worker.scripted import LISTING
 
 TINY, CHAT, JUDGE = "bert-embedder", "tiny-llama", "qwen3-reranker"
 

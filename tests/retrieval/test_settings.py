@@ -10,7 +10,7 @@ from scipy.special import logit
 
 import mlxrt
 from mlxrt.api.retrieval import Embedding, Reranking
-from mlxrt.loading import recipe_files, recipe_keys
+from mlxrt.checkpoints import recipe_files, recipe_keys
 from tests import tiny
 from tests.retrieval import checkpoints, variants
 from tests.retrieval.checkpoints import QUERY, TEXTS, change

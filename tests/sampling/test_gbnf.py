@@ -6,7 +6,7 @@ import random
 import pytest
 
 from mlxrt.errors import GrammarError
-from mlxrt.sampling.grammar import Constraint, Grammars
+from mlxrt.grammar.matcher import Constraint, Grammars
 from tests import tiny
 from tests.text.support import codec_for
 

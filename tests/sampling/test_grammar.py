@@ -12,8 +12,8 @@ from transformers import AutoTokenizer
 
 from mlxrt.api.sampling import Sampling
 from mlxrt.errors import GenerationError, GrammarError
+from mlxrt.grammar.matcher import Constraint, Grammars
 from mlxrt.sampling.draw import SampleRow, draw
-from mlxrt.sampling.grammar import Constraint, Grammars
 from mlxrt.sampling.sampler import Sampler
 from tests.sampling.schemas import DIGIT, FLAG, SCHEMAS, record
 

@@ -9,9 +9,9 @@ import pytest
 from transformers import AutoTokenizer
 
 from mlxrt.errors import GrammarError
-from mlxrt.sampling import grammar
-from mlxrt.sampling.grammar import MAX_PARTS, Constraint, Grammars
-from mlxrt.sampling.schema import MAX_DEPTH, MAX_OPTIONAL_PROPERTIES
+from mlxrt.grammar import matcher as grammar
+from mlxrt.grammar.matcher import MAX_PARTS, Constraint, Grammars
+from mlxrt.grammar.schema import MAX_DEPTH, MAX_OPTIONAL_PROPERTIES
 from tests.sampling.test_grammar import ENDS, WIDTH, babble
 
 

@@ -5,7 +5,7 @@ import pytest
 
 import mlxrt
 from mlxrt.sampling.thought import ThoughtBudget, ThoughtMarkers
-from mlxrt.text.formats import THINKING
+from mlxrt.text.formats.families import THINKING
 from tests.engine.support import held_engine, settled, steps_since
 from tests.server import steering
 from tests.server.steering import PET, token

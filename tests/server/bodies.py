@@ -1,4 +1,4 @@
-"""Made-up request bodies, for the tests and for scripts/fuzz.py."""
+"""Made-up request bodies, for the tests and for tools/fuzz.py."""
 
 import copy
 import json

@@ -1,4 +1,4 @@
-"""The `bodies` target of scripts/fuzz.py: bytes in, through the app and a tiny model, and out."""
+"""The `bodies` target of tools/fuzz.py: bytes in, through the app and a tiny model, and out."""
 
 import asyncio
 import atexit
@@ -10,12 +10,12 @@ from contextlib import suppress
 import httpx
 
 from mlxrt.api.load_options import LoadOptions
-from mlxrt.local.loader import LocalLoader
+from mlxrt.runtime.loader import LocalLoader
+from mlxrt.server.anthropic.request import MessagesRequest
 from mlxrt.server.app import create_app
-from mlxrt.server.dialects.anthropic_request import MessagesRequest
-from mlxrt.server.dialects.chat import ChatRequest
-from mlxrt.server.dialects.responses_request import ResponsesRequest
 from mlxrt.server.guard import Access
+from mlxrt.server.openai.chat_completions import ChatRequest
+from mlxrt.server.openai.responses_request import ResponsesRequest
 from mlxrt.server.parsing import parse
 from mlxrt.server.pool import ModelPool
 from mlxrt.server.refusal import Refusal

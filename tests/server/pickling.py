@@ -4,10 +4,10 @@ import socket
 import threading
 
 from mlxrt.cli import main
-from mlxrt.remote import supervisor
-from mlxrt.remote.channel import LOADER
-from mlxrt.remote.client import Client
-from mlxrt.remote.worker import Host
+from mlxrt.worker import supervisor
+from mlxrt.worker.channel import LOADER
+from mlxrt.worker.host import Host
+from mlxrt.worker.proxy import Client
 
 
 class PicklingLoader(supervisor.Supervisor):

@@ -12,7 +12,7 @@ import httpx
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
-from mlxrt.loading import paths
+from mlxrt.system import paths
 from tests import forks
 from tests.polling import until
 

@@ -64,7 +64,7 @@ def test_only_an_allowed_origin_passes_the_preflight(server):
 
 
 def refused_at_start(capsys, *flags):
-    in_process = mock.patch("mlxrt.remote.supervisor.Supervisor", PicklingLoader)
+    in_process = mock.patch("mlxrt.worker.supervisor.Supervisor", PicklingLoader)
     with in_process, pytest.raises(SystemExit) as ending:
         main(["serve", "--port", "0", *map(str, flags)])
     assert ending.value.code == 1

@@ -3,7 +3,7 @@
 import pytest
 
 from mlxrt.api.reply import Chunk, TokenLogprob
-from mlxrt.server.dialects.content_logprobs import ContentLogprobs
+from mlxrt.server.openai.content_logprobs import ContentLogprobs
 from tests.server.clients import openai_client
 from tests.server.process import serve
 from tests.server.steering import write_thinker

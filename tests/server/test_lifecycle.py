@@ -18,7 +18,7 @@ ENDLESS = 10**6
 # Intervals that are short beside a prefill, and signals that fake a stalled or a dead engine.
 PROGRAM = f"""
 import dataclasses, runpy, signal
-from mlxrt.local.loader import LocalLoader
+from mlxrt.runtime.loader import LocalLoader
 from mlxrt.server import limits
 limits.HEARTBEAT_SECONDS, limits.SHUTDOWN_SECONDS = 0.01, 0.5
 true_status, changes = LocalLoader.status, dict()

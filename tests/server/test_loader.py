@@ -12,12 +12,12 @@ import pytest
 import mlxrt
 from mlxrt.api.load_options import LoadOptions
 from mlxrt.api.options import Options
+from mlxrt.checkpoints import hub
+from mlxrt.cli.commands.serve import _served
 from mlxrt.cli.options import LoadFlags
-from mlxrt.cli.serve import _served
 from mlxrt.cli.settings import Settings
 from mlxrt.engine.thread import engine_thread
-from mlxrt.loading import hub
-from mlxrt.local.loader import LocalLoader
+from mlxrt.runtime.loader import LocalLoader
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from mlxrt.loading.finding import locate
+from mlxrt.checkpoints.finding import locate
 from tests import tiny
 from tests.polling import until
 from tests.server import steering, wire

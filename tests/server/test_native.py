@@ -9,12 +9,12 @@ from PIL import Image
 import mlxrt
 from mlxrt.api.keywords import Keywords
 from mlxrt.api.options import Options
-from mlxrt.cli import server_backend
-from mlxrt.cli.server_backend import ServerBackend
-from mlxrt.remote.running import Server
+from mlxrt.client import server_backend
+from mlxrt.client.running import Server
+from mlxrt.client.server_backend import ServerBackend
 from mlxrt.server.dialects import native
-from mlxrt.server.dialects.chat import ChatRequest
 from mlxrt.server.dialects.native import RequestOptions
+from mlxrt.server.openai.chat_completions import ChatRequest
 from tests.polling import until
 
 HELLO = [{"role": "user", "content": "Hello"}]

@@ -11,7 +11,7 @@ from tests.server.process import REAL, has_ended, serve
 
 def test_the_app_needs_no_mlx():
     program = (
-        "import sys, mlxrt.cli, mlxrt.server.run, mlxrt.remote.supervisor\n"
+        "import sys, mlxrt.cli, mlxrt.server.run, mlxrt.worker.supervisor\n"
         "sys.exit(str({'mlx', 'mlx_lm', 'transformers'} & set(sys.modules) or '') or 0)"
     )
     subprocess.run([sys.executable, "-c", program], check=True)

@@ -4,7 +4,7 @@ import pytest
 from transformers import AutoTokenizer
 
 from mlxrt import Sampling
-from mlxrt.sampling.grammar import Constraint, Grammars
+from mlxrt.grammar.matcher import Constraint, Grammars
 from mlxrt.sampling.sampler import Sampler
 from mlxrt.speculation.forced import ForcedTokens
 from mlxrt.speculation.strategy import DraftRow

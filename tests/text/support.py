@@ -14,7 +14,7 @@ from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from mlxrt.text.codec import Codec
-from mlxrt.text.reader import ReplyReader
+from mlxrt.text.replies.reader import ReplyReader
 
 LIMIT = 1_000_000
 MARKER = re.compile(

@@ -13,7 +13,7 @@ from transformers import ByT5Tokenizer, PreTrainedTokenizerFast
 
 from mlxrt.errors import ContextOverflow, InvalidArgument
 from mlxrt.text.codec import Codec
-from mlxrt.text.prompt import Prompt
+from mlxrt.text.prompts.prompt import Prompt
 from tests.text.support import (
     LIMIT,
     TOOLS,

@@ -10,8 +10,8 @@ import pytest
 
 from mlxrt.api.options import Options
 from mlxrt.errors import GrammarError
-from mlxrt.local.constraints import compile_grammar
-from mlxrt.sampling.grammar import Constraint, Grammars
+from mlxrt.grammar.matcher import Constraint, Grammars
+from mlxrt.runtime.constraints import compile_grammar
 from tests.text.made_up import SYNTAXES
 from tests.text.support import (
     ARGUMENTS,

@@ -7,7 +7,7 @@ from tokenizers import Tokenizer
 from transformers import PreTrainedTokenizerFast
 
 from mlxrt.api.types import Gap
-from mlxrt.text.infill import InfillEncoder
+from mlxrt.text.prompts.infill import InfillEncoder
 from tests.server import steering
 
 

@@ -3,7 +3,7 @@
 import pytest
 
 from mlxrt.errors import InvalidArgument
-from mlxrt.text.reasoning import EFFORTS
+from mlxrt.text.prompts.reasoning import EFFORTS
 from tests.text.support import LIMIT, Read, read, read_every_split, rendered, says
 
 

@@ -2,8 +2,8 @@
 
 import pytest
 
-from scripts import fuzz
 from tests.text.support import LIMIT, STRING, Read, read, read_every_split, tool
+from tools import fuzz
 
 SAVE = tool("save", ["path"], path=STRING, text=STRING, count={"type": "integer"})
 TOOLS = [SAVE, tool("look-up", text=STRING)]

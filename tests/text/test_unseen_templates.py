@@ -4,8 +4,7 @@ import re
 
 import pytest
 
-from mlxrt.text.formats import CALL_FORMATS, GENERIC
-from scripts import survey
+from mlxrt.text.formats.families import CALL_FORMATS, GENERIC
 from tests.text.made_up import MADE_UP, QUIRKS, SYNTAXES
 from tests.text.support import (
     LIMIT,
@@ -18,6 +17,7 @@ from tests.text.support import (
     says,
     tool,
 )
+from tools import survey
 
 
 @pytest.mark.parametrize("name", sorted({*SYNTAXES, *QUIRKS} - {"id for name"}))

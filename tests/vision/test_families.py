@@ -6,13 +6,13 @@ import pytest
 from scipy.special import log_softmax
 
 import mlxrt
-from mlxrt import tasks
+from mlxrt.checkpoints.finding import locate
+from mlxrt.checkpoints.held import HeldFiles
 from mlxrt.forward.packed import pack
 from mlxrt.forward.segment import Segment
-from mlxrt.loading.finding import locate
-from mlxrt.loading.held import HeldFiles
 from mlxrt.loading.tokenizer import load_tokenizer
 from mlxrt.loading.weights import load_weights
+from mlxrt.system import tasks
 from mlxrt.text.codec import Codec
 from mlxrt.vision import tower
 from mlxrt.vision.families import FAMILIES

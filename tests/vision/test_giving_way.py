@@ -7,8 +7,7 @@ import mlx.core as mx
 import pytest
 
 import mlxrt
-from mlxrt import tasks
-from mlxrt.engine import core
+from mlxrt.system import tasks
 from mlxrt.vision import encoder
 from tests.engine.support import greedy, held_engine, settled, watch_tasks
 from tests.vision.seeing import picture
@@ -37,7 +36,7 @@ def test_the_same_model_takes_a_step_after_each_layer(model, monkeypatch):
 
 def test_each_layer_counts_as_progress(model, monkeypatch):
     now = [time.monotonic()]
-    for module in (core, tasks):
+    for module in (loop, tasks):
         monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=lambda: now[0]))
     monkeypatch.setattr(tasks, "_progressed", 0)
 

@@ -4,8 +4,8 @@ import mlx.core as mx
 import pytest
 from PIL import Image, ImageDraw
 
+from mlxrt.checkpoints.finding import locate
 from mlxrt.cli import main
-from mlxrt.loading.finding import locate
 from tests import tiny
 from tests.vision.seeing import Reference, asking
 

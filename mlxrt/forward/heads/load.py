@@ -7,6 +7,9 @@ import mlx.core as mx
 from mlx.nn.layers.quantized import quantize
 from mlx_lm.utils import infer_quant_config
 
+from mlxrt.checkpoints import files
+from mlxrt.checkpoints.checkpoint import Checkpoint
+from mlxrt.checkpoints.heads import MTP_PREFIX
 from mlxrt.errors import LoadError
 from mlxrt.forward.heads.assistant import GemmaAssistant
 from mlxrt.forward.heads.base import Head, Mismatch, Target, Tensors
@@ -14,9 +17,6 @@ from mlxrt.forward.heads.dflash import DFlash
 from mlxrt.forward.heads.eagle import Eagle3
 from mlxrt.forward.heads.mtp import QwenMTP
 from mlxrt.forward.structure import ModelStructure
-from mlxrt.loading import files
-from mlxrt.loading.checkpoint import Checkpoint
-from mlxrt.loading.heads import MTP_PREFIX
 
 _CLASSES: dict[str, Callable[[dict[str, Any], Target, Collection[str]], Head]] = {
     "mtp": QwenMTP,

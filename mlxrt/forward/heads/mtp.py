@@ -9,9 +9,9 @@ from mlx.nn.layers.linear import Linear
 from mlx.nn.layers.normalization import RMSNorm
 from mlx_lm.models import qwen3_5, qwen3_next
 
+from mlxrt.checkpoints.config import text_section
+from mlxrt.checkpoints.heads import MTP_TARGETS
 from mlxrt.forward.heads.base import Attention, Head, Mismatch, Target, Tensors
-from mlxrt.loading.config import text_section
-from mlxrt.loading.heads import MTP_TARGETS
 
 _EXPERT = re.compile(r"(.*)\.experts\.(\d+)\.(\w+_proj\.\w+)")
 

@@ -13,12 +13,12 @@ from typing import Any, cast
 import mlx.core as mx
 import numpy as np
 
-from mlxrt.forward.attention import attend
+from mlxrt.forward.attention.attend import attend
 from mlxrt.forward.batch import ForwardBatch
 from mlxrt.forward.heads.base import Head
+from mlxrt.forward.patching.shadow import replace_helper
+from mlxrt.forward.patching.standins import Current, Fetched, KVStandIn
 from mlxrt.forward.segment import EmbeddedSpan, Segment
-from mlxrt.forward.shadow import replace_helper
-from mlxrt.forward.standins import Current, Fetched, KVStandIn
 from mlxrt.kv.cache import Cache
 from mlxrt.kv.layout import KVLayout, Leaf, Part
 from mlxrt.kv.slab import cells_before

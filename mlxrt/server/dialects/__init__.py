@@ -1,1 +1,1 @@
-"""Translations between each HTTP API and the server's own jobs and chunks."""
+"""What the APIs share, and the routes that belong to several or to none."""

@@ -12,7 +12,7 @@ from mlxrt.api.backend import Backend
 from mlxrt.api.messages import map_images, turn_starts
 from mlxrt.api.options import ROWS, Options
 from mlxrt.api.reply import Chunk, Progress
-from mlxrt.remote import wire
+from mlxrt.client import wire
 from mlxrt.server import limits
 from mlxrt.server.dialects.common import Image, Settings
 from mlxrt.server.generating import respond

@@ -14,8 +14,8 @@ from starlette.responses import Response, StreamingResponse
 
 from mlxrt.api.retrieval import Embedding, Outputs, Reranking
 from mlxrt.server import limits
-from mlxrt.server.dialects.ollama_request import KeepAlive
 from mlxrt.server.job import new_id
+from mlxrt.server.ollama.request import KeepAlive
 from mlxrt.server.parsing import Body, Count, Many, Unsupported, post
 from mlxrt.server.refusal import Json, json_response, to_json
 from mlxrt.server.retrieving import Retrieving

@@ -1,0 +1,105 @@
+"""From what a user types for a model to its hub id or folder."""
+
+import difflib
+import json
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from mlxrt.errors import InvalidArgument, LoadError
+from mlxrt.system.text_files import read_text
+
+
+def in_full(model: str) -> str:
+    """A folder's full path, by which it is found from anywhere. Any other name stays."""
+    folder = Path(os.path.expanduser(model))  # noqa: PTH111  (pathlib's raises on unknown users)
+    with suppress(OSError, ValueError):
+        if model and folder.is_dir():
+            return str(folder.resolve())
+    return model
+
+
+def in_lm_studio() -> dict[str, str]:
+    """The folders of LM Studio's MLX models, by `publisher/name`."""
+    home = Path.home() / ".lmstudio"
+    with suppress(InvalidArgument):
+        home = Path(read_text(Path.home() / ".lmstudio-home-pointer").strip())
+    folder = home / "models"
+    with suppress(ValueError, KeyError, TypeError):
+        folder = Path(json.loads(read_text(home / "settings.json"))["downloadsFolder"])
+    found = sorted({weights.parent for weights in folder.glob("*/*/*.safetensors")})
+    return {f"{each.parent.name}/{each.name}": str(each.resolve()) for each in found}
+
+
+def downloaded() -> dict[str, str]:
+    """What to load for each downloaded model's name. The hub's cache wins over LM Studio."""
+    from mlxrt.checkpoints import hub  # its client is slow to import
+
+    return in_lm_studio() | {name: name for name in hub.cached_repositories() if hub.cached(name)}
+
+
+def _plain(name: str) -> str:
+    return name.lower().removesuffix(":latest").replace(":", "-")  # Ollama's are like qwen3:4b
+
+
+def is_part(typed: str, name: str) -> bool:
+    """With an owner, only the whole name counts: `Qwen/Qwen3-4B` is not its `-Instruct` sibling."""
+    if "/" in typed:
+        whole = _plain(in_full(typed))
+        return _plain(name) == whole or _plain(name).endswith(f"/{whole}")
+    return bool(typed) and _plain(typed) in _plain(name if name[:1] != "/" else Path(name).name)
+
+
+def pick(typed: str, known: Mapping[str, str]) -> str | None:
+    """The value of the one name that `typed` means, or None if it means none."""
+    parts = [name for name in known if is_part(typed, name)]
+    whole = [name for name in parts if _plain(Path(name).name) == _plain(typed)]
+    matches = [typed] if typed in known else whole or parts
+    if len({known[name] for name in matches}) > 1:
+        raise InvalidArgument(f"{typed!r} fits several models: {', '.join(matches)}")
+    return known[matches[0]] if matches else None
+
+
+def resolve(typed: str, aliases: Mapping[str, str], served: Iterable[str] = ()) -> str:
+    """An alias, a folder or a part of a name. What fits nothing is left for the hub to find."""
+    typed = aliases.get(typed.lower(), typed)
+    known = {name: name for name in served}
+    if typed in known or Path(in_full(typed)).is_absolute():
+        return typed
+    return pick(typed, known | downloaded()) or typed
+
+
+def complete(name: str) -> str:
+    """The downloaded model that has just this name, with or without its owner; or else `name`.
+
+    A program gets no part of a name, since a later download could change what that means.
+    """
+    known = downloaded()
+    whole = [each for each in known if name.lower() in (each.lower(), Path(each).name.lower())]
+    return pick(name, {each: known[each] for each in whole}) or name
+
+
+def nearest(typed: str, known: Iterable[str]) -> str:
+    """A hint to end an error with, or nothing."""
+    wanted = _plain(typed).rpartition("/")[2]
+    spellings: dict[str, str] = {}
+    for name in known:
+        last = _plain(name).rpartition("/")[2]
+        spellings |= {last: name, last[: len(wanted) + 1]: name}
+    close = difflib.get_close_matches(wanted, spellings, n=1, cutoff=0.7)
+    return f"; did you mean {spellings[close[0]]}?" if close else ""
+
+
+@contextmanager
+def suggesting(typed: Iterable[str], aliases: Iterable[str]) -> Iterator[None]:
+    """Add the nearest name on disk to the error for a model that could not be fetched."""
+    try:
+        yield
+    except LoadError as error:
+        for name in typed:
+            if str(error).startswith(f"{name} is ") and not Path(in_full(name)).is_absolute():
+                known = [*aliases, *downloaded()]
+                if name not in known:
+                    raise LoadError(f"{error}{nearest(name, known)}") from error
+        raise

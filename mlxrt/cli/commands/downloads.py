@@ -1,0 +1,110 @@
+"""`mlxrt list`, `pull` and `rm`: the models on disk."""
+
+import sys
+from contextlib import suppress
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Option, confirm
+
+from mlxrt.checkpoints import names
+from mlxrt.cli import settings
+from mlxrt.cli.options import LoadFlags, parse_size
+from mlxrt.errors import InvalidArgument, MlxrtError, OutOfMemory, format_bytes
+from mlxrt.system.terminal import notice, print_table, printable
+
+if TYPE_CHECKING:
+    from mlxrt.checkpoints.checkpoint import Checkpoint
+
+Yes = Annotated[bool, Option("--yes", "-y", help="Do not ask.")]
+Budget = Annotated[
+    int | None, Option(parser=parse_size, metavar="<size>", help="The budget to judge by.")
+]
+
+
+def _budget(given: int | None) -> int:
+    return LoadFlags(memory_limit=given).over(settings.read().defaults).budget()
+
+
+def _locate(name: str, budget: int | None = None) -> "Checkpoint":
+    """A checkpoint of any kind. None of its code runs."""
+    from mlxrt.checkpoints.finding import locate
+
+    return locate(name, trust_remote_code=True, budget=budget, drafter=True, retrieval=True)
+
+
+def _agreed(question: str) -> bool:
+    if not sys.stdin.isatty():
+        raise InvalidArgument(f"{question} There is no terminal to ask at, so add --yes")
+    return confirm(printable(question), err=True)
+
+
+def models(memory_limit: Budget = None) -> None:
+    """List the models on disk, and whether they fit in memory."""
+    from mlxrt.checkpoints import finding
+
+    found = {each.name: each for each in finding.on_disk()}
+    for name, folder in names.in_lm_studio().items():
+        with suppress(MlxrtError):
+            found[f"{name} (LM Studio)"] = _locate(folder)
+    budget = _budget(memory_limit)
+    rows = []
+    for name, each in found.items():
+        needed = each.weight_bytes(each.choose_dtype(None, budget))
+        sizes = format_bytes(each.disk_bytes), format_bytes(needed)
+        rows.append((name, each.architecture, *sizes, "yes" if needed <= budget else "no"))
+    if rows:
+        print_table([("NAME", "FAMILY", "ON DISK", "IN MEMORY", "FITS"), *rows])
+    else:
+        notice("No models are on disk yet. `mlxrt pull` downloads one.")
+
+
+def pull(
+    model: Annotated[str, Argument(help="A Hugging Face id, or an alias.")],
+    memory_limit: Budget = None,
+    yes: Yes = False,
+) -> None:
+    """Download a model, without loading it."""
+    aliases = settings.read().aliases
+    name = names.resolve(model, aliases)
+    with names.suggesting([name], aliases):
+        try:
+            found = _locate(name, _budget(memory_limit))
+        except OutOfMemory as error:
+            needed, budget = format_bytes(error.needed), format_bytes(error.available)
+            notice(f"{name} will not fit in memory: it needs {needed}, and the budget is {budget}.")
+            if not (yes or _agreed("Download it anyway?")):
+                return
+            found = _locate(name)
+    notice(f"{found.name} is on disk: {format_bytes(found.disk_bytes)}.")
+
+
+def rm(
+    models: Annotated[
+        list[str], Argument(metavar="MODEL", help="A name or, without --yes, a part.")
+    ],
+    yes: Yes = False,
+) -> None:
+    """Delete models from the Hugging Face cache, which other programs share."""
+    from mlxrt.checkpoints import hub
+    from mlxrt.client import running
+
+    aliases = settings.read().aliases
+    cached = hub.cached_repositories()  # with those that were never finished
+    known = names.in_lm_studio() | {name: name for name in cached}
+    served = {model for server in running.servers() for model in server.models.values()}
+    chosen = {}
+    for typed in models:
+        name = names.pick(aliases.get(typed.lower(), typed), known)
+        if name is None:
+            raise InvalidArgument(f"no downloaded model is {typed!r}{names.nearest(typed, known)}")
+        if name not in cached:
+            raise InvalidArgument(f"{name} belongs to LM Studio: delete it there")
+        if name in served:
+            raise InvalidArgument(f"a server offers {name}: end it first, with mlxrt stop --quit")
+        if yes and name.lower() != aliases.get(typed.lower(), typed).lower():
+            raise InvalidArgument(f"--yes needs a model's whole name: is {typed!r} {name}?")
+        chosen[name] = format_bytes(hub.cached_bytes(name))
+    for name, size in chosen.items():
+        if yes or _agreed(f"Delete {name} ({size})?"):
+            hub.delete(name)
+            notice(f"Deleted {name} ({size}).")

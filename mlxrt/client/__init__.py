@@ -1,0 +1,1 @@
+"""How a command finds a running server, and uses its models over HTTP."""

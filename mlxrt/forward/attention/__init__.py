@@ -1,0 +1,1 @@
+"""Our own attention, over the slabs of a pass's sessions."""

@@ -1,0 +1,1 @@
+"""Changes that only save time: stacked projections and compiled stretches."""

@@ -1,0 +1,161 @@
+"""The objects that a model is given in place of its caches and masks."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Self
+
+import mlx.core as mx
+
+from mlxrt.forward.attention.groups import Group, MaskValue
+from mlxrt.forward.batch import ForwardBatch
+from mlxrt.forward.patching.lora import Lora
+from mlxrt.kv.layout import Leaf
+
+
+class Current:
+    """How hooks and stand-ins find the step being built. It holds nothing between steps."""
+
+    step: ForwardBatch
+    hoist: Any = None
+    trace: Any = None  # while a layer is being compiled, uses of the caches go to it
+
+    def __init__(self) -> None:
+        self.lora = Lora()
+
+
+@dataclass(slots=True)
+class Mask:
+    """A request for a mask, which each group then makes for itself."""
+
+    leaf: Leaf
+    window: int | None
+    as_array: bool
+
+
+@dataclass(slots=True)
+class Fetched:
+    """The keys and values of one attention cache, by group."""
+
+    groups: Sequence[Group]
+    shared: list[list[Sequence[mx.array]]]  # the pieces that come before each group's own parts
+    parts: list[Sequence[mx.array]]
+
+    @classmethod
+    def read(cls, groups: Sequence[Group], index: int, leaf: Leaf) -> "Fetched":
+        shared = [group.slab.prefix.read(index) for group in groups]
+        return cls(groups, shared, [group.read(index, leaf) for group in groups])
+
+
+class StandIn:
+    """Models tie work that must run, such as a pipeline's send, to `cache.keys` or `cache[0]`."""
+
+    def __init__(self, current: Current, index: int) -> None:
+        self.current, self.index = current, index
+
+    @property
+    def keys(self) -> mx.array:
+        return mx.array(0)
+
+    @keys.setter
+    def keys(self, value: mx.array) -> None:
+        if self.current.trace:
+            self.current.trace.defer(partial(setattr, self, "keys"), value)
+        elif hasattr(self.current, "step"):
+            self.current.step.kept.append(value)
+
+    values = keys
+
+
+class StateStandIn(StandIn):
+    """Stands for recurrent state, until a split mixer swaps the real thing in."""
+
+    @property
+    def real(self) -> Any:
+        """The model's own cache object, in a step that `is_one_stack`."""
+        return self.current.step.state_groups[0].state[self.index]
+
+    def read(self) -> tuple[mx.array | None, ...]:
+        return tuple(self.real.cache)
+
+    def write(self, *arrays: mx.array | None) -> None:
+        self.real.cache = list(arrays)
+
+    def make_mask(self, *args: Any, **kwargs: Any) -> None:
+        return None
+
+    def __getitem__(self, index: int) -> mx.array:
+        return self.keys
+
+    def __setitem__(self, index: int, value: mx.array) -> None:
+        self.keys = value
+
+
+class KVStandIn(StandIn):
+    """Stands for one attention cache of every row in the step, and for its keys and values.
+
+    It is no array, so a model that touches those raises.
+    """
+
+    def __init__(self, current: Current, index: int, leaf: Leaf) -> None:
+        super().__init__(current, index)
+        self.leaf = leaf
+
+    @property
+    def offset(self) -> int | mx.array:
+        return self.current.step.offset
+
+    def make_mask(self, n: int, return_array: bool = False, window_size: int | None = None) -> Mask:
+        return Mask(self.leaf, window_size, return_array)
+
+    def update_and_fetch(self, keys: mx.array, values: mx.array) -> tuple[Self, Self]:
+        if self.current.trace:
+            self.current.trace.defer(self.update, keys, values)
+        else:
+            self.update(keys, values)
+        return self, self
+
+    def keys_and_values(self) -> tuple[Self, Self]:
+        return self, self
+
+    def update(self, keys: mx.array, values: mx.array) -> None:
+        step, index, leaf = self.current.step, self.index, self.leaf
+        groups, parts = step.groups, leaf.encode(keys, values)
+        if len(groups) == 1 and not step.runs:
+            groups[0].write(index, leaf, parts)
+        else:
+            # All writes come before any read: a write to an array that is being read copies it.
+            for group in groups:
+                group.write(index, leaf, [group.cut(part, 2) for part in parts])
+        step.fetched[index] = Fetched.read(groups, index, leaf)
+
+    def fetch(self) -> Fetched:
+        fetched: Fetched = self.current.step.fetched[self.index]
+        return fetched
+
+
+class View(StandIn):
+    """One attention cache of one group, behaving as mlx-lm's own does."""
+
+    def __init__(self, stand_in: KVStandIn, group: Group) -> None:
+        super().__init__(stand_in.current, stand_in.index)
+        self._leaf, self._group = stand_in.leaf, group
+
+    @property
+    def offset(self) -> int | mx.array:
+        group = self._group
+        return group.offset + group.length if self.index in group.fetched else group.offset
+
+    def make_mask(
+        self, n: int, return_array: bool = False, window_size: int | None = None
+    ) -> MaskValue:
+        return self._group.mask(self._leaf, window_size, return_array)
+
+    def update_and_fetch(self, keys: mx.array, values: mx.array) -> tuple[mx.array, mx.array]:
+        group, index, leaf = self._group, self.index, self._leaf
+        group.write(index, leaf, leaf.encode(keys, values))
+        group.fetched[index] = leaf.decode(group.read(index, leaf))
+        return group.fetched[index]
+
+    def keys_and_values(self) -> tuple[mx.array, mx.array]:
+        return self._group.fetched[self.index]

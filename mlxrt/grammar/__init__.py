@@ -1,0 +1,1 @@
+"""Schemas, regexes, grammars and labels, as masks on the next token."""

@@ -1,0 +1,1 @@
+"""KV in files: the format, the folder, and the prefixes that it holds."""

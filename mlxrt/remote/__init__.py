@@ -1,1 +1,0 @@
-"""Models in another process, behind the same `Loader` and `Backend`."""

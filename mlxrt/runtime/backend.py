@@ -1,0 +1,117 @@
+"""The `Backend` in this process."""
+
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from mlxrt.api.backend import AnyPrompt, Message, ModelInfo, SavedChat, Turn
+from mlxrt.api.checks import checked_tokens
+from mlxrt.api.options import Options
+from mlxrt.api.stats import Stats
+from mlxrt.api.stream import Mailbox, Stream
+from mlxrt.engine.loop import Engine
+from mlxrt.engine.spec import RequestSpec
+from mlxrt.engine.thread import engine_thread
+from mlxrt.errors import GenerationError, ImageError, ModelClosed
+from mlxrt.memory.sequence import prefix_keys
+from mlxrt.runtime import chats
+from mlxrt.runtime.handle import EngineHandle, refuse_on_engine_thread
+from mlxrt.runtime.prepare import Preparer
+
+
+class LocalBackend(EngineHandle):
+    def __init__(
+        self,
+        name: str,
+        info: ModelInfo,
+        engine: Engine,
+        preparer: Preparer,
+        identity: str,
+        shut_down: Callable[[], None],
+    ) -> None:
+        super().__init__(engine, preparer, identity, shut_down)
+        self.name = name
+        self.info = info
+        self.defaults = preparer.defaults
+
+    def submit(
+        self, prompts: Sequence[AnyPrompt], options: Options, n: int = 1, streaming: bool = True
+    ) -> list[Stream]:
+        specs = [
+            replace(spec, streaming=streaming)
+            for prompt in prompts
+            for spec in self.prepare(prompt, options, n)
+        ]
+        return self.start(specs)
+
+    def submit_turn(
+        self,
+        messages: list[Message],
+        options: Options,
+        dropped_turns: int | None,
+        streaming: bool = True,
+    ) -> Turn:
+        spec, dropped_turns = chats.fit(
+            messages,
+            lambda kept: self.prepare(kept, options)[0],
+            dropped=dropped_turns,
+            context=self.engine.longest_sequence(self.context_length),
+            max_tokens=options.max_tokens,
+        )
+        keys = prefix_keys(spec.prompt.tokens, spec.inserts, spec.adapter)
+        [stream] = self.start([replace(spec, streaming=streaming)])
+        return Turn(stream, dropped_turns, keys.tolist())
+
+    def tokenize(self, prompt: AnyPrompt, options: Options) -> list[int]:
+        return self._preparer.tokenize(prompt, options, sys.maxsize)[0].tokens
+
+    def text_tokens(self, prompt: AnyPrompt, options: Options) -> list[int]:
+        rendered, inserts = self._preparer.tokenize(prompt, options, sys.maxsize)
+        if inserts:
+            raise ImageError("tokens cannot carry an image: give the messages to generate")
+        return rendered.tokens
+
+    def encode(self, text: str) -> list[int]:
+        return self.codec.encode(text)
+
+    def detokenize(self, tokens: Sequence[int]) -> str:
+        return self.codec.decode(checked_tokens(tokens, self.vocab_size))
+
+    def save_chat(self, path: Path, chat: SavedChat) -> None:
+        chats.save(self, path, chat)
+
+    def load_chat(self, path: Path) -> SavedChat:
+        return chats.load(self, path)
+
+    def stats(self) -> Stats:
+        return self.engine.stats()
+
+    def prepare(self, prompt: AnyPrompt, options: Options, n: int = 1) -> list[RequestSpec]:
+        return self._preparer.prepare(self.engine, prompt, options, n)
+
+    def start(self, specs: Sequence[RequestSpec]) -> list[Stream]:
+        """Hand requests over together, so that they share their first step."""
+        refuse_on_engine_thread()
+        engine_thread().check_serving()
+        mailboxes = [Mailbox() for _ in specs]
+        engine_thread().post(partial(self._submit, specs, mailboxes))
+        return [
+            Stream(
+                mailbox, len(spec.prompt.tokens), partial(self._cancel, mailbox), spec.unenforced
+            )
+            for spec, mailbox in zip(specs, mailboxes, strict=True)
+        ]
+
+    def _submit(self, specs: Sequence[RequestSpec], mailboxes: Sequence[Mailbox]) -> None:
+        for spec, mailbox in zip(specs, mailboxes, strict=True):
+            try:
+                self.engine.submit(spec, mailbox)
+            except ModelClosed as error:
+                mailbox.put(error)
+            except Exception as error:  # nobody else would answer
+                mailbox.put(GenerationError(f"the request could not start: {error!r:.300}"))
+
+    def _cancel(self, mailbox: Mailbox) -> None:
+        self.post(lambda engine: engine.cancel(mailbox))

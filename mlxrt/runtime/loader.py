@@ -1,0 +1,105 @@
+"""Finds and loads a server's models in this process."""
+
+import time
+import weakref
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any, cast
+
+import mlx.core as mx
+
+from mlxrt.api.backend import Backend
+from mlxrt.api.load_options import LoadOptions
+from mlxrt.api.loader import Abilities, Listing, LoaderStatus
+from mlxrt.api.sampling import Sampling
+from mlxrt.checkpoints import finding
+from mlxrt.checkpoints.checkpoint import Checkpoint
+from mlxrt.errors import ModelClosed
+from mlxrt.loading.tokenizer import load_tokenizer
+from mlxrt.memory.budget import MemoryBudget
+from mlxrt.ranks.launch import is_launched
+from mlxrt.runtime.backend import LocalBackend
+from mlxrt.runtime.build import build
+from mlxrt.runtime.retriever import LocalRetriever, load_retriever
+from mlxrt.system import device
+from mlxrt.text.codec import Codec
+
+
+class LocalLoader:
+    recovers = False
+
+    def __init__(self, options: LoadOptions) -> None:
+        """`options` gives the budget, and says how models are found."""
+        limit = cast(int | None, options.memory_limit)
+        self._budget = MemoryBudget(device.memory_limit() if limit is None else limit)
+        self._options = options
+        self._loaded = weakref.WeakValueDictionary[str, LocalBackend | LocalRetriever]()
+        self._memory = (0, 0)
+        self._memory_moved = time.monotonic()
+
+    def locate(self, name: str) -> Listing:
+        fits = None if is_launched() else self._budget.ceiling  # a rank holds only its share
+        found = finding.locate(
+            name,
+            trust_remote_code=self._options.trust_remote_code,
+            progress=self._options.progress,
+            budget=fits,
+            retrieval=True,
+        )
+        return _listing(found)
+
+    def on_disk(self) -> list[Listing]:
+        return [_listing(found) for found in finding.on_disk()]
+
+    def abilities(self, listing: Listing) -> Abilities:
+        found = finding.locate(listing.path, trust_remote_code=True)  # only its settings are read
+        tokenizer = load_tokenizer(found, trust_remote_code=False)
+        codec = Codec(tokenizer, found.config, found.generation_config)
+        return Abilities(codec.has_template, codec.can_reason)
+
+    def load(self, listing: Listing, options: Mapping[str, Any]) -> Backend:
+        checked = LoadOptions(**{**options, "memory_limit": self._budget})
+        backend: LocalBackend | LocalRetriever
+        if listing.task == "generate":
+            backend = build(listing.path, checked)  # by path, so that a request fetches nothing
+        else:
+            backend = load_retriever(listing.path, listing.task, checked)
+        self._loaded[listing.name] = backend
+        return cast(Backend, backend)
+
+    def has_lost(self, backend: Backend) -> bool:
+        return False
+
+    def status(self) -> LoaderStatus:
+        models = {}
+        for name, backend in self._loaded.copy().items():
+            with suppress(ModelClosed):
+                models[name] = backend.stats()
+        # A vision tower or another model's weights can hold up the steps for long, but MLX's
+        # memory keeps moving as long as it computes.
+        memory, now = (mx.get_active_memory(), mx.get_cache_memory()), time.monotonic()
+        if memory != self._memory:
+            self._memory, self._memory_moved = memory, now
+        since_step = max((each.seconds_since_progress for each in models.values()), default=0.0)
+        failure = next((each.failure for each in models.values() if each.failure), None)
+        return LoaderStatus(models, *memory, min(since_step, now - self._memory_moved), failure)
+
+    def close(self) -> None:
+        for backend in self._loaded.copy().values():
+            backend.close()
+
+
+def _listing(found: Checkpoint) -> Listing:
+    return Listing(
+        name=found.name.rstrip("/"),
+        path=found.path,
+        architecture=found.architecture,
+        context_length=found.context_length,
+        vision=found.has_vision,
+        precision=found.quantization or found.stored_dtype,
+        disk_bytes=found.disk_bytes,
+        modified=found.modified,
+        sampling=Sampling.from_generation_config(found.generation_config),
+        task="generate" if found.is_judge else found.task,
+        also_reranks=found.is_judge,
+    )

@@ -1,0 +1,89 @@
+"""OpenAI's Responses: the routes, and the state that a request may build on."""
+
+import json
+import pickle
+from functools import cache
+
+from fastapi import APIRouter
+from starlette.requests import Request
+from starlette.responses import Response
+
+from mlxrt.server.generating import respond
+from mlxrt.server.openai.responses import ResponseWriter
+from mlxrt.server.openai.responses_request import Item, ResponsesRequest
+from mlxrt.server.parsing import post
+from mlxrt.server.refusal import Json, Refusal, json_response, to_json
+from mlxrt.server.service import service_of
+from mlxrt.server.stored import ResponseStore, StoredResponse
+
+router = APIRouter()
+_WHY = "It was never stored, or has been deleted, evicted or lost in a restart."
+
+
+class StoringWriter(ResponseWriter):
+    """Answers a request as if it had brought its whole history, and stores the new turn."""
+
+    def __init__(
+        self, request: ResponsesRequest, store: ResponseStore, previous: StoredResponse | None
+    ) -> None:
+        own = _resolved(request.items, store)
+        turns = previous.conversation() if previous else []
+        earlier = [item for turn in turns for item in (*pickle.loads(turn.input), *_output(turn))]
+        super().__init__(request.model_copy(update={"input": earlier + own}))
+        self._store = store
+        self._previous = previous
+        self._input = pickle.dumps(own) if request.store else None
+
+    def finish(self) -> list[Json]:
+        if self._input is not None:
+            result = self.result()
+            body, items = to_json(result).encode(), tuple(item["id"] for item in result["output"])
+            self._store.add(StoredResponse(result["id"], self._previous, self._input, body, items))
+        return super().finish()
+
+
+def _output(turn: StoredResponse) -> list[Item]:
+    return [Item.model_validate(item) for item in json.loads(turn.body)["output"]]
+
+
+def _resolved(items: list[Item], store: ResponseStore) -> list[Item]:
+    """The items, with a stored one for each reference."""
+    output = cache(_output)
+
+    def resolve(item: Item) -> Item:
+        if item.type != "item_reference":
+            return item
+        if not (turn := store.with_item(item.id)):
+            raise Refusal(f"Item with id {item.id!r:.200} not found. {_WHY}", status=404)
+        return output(turn)[turn.item_ids.index(item.id)]
+
+    return [*map(resolve, items)]
+
+
+def _find(request: Request, id: str) -> StoredResponse:
+    if not (stored := service_of(request).responses.get(id)):
+        raise Refusal(f"Response with id {id!r:.200} not found. {_WHY}", status=404)
+    return stored
+
+
+@post(router, "/v1/responses", ResponsesRequest)
+async def responses(request: Request, body: ResponsesRequest) -> Response:
+    store, id = service_of(request).responses, body.previous_response_id
+    previous = store.get(id or "")
+    if id and not previous:
+        message = f"Previous response with id {id!r:.200} not found. {_WHY}"
+        raise Refusal(message, field="previous_response_id", code="previous_response_not_found")
+    return await respond(request, lambda: StoringWriter(body, store, previous))
+
+
+@router.get("/v1/responses/{id}")
+async def retrieve_response(request: Request, id: str) -> Response:
+    if request.query_params.get("stream", "").lower() == "true":
+        raise Refusal("a stored response is only sent whole", field="stream")
+    return Response(_find(request, id).body, media_type="application/json")
+
+
+@router.delete("/v1/responses/{id}")
+async def delete_response(request: Request, id: str) -> Response:
+    service_of(request).responses.remove(_find(request, id))
+    return json_response({"id": id, "object": "response", "deleted": True})

@@ -1,0 +1,1 @@
+"""`generate --batch`: a request for each row of a file."""

@@ -1,0 +1,1 @@
+"""Tokens to text, reasoning and tool calls."""

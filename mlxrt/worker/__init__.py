@@ -1,0 +1,1 @@
+"""A server's models in another process, behind the same `Loader` and `Backend`."""
