@@ -103,7 +103,8 @@ class Chat:
     def undo(self) -> Message | None:
         """Remove the last user message and all that followed it, and return that message."""
         with self._between_turns():
-            if not (starts := turn_starts(self._messages)):
+            starts = turn_starts(self._messages)
+            if not starts:
                 return None
             removed = self._messages[starts[-1]]
             self._cut(starts[-1])
@@ -147,18 +148,21 @@ class Chat:
         while True:
             with self._lock:
                 self._collect()
-                if (turn := self._turn) is None:
+                turn = self._turn
+                if turn is None:
                     yield
                     return
             turn.mailbox.ended.wait()
 
     def _collect(self) -> None:
         """Add the turn in flight to the history, once it has ended."""
-        if (turn := self._turn) is None:
+        turn = self._turn
+        if turn is None:
             return
         if turn.mailbox.cancelled:
             turn.mailbox.ended.wait()
-        if (outcome := turn.mailbox.outcome) is not None:
+        outcome = turn.mailbox.outcome
+        if outcome is not None:
             self._turn = None
         if isinstance(outcome, Reply):
             self._dropped_turns = turn.dropped_turns
@@ -172,7 +176,8 @@ class Chat:
 
 def _continued(start: Message, rest: Message) -> Message:
     """One message, for the start of a reply that the caller wrote and the rest of it."""
-    before, text = start.get("content") or "", rest.get("content") or ""
+    before = start.get("content") or ""
+    text = rest.get("content") or ""
     whole = before + text if isinstance(before, str) else [*before, {"type": "text", "text": text}]
     return {**start, **rest, "content": whole}
 

@@ -63,7 +63,9 @@ class Session:
     def pending(self) -> Pending | None:
         state = self._state
         state.check_open()
-        tokens, length, logits = state.tokens, len(state.tokens), state.logits
+        tokens = state.tokens
+        length = len(state.tokens)
+        logits = state.logits
 
         async def read(engine: Engine) -> NDArray[np.float32]:
             found = logits
@@ -107,7 +109,8 @@ class Session:
         matcher = self._backend.grammars.matcher(constraint, None)
 
         async def attach(sessions: Sessions, state: HeldSession) -> None:
-            state.matcher, state.grammar = matcher, constraint.lark if constraint else None
+            state.matcher = matcher
+            state.grammar = constraint.lark if constraint else None
             sessions.restart_reply(state, len(state.tokens))
 
         self._call(attach)
@@ -158,7 +161,8 @@ def prefill(
         work = {}
         for state, (session, chunk) in zip(states, chunks.items(), strict=True):
             state.check_open()
-            if not (tokens := checked_tokens(chunk, backend.vocab_size)):
+            tokens = checked_tokens(chunk, backend.vocab_size)
+            if not tokens:
                 raise InvalidArgument("a session's chunk is empty")
             _check_context(backend, state, len(tokens))
             inserts = _inserts(engine, spans.get(session, ()), len(state.tokens), len(tokens))
@@ -205,7 +209,8 @@ def _states(backend: LocalBackend, sessions: Iterable[Session]) -> list[HeldSess
 
 
 def _check_context(backend: LocalBackend, state: HeldSession, added: int) -> None:
-    if (length := len(state.tokens) + added) > backend.context_length:
+    length = len(state.tokens) + added
+    if length > backend.context_length:
         raise ContextOverflow(length, backend.context_length)
 
 

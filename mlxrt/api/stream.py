@@ -43,7 +43,8 @@ class Mailbox:
                 while self._on_end:
                     self._on_end.pop()()
             self._changed.notify_all()
-            wake, self._wake_task = self._wake_task, None
+            wake = self._wake_task
+            self._wake_task = None
         if wake:
             wake()
 
@@ -119,7 +120,8 @@ class Stream:
             self._cancel()
 
     def __next__(self) -> Chunk:
-        if (chunk := self._mailbox.get()) is None:
+        chunk = self._mailbox.get()
+        if chunk is None:
             raise StopIteration
         return chunk
 
@@ -129,7 +131,8 @@ class Stream:
 
     async def __anext__(self) -> Chunk:
         await self._mailbox.wait()
-        if (chunk := self._mailbox.get()) is None:
+        chunk = self._mailbox.get()
+        if chunk is None:
             raise StopAsyncIteration
         return chunk
 

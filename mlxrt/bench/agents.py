@@ -11,14 +11,20 @@ from mlxrt.bench.prompts import Message, Prompts
 
 CONTEXT = 4096  # tokens that are enough for any one request
 # Sizes in tokens. Real ones are several times these, in about the same proportions.
-_SYSTEM, _SUB_AGENT_SYSTEM, _TITLE_SYSTEM = 2000, 600, 60
-_TASK, _THOUGHT, _CALL, _TITLE = 40, 16, 16, 10
+_SYSTEM = 2000
+_SUB_AGENT_SYSTEM = 600
+_TITLE_SYSTEM = 60
+_TASK = 40
+_THOUGHT = 16
+_CALL = 16
+_TITLE = 10
 
 
 class _Script:
     def __init__(self, prompts: Prompts, scale: float) -> None:
         self.jobs: list[BenchRequest] = []
-        self._prompts, self._scale = prompts, scale
+        self._prompts = prompts
+        self._scale = scale
 
     def text(self, tokens: int) -> str:
         return self._prompts.code(round(tokens * self._scale))
@@ -27,7 +33,8 @@ class _Script:
         return self._prompts.system(self.text(tokens))
 
     def send(self, messages: list[Message], count: int, awaits: Sequence[int]) -> int:
-        count, options = max(round(count * self._scale), 2), self._prompts.endless()
+        count = max(round(count * self._scale), 2)
+        options = self._prompts.endless()
         self.jobs.append(BenchRequest(messages, count, options, awaits=tuple(awaits)))
         return len(self.jobs) - 1
 

@@ -81,7 +81,8 @@ def _summary(verdicts: list[tuple[float, float]]) -> dict[str, Any]:
     same = sum(gap == 0 for gap, _ in verdicts)
     wrong = [(gap, tie) for gap, tie in verdicts if not gap <= tie]  # NaN is wrong
     detail = f"{same} of {len(verdicts)} tokens are the same"
-    if near := len(verdicts) - same - len(wrong):
+    near = len(verdicts) - same - len(wrong)
+    if near:
         detail += f"; near ties: {near}"
     if wrong:
         gap, tie = max(wrong)

@@ -45,7 +45,8 @@ def _rate(times: list[float], start: float, end: float) -> float:
 def _decode_rate(run: Run) -> float:
     """Tokens a second while every row is decoding. A request for one token only prefills."""
     rows = [trace.times for trace in run.traces.values() if len(trace.times) > 1]
-    start, end = max(times[0] for times in rows), min(times[-1] for times in rows)
+    start = max(times[0] for times in rows)
+    end = min(times[-1] for times in rows)
     return sum(_rate(times, start, end) for times in rows)
 
 

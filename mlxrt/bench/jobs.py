@@ -98,6 +98,7 @@ Side = Callable[[Run], None]
 
 def perform(label: str, side: Side, jobs: Sequence[BenchRequest]) -> Run:
     side(run := Run(jobs))
-    if (produced := run.produced()) != (wanted := sum(job.count for job in jobs)):
+    produced = run.produced()
+    if produced != (wanted := sum(job.count for job in jobs)):
         raise GenerationError(f"{label} produced {produced} tokens, not {wanted}")
     return run

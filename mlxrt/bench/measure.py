@@ -32,7 +32,8 @@ def report(
     tuned: bool = False,
 ) -> dict[str, Any]:
     """What `--json` prints. `tier`, `check`, `settings` and `skipped` are left out if empty."""
-    setting, deadline = _setting(rig), time.monotonic() + rig.seconds
+    setting = _setting(rig)
+    deadline = time.monotonic() + rig.seconds
     cases: list[dict[str, Any]] = []
     results: list[dict[str, Any]] = []
     failures: dict[str, str] = {}

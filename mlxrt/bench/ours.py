@@ -28,7 +28,8 @@ class Ours:
         self._settle()
 
     def score(self, run: Run) -> None:
-        traces, shared = [trace for _, trace in run.due()], run.jobs[0].system
+        traces = [trace for _, trace in run.due()]
+        shared = run.jobs[0].system
         scores = self._model.score(traces[0].prompt[:shared], [t.prompt[shared:] for t in traces])
         for trace, score in zip(traces, scores, strict=True):
             trace.receive([round(score)])
@@ -53,8 +54,10 @@ class Ours:
                 send_due()
             reply = stream.result()
             trace.cached = reply.usage.cached_tokens
-            if drafts := reply.speculation:
-                trace.proposed, trace.accepted = drafts.proposed, drafts.accepted
+            drafts = reply.speculation
+            if drafts:
+                trace.proposed = drafts.proposed
+                trace.accepted = drafts.accepted
 
         send_due()
         while readers:

@@ -45,7 +45,8 @@ class Peer:
     ) -> None:
         self._module = module
         self._limits = limits
-        self._kv_bits, self._kv_group = kv_bits, kv_group
+        self._kv_bits = kv_bits
+        self._kv_group = kv_group
         if kv_bits:
             try:
                 module(mx.array([[0]]), cache=self._new_cache())
@@ -94,7 +95,8 @@ class Peer:
         """A prefill for each job, with logits only for the tokens that are scored."""
         with self._own_limits():
             for job, trace in run.due():
-                cache, tokens = self._new_cache(), mx.array([trace.prompt])
+                cache = self._new_cache()
+                tokens = mx.array([trace.prompt])
                 self._module(tokens[:, : job.system - 1], cache=cache)
                 logits = self._module(tokens[:, job.system - 1 : -1], cache=cache)
                 loss = cross_entropy(logits.astype(mx.float32), tokens[:, job.system :])
@@ -102,12 +104,14 @@ class Peer:
 
     def conversation(self) -> Side:
         """A side for prompts that each begin with the last prompt and its reply."""
-        cache, fed = self._new_cache(), 0
+        cache = self._new_cache()
+        fed = 0
 
         def turn(run: Run) -> None:
             nonlocal fed
             ((job, trace),) = run.due()
-            trace.cached, prompt = fed, mx.array(trace.prompt[fed:])
+            trace.cached = fed
+            prompt = mx.array(trace.prompt[fed:])
             with self._own_limits():
                 for token, _ in generate_step(
                     prompt, self._module, max_tokens=job.count, prompt_cache=cache
@@ -119,7 +123,8 @@ class Peer:
 
     def logits(self, prompt: list[int], reply: list[int]) -> tuple[np.ndarray, np.ndarray]:
         """The logits before each token of `reply`: a token at a time, and all in one pass."""
-        cache, tokens = self._new_cache(), mx.array([[prompt[-1], *reply[:-1]]])
+        cache = self._new_cache()
+        tokens = mx.array([[prompt[-1], *reply[:-1]]])
         with self._own_limits():
             self._module(mx.array([prompt[:-1]]), cache=cache)
             mx.eval([layer.state for layer in cache])
@@ -174,11 +179,14 @@ class Peer:
 
 
 def _insert(generator: Any, cache: Any, job: BenchRequest, trace: Trace) -> int:
-    prompt, state, sampler = trace.prompt, None, None
+    prompt = trace.prompt
+    state = None
+    sampler = None
     if cache is not None:
         state, rest = cache.fetch_nearest_cache(_MODEL_KEY, prompt)
         trace.cached = len(prompt) - len(rest)
-    if temperature := job.options.get("temperature"):  # a batch has no seed for each row
+    temperature = job.options.get("temperature")
+    if temperature:  # a batch has no seed for each row
         sampler = make_sampler(temperature, job.options["top_p"])
     split = max(trace.cached, job.system)
     uids: list[int] = generator.insert_segments(

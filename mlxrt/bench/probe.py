@@ -34,7 +34,8 @@ def watching(run: Run, produced: Callable[[], int]) -> Iterator[None]:
 
     def watch(evaluate: Callable[..., None], *trees: Any) -> None:
         nonlocal own_time
-        now, tokens = time.thread_time(), produced()
+        now = time.thread_time()
+        tokens = produced()
         if not marks or marks[-1].tokens != tokens:
             marks.append(Round(tokens, 0, now - own_time))
         marks[-1].ops += count_ops(*trees)

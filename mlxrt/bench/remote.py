@@ -22,7 +22,8 @@ _PATIENCE = 600  # seconds
 
 class Server:
     def __init__(self, url: str, model: str = "") -> None:
-        self.url, self.model = url, model
+        self.url = url
+        self.model = model
 
     def find_model(self, *names: str) -> None:
         """Use the first of `names` that the server lists, or else its only model."""
@@ -58,7 +59,8 @@ class Server:
         # Servers differ in what they sample with by default, so the common stages are named.
         body |= {"top_p": 1, "top_k": 0, "min_p": 0, **job.options}
         with self._request("/chat/completions", body) as response:
-            event, usage = None, None
+            event = None
+            usage = None
             for line in response:
                 if not line.startswith(b"data:") or line[5:].strip() == b"[DONE]":
                     continue
@@ -70,10 +72,10 @@ class Server:
             if not usage:
                 raise ValueError(f"its stream gave no usage, and ended with {event}")
             trace.times = _spread(trace.times or [time.perf_counter()], usage["completion_tokens"])
-            if (
-                cached := (usage.get("prompt_tokens_details") or {}).get("cached_tokens")
-            ) is not None:
-                trace.cached, trace.computed = cached, usage["prompt_tokens"] - cached
+            cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens")
+            if (cached) is not None:
+                trace.cached = cached
+                trace.computed = usage["prompt_tokens"] - cached
         on_tokens()
 
     @contextmanager
@@ -110,7 +112,8 @@ def serving(command: list[str], model: str) -> Iterator[Server]:
     """Run a server on a free loopback port."""
     with socket.create_server(("127.0.0.1", 0)) as listener:
         port = listener.getsockname()[1]
-    server, deadline = Server(f"http://127.0.0.1:{port}", model), time.monotonic() + _PATIENCE
+    server = Server(f"http://127.0.0.1:{port}", model)
+    deadline = time.monotonic() + _PATIENCE
     with _process([*command, "--host", "127.0.0.1", "--port", str(port)]) as (process, log):
         while not server.is_up():
             if process.poll() is not None or time.monotonic() > deadline:

@@ -121,7 +121,8 @@ class Rig:
 
     def make_way(self, copies: int) -> None:
         """Other processes cannot share our weights: drop them, for this many copies in all."""
-        if (needed := copies * self._weight_bytes) > 0.9 * self._budget:
+        needed = copies * self._weight_bytes
+        if needed > 0.9 * self._budget:
             raise Skipped(f"it needs {format_bytes(needed)} for the weights of separate processes")
         vars(self).pop("_weights", None)
         self.tidy()

@@ -24,7 +24,8 @@ def cast_on_load(dtype: mx.Dtype) -> None:
 
 
 if __name__ == "__main__":
-    dtype, command = sys.argv.pop(1), sys.argv.pop(1)
+    dtype = sys.argv.pop(1)
+    command = sys.argv.pop(1)
     if dtype != "stored":
         cast_on_load(getattr(mx, dtype))
     import_module(f"mlx_lm.{command}").main()

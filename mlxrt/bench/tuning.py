@@ -16,7 +16,9 @@ from mlxrt.system import device
 NAME = "settings"
 ABOUT = "find the settings that are fastest on this machine"
 _ROUNDS = 5  # by chance, all five of one side beat all five of the other once in 252 times
-_LEAST_GAIN, _MOST_LOSS, _MOST_MEMORY = 1.02, 0.97, 1.1
+_LEAST_GAIN = 1.02
+_MOST_LOSS = 0.97
+_MOST_MEMORY = 1.1
 _BUFFERS = ((100, 200), (400, 1000))  # ops and megabytes; MLX has 40 or 50 of each on a Mac
 # Each is read from one phase of a round.
 _FIGURES = {"first token": (0, FIRST_TOKEN), "1 row": (0, DECODE), "8 rows": (1, DECODE)}
@@ -39,7 +41,8 @@ def tune(rig: Rig, runs: int, say: Callable[[str], None], deadline: float) -> di
     sides = [{}, *candidates(rig.dtype)]
     done: list[list[trial.Outcome]] = [[] for _ in sides]
     errors: dict[int, str] = {}
-    rounds, started = max(runs, _ROUNDS), time.monotonic()
+    rounds = max(runs, _ROUNDS)
+    started = time.monotonic()
     for index in range(rounds):
         say(f"  run {index + 1} of {rounds}")
         phases = [rig.prompts.after_reading(500, 48), rig.prompts.even(8, 24)]
@@ -67,7 +70,8 @@ def tune(rig: Rig, runs: int, say: Callable[[str], None], deadline: float) -> di
 
 def verdict(tried: list[trial.Outcome], defaults: list[trial.Outcome]) -> dict[str, Any]:
     """To win, every round of one figure must beat every round of the defaults."""
-    figures, is_ahead = {}, False
+    figures = {}
+    is_ahead = False
     for name, (phase, figure) in _FIGURES.items():
         own, usual = (
             [figure.read(each.runs[phase]) for each in side] for side in (tried, defaults)
@@ -84,7 +88,8 @@ def verdict(tried: list[trial.Outcome], defaults: list[trial.Outcome]) -> dict[s
     elif min(each["ratio"] for each in figures.values()) < _MOST_LOSS:
         result = "mixed"
     elif peak > _MOST_MEMORY * (peak - extra):
-        result, detail = "mixed", f"{detail}; {format_bytes(extra)} more memory"
+        result = "mixed"
+        detail = f"{detail}; {format_bytes(extra)} more memory"
     else:
         result = "won"
     return {"result": result, "detail": detail, "figures": figures}

@@ -103,7 +103,8 @@ def _continuing(side: Side, context: list[int]) -> Side:
 
 def _long(rig: Rig, kv_bits: int | None = None) -> Sides:
     """Such a prompt takes minutes, so only the warm-up round prefills it."""
-    peer, length = rig.peer(kv_bits), rig.long_context(kv_bits)
+    peer = rig.peer(kv_bits)
+    length = rig.long_context(kv_bits)
     context = rig.prompts.ids(length)
     return {
         "mlxrt": _continuing(rig.ours(kv_bits=kv_bits).streams, context),
@@ -133,7 +134,8 @@ def _speculation(rig: Rig) -> Sides:
 
 def _draft_model(rig: Rig) -> Sides:
     assert rig.draft
-    ours, peer = rig.ours("auto", draft_model=rig.draft.path), rig.peer()
+    ours = rig.ours("auto", draft_model=rig.draft.path)
+    peer = rig.peer()
     sides: Sides = {"mlxrt": ours.streams, "mlx-lm": peer.stream}
     strategy = "trained" if heads.given(rig.draft) else "draft-model"
     if strategy == "draft-model":  # mlx-lm runs no trained heads
@@ -227,7 +229,8 @@ def select(
 ) -> list[Workload]:
     """The named workloads, or with no names, those that the flags call for."""
     against_server = [name for name, each in WORKLOADS.items() if each.sides is _servers]
-    if unknown := [name for name in names if name not in (*WORKLOADS, check.NAME, tuning.NAME)]:
+    unknown = [name for name in names if name not in (*WORKLOADS, check.NAME, tuning.NAME)]
+    if unknown:
         raise InvalidArgument(f"no workload is called {unknown[0]!r}: see `mlxrt bench --list`")
     if not names:
         left_out = {"growth"} if draft_model else {"growth", "draft-model"}

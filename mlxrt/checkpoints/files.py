@@ -107,7 +107,8 @@ def read_tensors(path: Path) -> dict[str, Tensor]:
 
 
 def _described(entry: Any, path: Path) -> Tensor:
-    dtype, size = entry.get_dtype(), math.prod(entry.get_shape())
+    dtype = entry.get_dtype()
+    size = math.prod(entry.get_shape())
     bits = int(found[0]) if (found := _BITS.search(dtype)) else 8  # as in BF16, F8_E4M3 and BOOL
     return Tensor(dtype, size, size * bits // 8, path)
 

@@ -72,7 +72,8 @@ def on_disk() -> list[Checkpoint]:
     checkpoints = []
     for name in hub.cached_repositories():
         with contextlib.suppress(LoadError, OSError):
-            if folder := hub.cached(name):
+            folder = hub.cached(name)
+            if folder:
                 checkpoint = _read(name, folder)
                 if checkpoint.task == "generate":
                     configs.check_loadable(name, checkpoint.config, trust_remote_code=True)
@@ -123,7 +124,8 @@ def _tensors(name: str, folder: Path, weights: list[Path]) -> dict[str, files.Te
     for file in sorted(weights, key=lambda file: file.name != files.SINGLE_FILE):
         found = files.read_tensors(file)
         for key in found.keys() & tensors.keys():
-            first, named = tensors[key].file, folder / index.get(key, "")
+            first = tensors[key].file
+            named = folder / index.get(key, "")
             if named == first:
                 del found[key]
             elif named != file and first.name == files.SINGLE_FILE:

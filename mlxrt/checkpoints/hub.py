@@ -55,7 +55,8 @@ def cached_bytes(repository: str) -> int:
 
 def delete(repository: str) -> None:
     """Remove every revision. The hub's client knows which files other repositories share."""
-    folder, none = _folder(repository), frozenset[Path]()
+    folder = _folder(repository)
+    none = frozenset[Path]()
     huggingface_hub.DeleteCacheStrategy(
         0, none, none, repos=frozenset([folder]), snapshots=none, cache_dir=folder.parent
     ).execute()
@@ -69,7 +70,8 @@ def _folder(repository: str) -> Path:
 
 def _check_disk(repository: str, size: int) -> None:
     nearest = next(folder for folder in _folder(repository).absolute().parents if folder.exists())
-    needed, free = size - cached_bytes(repository), shutil.disk_usage(nearest).free
+    needed = size - cached_bytes(repository)
+    free = shutil.disk_usage(nearest).free
     if needed > free:
         raise LoadError(
             f"{repository} needs {format_bytes(needed)} of disk, but {nearest} has "

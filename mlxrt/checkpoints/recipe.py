@@ -311,7 +311,8 @@ def _with_pooling(
 
 
 def _pooling_modes(settings: Config) -> list[str]:
-    if stated := settings.get("pooling_mode"):
+    stated = settings.get("pooling_mode")
+    if stated:
         return list(map(str, stated)) if isinstance(stated, list) else [str(stated)]
     switches = (_POOLING_SWITCH.fullmatch(key) for key, is_on in settings.items() if is_on)
     return [switch[1] for switch in switches if switch] or ["mean"]

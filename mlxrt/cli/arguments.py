@@ -19,7 +19,8 @@ def read_schema(given: str) -> dict[str, Any]:
     else:
         schema = parse_object(read_text(Path(given)), given)
     Constraint.of(schema=schema)
-    if (inner := unwrapped(schema)) and inner.keys() <= {"title", "description"}:
+    inner = unwrapped(schema)
+    if inner and inner.keys() <= {"title", "description"}:
         raise InvalidArgument('--schema has only a title or description: give it a "type"')
     return inner
 

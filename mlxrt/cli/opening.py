@@ -56,7 +56,8 @@ def find_servers(url: str | None) -> list[running.Server]:
     from mlxrt.client.http import NoSuchRoute, ask, checked_url
 
     url = checked_url(url)
-    if own := [server for server in running.servers() if server.url == url]:
+    own = [server for server in running.servers() if server.url == url]
+    if own:
         return own
     key = os.environ.get("MLXRT_API_KEY", "").strip()
     try:
@@ -140,7 +141,9 @@ class ModelSlot(ExitStack):
 
         An `adapted` model must come from a server that applies an adapter to it.
         """
-        kept, url, flag = settings.read(), self._where.server, self._local_flag
+        kept = settings.read()
+        url = self._where.server
+        flag = self._local_flag
         kept.export_limits()
         servers = [] if self._where.local or is_launched() else find_servers(url)
         # A flag such as --adapter is meant for the default model, not for what a server has.
@@ -164,12 +167,14 @@ class ModelSlot(ExitStack):
             with names.suggesting([model], kept.aliases):
                 backend = self._load(model, for_loading(self._loading, model, kept))
         self._is_adapted_server = is_served and offers[0][0].adapted
-        self.is_empty, values = False, kept.of(model)
+        self.is_empty = False
+        values = kept.of(model)
         sampling = SamplingFlags().over(values).keywords()
         if not backend.info.reasoning:
             sampling.pop("reasoning", None)
         named = self._loading.over(values).keywords().get("adapters", ())
-        if first := next(iter(named), None):
+        first = next(iter(named), None)
+        if first:
             sampling["adapter"] = first
         return Opened(backend, values.get("system"), sampling)
 

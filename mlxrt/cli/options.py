@@ -81,7 +81,8 @@ class SystemFlags:
         if self.system_file is not None:
             if self.system is not None:
                 raise InvalidArgument("give only one of --system and --system-file")
-            if not (text := read_text(self.system_file).rstrip()):
+            text = read_text(self.system_file).rstrip()
+            if not text:
                 raise InvalidArgument(f"{self.system_file} is empty")
             return text
         if self.system and os.path.isfile(self.system):  # noqa: PTH113  (pathlib's can raise)

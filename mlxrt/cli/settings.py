@@ -54,7 +54,8 @@ class Settings:
 
     def of(self, model: str) -> Values:
         """The defaults, under each table that names this model or a part of it."""
-        values, model = dict(self.defaults), names.in_full(model)
+        values = dict(self.defaults)
+        model = names.in_full(model)
         for name, table in self.models.items():
             if names.is_part(self.aliases.get(name.lower(), name), model):
                 values |= table
@@ -103,7 +104,8 @@ def read() -> Settings:
 
 def _parse(content: Values) -> Settings:
     top = _by_name(content)
-    if (version := top.pop("version", VERSION)) not in (VERSION, str(VERSION)):
+    version = top.pop("version", VERSION)
+    if version not in (VERSION, str(VERSION)):
         raise InvalidArgument(f"this mlxrt reads version {VERSION}, not {version!r}: upgrade it")
     aliases, models, served = (_table(top.pop(n, {}), n) for n in ("aliases", "models", "serve"))
     for name, target in aliases.items():
@@ -130,7 +132,8 @@ def _check_one_table_a_model(aliases: Mapping[str, str], tables: Values) -> None
     """Two aliases with a table each look like two profiles, but both would get both tables."""
     seen: dict[str, str] = {}
     for name in (name for name in tables if name.lower() in aliases):
-        if (other := seen.setdefault(aliases[name.lower()].lower(), name)) != name:
+        other = seen.setdefault(aliases[name.lower()].lower(), name)
+        if other != name:
             raise InvalidArgument(
                 f"{other} and {name} are aliases of one model, which has one set of settings: "
                 f"merge [models.{other}] and [models.{name}]"
@@ -177,7 +180,8 @@ def _advice(key: str, value: object, known: Mapping[str, str]) -> str:
         return "; move it above the first table"
     if key in _FOR_SERVE:
         return "; move it under [serve]"
-    if close := difflib.get_close_matches(key, [*known, "aliases", "models", "serve"], n=1):
+    close = difflib.get_close_matches(key, [*known, "aliases", "models", "serve"], n=1)
+    if close:
         return f"; did you mean {close[0]}?"
     return f"; {_DOTS}" if isinstance(value, dict) else ""
 

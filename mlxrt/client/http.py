@@ -83,7 +83,9 @@ class Response:
             raise
 
     def _refusal(self) -> MlxrtError:
-        status, reason, code = self._response.status, self._response.reason, None
+        status = self._response.status
+        reason = self._response.reason
+        code = None
         with suppress(ValueError, KeyError, TypeError):
             error = json.load(self._response)["error"]
             reason, code = (error, 0) if type(error) is str else (error["message"], error["code"])

@@ -67,7 +67,8 @@ class _Replies:
 
     def _cut_short(self, chunks: list[Chunk]) -> Chunk:
         tokens = [token for chunk in chunks for token in chunk.tokens]
-        text, reasoning = "".join(c.text for c in chunks), "".join(c.reasoning for c in chunks)
+        text = "".join(c.text for c in chunks)
+        reasoning = "".join(c.reasoning for c in chunks)
         usage = Usage(self.accepted.prompt_tokens, 0, len(tokens))
         timing = Timing(0.0, time.monotonic() - self._began)
         return Chunk(reply=Reply(text, tokens, "cancelled", usage, timing, reasoning=reasoning))

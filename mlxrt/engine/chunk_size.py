@@ -21,7 +21,8 @@ IDLE_SECONDS = 1.0
 STREAMING_STEPS = 8
 STREAMING_SECONDS = 0.1
 # Where the fixed time rules those out, the tokens get this multiple of it.
-IDLE_WORK, STREAMING_WORK = 3, 1
+IDLE_WORK = 3
+STREAMING_WORK = 1
 
 
 class ChunkSizer:
@@ -64,7 +65,8 @@ class ChunkSizer:
         return max(STREAMING_SECONDS, STREAMING_STEPS * self._decode_seconds)
 
     def _fit(self, step: StepRecord) -> None:
-        tokens, fixed = step.prefill_tokens, self._fixed_seconds
+        tokens = step.prefill_tokens
+        fixed = self._fixed_seconds
         unlike = [each for each in self._recent if _differ(each.prefill_tokens, tokens)]
         if unlike:
             other = unlike[-1]

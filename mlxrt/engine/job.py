@@ -132,7 +132,8 @@ class Job(ABC):
         return self.sequence.chunk(limit)
 
     def inserts_in_chunk(self, length: int) -> list[Insert]:
-        start, end = self.num_computed, self.num_computed + length
+        start = self.num_computed
+        end = self.num_computed + length
         return [each for each in self.sequence.inserts if each.start < end and start < each.end]
 
     def await_spans(self, length: int, lane: object) -> None:

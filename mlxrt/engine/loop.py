@@ -166,7 +166,8 @@ class Engine:
         self._requests[mailbox] = request
 
     def cancel(self, mailbox: Mailbox) -> None:
-        if request := self._requests.get(mailbox):
+        request = self._requests.get(mailbox)
+        if request:
             request.finish("cancelled")
             engine_thread().turn_to(self)
             try:

@@ -38,7 +38,8 @@ class ReplyWriter:
 
     def report_progress(self, cached: int, processed: int) -> None:
         if self._spec.options.return_progress and not self.tokens:
-            now, total = time.perf_counter(), len(self._spec.prompt.tokens)
+            now = time.perf_counter()
+            total = len(self._spec.prompt.tokens)
             self._prefill_began = self._prefill_began or now
             progress = Progress(total, cached, processed, now - self._prefill_began)
             self._mailbox.put(Chunk(progress=progress))
@@ -56,9 +57,11 @@ class ReplyWriter:
         self._mailbox.put(chunk)
 
     def finish(self, reason: FinishReason, cached_tokens: int) -> None:
-        spec, reader = self._spec, self._reader
+        spec = self._spec
+        reader = self._reader
         delta = reader.finish(cut=reason != "stop")
-        text, opening = "".join(self._text) + delta.text, self._opening()
+        text = "".join(self._text) + delta.text
+        opening = self._opening()
         if reason == "length" and self.stopped:
             reason = "stop"
         if reason == "stop" and reader.tool_calls:

@@ -86,7 +86,8 @@ class JobQueue:
         """Share out the next step's prompt tokens: fewer if a stream has to wait for them."""
         streaming = any(job.streaming and not job.prefill_left for job in self.running)
         limit = streaming_chunk if streaming else idle_chunk
-        chunks, taken = [], 0
+        chunks = []
+        taken = 0
         for job in sorted(self._prefilling(), key=self._urgency):
             if taken >= limit:
                 break

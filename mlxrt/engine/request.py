@@ -102,7 +102,8 @@ class Request(Job):
 
     def begins_search(self, token: int) -> bool:
         """Whether this drawn token opens the answer, which is then searched for instead."""
-        labels, matcher = self.spec.labels, self.sampler.matcher
+        labels = self.spec.labels
+        matcher = self.sampler.matcher
         if labels is None or matcher is None:
             return False
         label = labels.begun_by(self._token_bytes(token))
@@ -122,7 +123,8 @@ class Request(Job):
         """
         search = self.search
         assert search
-        tried, next_tokens = search.path, search.next_tokens
+        tried = search.path
+        next_tokens = search.next_tokens
         scores = score_each(logits, next_tokens, self.spec.options.logprobs or 0)
         for token, each in zip(next_tokens, scores, strict=True):
             self._path_scores[(*tried, token)] = each
@@ -163,7 +165,8 @@ class Request(Job):
         assert self.spec.options.prompt_logprobs is not None
         scored = self.cacheable
         first = rows.stop - (self.num_computed - scored)  # a rebuilt sequence repeats earlier rows
-        if targets := self.tokens[scored + 1 : self.num_computed + 1]:
+        targets = self.tokens[scored + 1 : self.num_computed + 1]
+        if targets:
             own = logits[first : first + len(targets)]
             self._writer.score_prompt(
                 targets, score(own, targets, self.spec.options.prompt_logprobs)
@@ -187,7 +190,8 @@ def _sequence(spec: RequestSpec, store: Store) -> SequenceState:
     sequence = SequenceState(
         list(spec.prompt.tokens), store.new(), list(spec.inserts), spec.adapter
     )
-    boundaries, last = spec.prompt.boundaries, (spec.scored_from or len(sequence.tokens)) - 1
+    boundaries = spec.prompt.boundaries
+    last = (spec.scored_from or len(sequence.tokens)) - 1
     sequence.history_length = max(boundaries[-1], last - MAX_CUE) if boundaries else last
     if store.needs_snapshots:
         sequence.snapshot_at = {*boundaries[:1], *boundaries[-2:], last}

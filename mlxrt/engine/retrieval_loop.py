@@ -24,7 +24,8 @@ from mlxrt.retrieval.rows import Row
 from mlxrt.system import tasks
 
 LAYER_SECONDS = 0.05  # what a pass is sized for, since a reply may have to wait for one layer
-FEWEST_TOKENS, MOST_TOKENS = 512, 8192  # in a pass, unless one row is longer
+FEWEST_TOKENS = 512
+MOST_TOKENS = 8192  # in a pass, unless one row is longer
 SHORTEST_SHARE = 0.75  # of a pass's longest row, which bounds its padding
 
 
@@ -162,7 +163,8 @@ class RetrievalEngine:
         self.budget.leave(self.ledger)
 
     def _run(self, taken: list[tuple[RowJob, int]], length: int) -> None:
-        rows, began = [job.rows[index] for job, index in taken], time.perf_counter()
+        rows = [job.rows[index] for job, index in taken]
+        began = time.perf_counter()
         try:
             values = self.network.run(rows)
         except Exception as error:

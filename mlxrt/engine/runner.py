@@ -81,7 +81,8 @@ class Runner:
         self.passes += 1
 
         # 4. Store each sequence's new pending logits.
-        rows, end = {}, 0
+        rows = {}
+        end = 0
         for job, segment in segments.items():
             rows[job] = range(end, end := end + segment.logits)
             job.sequence.logits = None
@@ -105,7 +106,8 @@ class Runner:
             now = time.perf_counter()
             self._report(*self._in_flight[0], now - self._started, not self._untimed)
             self._untimed = max(self._untimed - 1, 0)
-            self._in_flight, self._started = None, now
+            self._in_flight = None
+            self._started = now
 
 
 def _sample(jobs: Sequence[Job]) -> Draws:

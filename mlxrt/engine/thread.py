@@ -119,7 +119,8 @@ class EngineThread:
 
     def replace_thread(self, error: Exception) -> None:
         """Give up on a thread that may wait for ever, and fail its call. Any thread may ask."""
-        if answer := self._answer:
+        answer = self._answer
+        if answer:
             fail_future(answer, error)
         tasks.fail_all(error)
         self.is_stuck = True

@@ -89,7 +89,8 @@ class ForwardBatch:
         """The rows of `x` that need logits, in the caller's order."""
         if not self.narrows:
             return x
-        first, count = self.chosen[0], len(self.chosen)
+        first = self.chosen[0]
+        count = len(self.chosen)
         if self.chosen != list(range(first, first + count)):
             return mx.take(x, mx.array(self.chosen), self.axis)
         return x[:, first : first + count] if self.axis else x[first : first + count]
@@ -128,13 +129,15 @@ def _neighbours(caches: Sequence[Cache], widest_gap: int | None) -> list[list[Ca
 
 def _overlap(segment: Segment, span: EmbeddedSpan) -> tuple[slice, slice]:
     start = segment.cache.length
-    first, last = max(span.start, start), min(span.end, start + segment.length)
+    first = max(span.start, start)
+    last = min(span.end, start + segment.length)
     return slice(first - start, last - start), slice(first - span.start, last - span.start)
 
 
 def _locate(segment: Segment, positions: np.ndarray) -> None:
     """Fill in [axes, rows], and note in the cache where a span shifts the text after it."""
-    cache, start = segment.cache, segment.cache.length
+    cache = segment.cache
+    start = segment.cache.length
     steps = ancestry(segment.parents).sum(1) - 1 if segment.parents else np.arange(segment.length)
     positions[:] = cache.position(start) + steps
     for span in sorted(segment.spans, key=lambda span: span.start):

@@ -94,7 +94,8 @@ class PackedModel:
     ) -> None:
         layout = structure.layout(packing.slabs, kv_bits)
         self.store = Store(layout, shares=packing.shares)
-        self.tier, self.reason = packing.tier, reason
+        self.tier = packing.tier
+        self.reason = reason
         self.vocab_size: int = structure.vocab_size
         self.hidden_size: int = structure.hidden_size
         self.layer_count = len(structure.layers)
@@ -107,13 +108,16 @@ class PackedModel:
         kv_heads = min((leaf.plain[0].heads for leaf in layout.leaves if leaf.plain), default=0)
         # Metal's fast attention takes 8 queries at most, and 32 counting the heads that share keys.
         self.max_verify_length = max(min(8, 32 * kv_heads // structure.heads), 1) if kv_heads else 8
-        self.structure, self._packing, self._kv_bits = structure, packing, kv_bits
+        self.structure = structure
+        self._packing = packing
+        self._kv_bits = kv_bits
         self.adapters: dict[str, Adapter] = {}
         self._head: HeadRunner | None = None
         self._scratch = Scratch(structure, packing, layout)
         current = self._current = Current()
         self._shadow = Shadow(structure, packing, current)
-        leaves, states = enumerate(layout.leaves), iter(range(len(layout.blank_state)))
+        leaves = enumerate(layout.leaves)
+        states = iter(range(len(layout.blank_state)))
         self._stand_ins = [
             KVStandIn(current, *next(leaves))
             if slabbed and packing.slabs
@@ -167,7 +171,8 @@ class PackedModel:
         decoding = self._prepare(segments, tokens, taps)
         if self.tier != "serial":
             return self._call(segments, decoding, tokens, taps)
-        outputs, first = [], 0
+        outputs = []
+        first = 0
         for segment in segments:
             own = tokens[first : first + segment.length]
             if segment.cache.draft is not None and self.store.layout.blank_state:
@@ -240,7 +245,8 @@ class PackedModel:
             raise InvalidArgument("a pass takes one segment a cache, and one token a row")
         if any(not 0 <= tap < self.layer_count for tap in taps):
             raise InvalidArgument(f"taps must be layers from 0 to {self.layer_count - 1}")
-        decoding, others = [], []
+        decoding = []
+        others = []
         for s in segments:
             if not 0 <= s.logits <= s.length or not s.length:
                 raise InvalidArgument(f"a segment of {s.length} cannot give {s.logits} logits")
@@ -259,8 +265,10 @@ class PackedModel:
         return decoding
 
     def _check(self, segment: Segment) -> None:
-        start, end = segment.cache.length, segment.cache.length + segment.length
-        if (parents := segment.parents) is not None:
+        start = segment.cache.length
+        end = segment.cache.length + segment.length
+        parents = segment.parents
+        if parents is not None:
             if not self.verifies_trees or not segment.tentative:
                 raise InvalidArgument("a tree must be tentative, on a model that verifies trees")
             ordered = all(0 <= parent <= row for row, parent in enumerate(parents[1:]))

@@ -121,7 +121,8 @@ def _probe(
     faults: dict[str, str] = {}
     far = max(min(_FAR, (structure.context or _FAR) - 16), 0)
     if not structure.packable:
-        candidates, far = candidates[-1:], 0
+        candidates = candidates[-1:]
+        far = 0
         faults["packed"] = "it has a kind of cache of its own"
     try:
         expected = _solo(structure, far)

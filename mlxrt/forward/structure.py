@@ -63,7 +63,8 @@ class ModelStructure:
         self.ropes = {id(m["rope"]) for m in self._modules.values() if callable(m.get("rope"))}
         self._used = leaves_of(caches := make_prompt_cache(module))
         calls, logits = self._trace(caches)
-        self.vocab_size, self.dtype = logits.shape[-1], logits.dtype
+        self.vocab_size = logits.shape[-1]
+        self.dtype = logits.dtype
 
         embedding = next((c for c in calls if self._is(c.module, "Embedding")), None)
         in_layers = [c for c in calls if c.parent and c.parent.module in self.layers]
@@ -134,7 +135,8 @@ class ModelStructure:
     def _trace(self, caches: list[Any]) -> tuple[list[_Call], mx.array]:
         calls: list[_Call] = []
         active: list[_Call] = []
-        known, attended = set(map(id, self._used)), [*filter(is_plain_kv, self._used)]
+        known = set(map(id, self._used))
+        attended = [*filter(is_plain_kv, self._used)]
 
         def record(key: int, original: Callable[..., Any], me: Any, *args: Any, **kw: Any) -> Any:
             given = [leaf for leaf in leaves_of([*args, *kw.values()]) if id(leaf) in known]
@@ -178,7 +180,9 @@ class ModelStructure:
         return None
 
     def _layout(self, slabs: bool, bits: int | None) -> KVLayout:
-        leaves, blank, used = [], [], []
+        leaves = []
+        blank = []
+        used = []
         for fresh, cache in zip(leaves_of(self.template), self._used, strict=True):
             if slabs and (leaf := _leaf(cache, bits)) is not None:
                 leaves.append(leaf)
@@ -187,7 +191,8 @@ class ModelStructure:
                 used.append(cache)
         sizes = [_state_bytes(cache) for cache in used]
         shapes = [(tuple(array.shape), array.dtype) for array in arrays_in(used)]
-        fixed, growing = sum(size[0] for size in sizes), sum(size[1] for size in sizes)
+        fixed = sum(size[0] for size in sizes)
+        growing = sum(size[1] for size in sizes)
         return KVLayout(leaves, detached(blank), shapes, fixed, growing)
 
 

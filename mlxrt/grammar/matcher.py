@@ -162,11 +162,13 @@ class Grammars:
         parts = {"frame": frame and _with_checked_schemas(frame), "answer": answer}
         grammars = [{"name": name, "lark_grammar": lark} for name, lark in parts.items() if lark]
         _check_size(*filter(None, parts.values()))
-        tokenizer, text = self._load_tokenizer(), json.dumps({"grammars": grammars})
+        tokenizer = self._load_tokenizer()
+        text = json.dumps({"grammars": grammars})
         limits = LLParserLimits(verbose_errors=False)
         matcher = _on_a_large_stack(lambda: LLMatcher(tokenizer, text, log_level=0, limits=limits))
         matcher.compute_bitmask()  # some faults show only now
-        if problem := matcher.get_error() or "; ".join(matcher.get_grammar_warnings()):
+        problem = matcher.get_error() or "; ".join(matcher.get_grammar_warnings())
+        if problem:
             raise GrammarError(f"the grammar cannot be enforced: {_brief(problem)}")
         return matcher
 

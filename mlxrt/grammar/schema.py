@@ -106,7 +106,8 @@ def _objects(value: object, depth: int = 1) -> Iterator[Node]:
 
 def _has_control_characters(node: Node) -> bool:
     """Unless \\u is allowed, llguidance leaves these out of the text that it asks for."""
-    constants, patterns = [node.get("const"), node.get("enum")], [node.get("pattern")]
+    constants = [node.get("const"), node.get("enum")]
+    patterns = [node.get("pattern")]
     if isinstance(keys := node.get("patternProperties"), dict):
         patterns += keys
     literals = [_WIDE_CLASS.sub("", each) for each in patterns if isinstance(each, str)]
@@ -169,7 +170,8 @@ def check_keyword(keyword: str, node: Node, path: str) -> None:
 
 
 def _count_optional(node: Node) -> int:
-    listed, required = node["properties"], node.get("required")
+    listed = node["properties"]
+    required = node.get("required")
     if not isinstance(listed, dict):
         return 0
     return len(listed.keys() - map(str, required if isinstance(required, list) else ()))
@@ -196,7 +198,8 @@ def _make_counts_whole(node: Node) -> None:
 
 
 def _bound_time(node: Node) -> None:
-    if longest := _LONGEST.get(str(node.get("format"))):
+    longest = _LONGEST.get(str(node.get("format")))
+    if longest:
         node.setdefault("maxLength", longest)
 
 
@@ -229,7 +232,8 @@ def _step_inside_bounds(node: Node) -> None:
 
 def _close_object(node: Node) -> None:
     """An object that lists its properties gets no invented ones, unless it asks for them."""
-    listed, required = node.get("properties"), node.get("required", [])
+    listed = node.get("properties")
+    required = node.get("required", [])
     if not (listed and isinstance(listed, dict) and isinstance(required, list)):
         return
     fixed = node.keys() & {"minProperties", "maxProperties", "enum", "const"}

@@ -79,7 +79,8 @@ class Placement:
 
     def isolate(self, cache: Cache) -> None:
         """Put `cache` in a slab of its own, the smallest for `cache.need` after `cache.prefix`."""
-        slab, size = cache.slab, self._tight([cache])
+        slab = cache.slab
+        size = self._tight([cache])
         if slab and len(slab.slots) == 1 and (slab.nbytes, slab.prefix) == (size, cache.prefix):
             return
         others = [] if slab is None else [c for c in slab.members if c is not cache]
@@ -92,11 +93,13 @@ class Placement:
     def copy(self, parent: Cache, child: Cache) -> None:
         """Give `child` the first `child.length` tokens of `parent`, in a slab of its own."""
         self.fit(self._tight([child]))
-        child.slab, child.slot = parent.slab, parent.slot
+        child.slab = parent.slab
+        child.slot = parent.slot
         self._move([([child], 1)])
 
     def vacate(self, cache: Cache) -> None:
-        slab, cache.slab = cache.slab, None
+        slab = cache.slab
+        cache.slab = None
         if slab is not None and slab.slots[cache.slot] is cache:
             slab.slots[cache.slot] = None
             self._padded[slab] = None
@@ -125,7 +128,8 @@ class Placement:
 
     def _alike(self, caches: Sequence[Cache]) -> bool:
         needs = [cache.need - cache.prefix.length for cache in caches]
-        shortest, longest = self._layout.cells(min(needs)), self._layout.cells(max(needs))
+        shortest = self._layout.cells(min(needs))
+        longest = self._layout.cells(max(needs))
         return longest <= min(shortest + max(shortest, _CHEAP_PADDING), self._longest_batched)
 
     def _tight(self, caches: Sequence[Cache]) -> int:
@@ -148,7 +152,8 @@ class Placement:
         """Replace the slabs of `caches`, which are all their members, with one. Does it fit?"""
         slot_bytes = self._slot_bytes(caches)
         freed = sum(slab.nbytes for slab in {cache.slab for cache in caches} if slab)
-        free, tight = self._room() - self.nbytes, self._tight(caches)
+        free = self._room() - self.nbytes
+        tight = self._tight(caches)
         for slots in (_slots_for(len(caches)), len(caches)):
             size = slots * slot_bytes
             # Padding counts twice, so that a limit that wavers does not undo this at once.
@@ -201,7 +206,8 @@ class Placement:
         for piece in slab.prefix.pieces:
             self._count_users(piece, 1)
         self.vacate(cache)
-        cache.slab, cache.slot = slab, slot
+        cache.slab = slab
+        cache.slot = slot
         slab.slots[slot] = cache
 
     def _count_users(self, piece: SharedKV, change: int) -> None:

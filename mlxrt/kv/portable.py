@@ -33,7 +33,8 @@ def export(
     arrays: dict[str, Runs] = {}
 
     def keep(*runs: mx.array) -> dict[str, Any]:
-        if not (array := whole(runs)).size:  # safetensors cannot hold these
+        array = whole(runs)
+        if not array.size:  # safetensors cannot hold these
             return {"empty": list(array.shape), "dtype": str(array.dtype).rpartition(".")[2]}
         arrays[str(len(arrays))] = [run for run in runs if run.size]
         return {"array": str(len(arrays) - 1)}
@@ -91,7 +92,8 @@ def _with_arrays(tree: Any, arrays: Mapping[str, mx.array]) -> Any:
 
 
 def _point(layout: KVLayout, saved: Mapping[str, Any], leaves: Iterable[int]) -> Snapshot:
-    length, reach = saved["length"], saved["reach"]
+    length = saved["length"]
+    reach = saved["reach"]
     _expect(type(length) is type(reach) is int and 0 <= length <= reach, "length")
     ring = layout.smallest_ring
     _expect(ring is None or reach <= max(ring, length + SLACK + 1), "length")

@@ -41,7 +41,8 @@ class PrefixIndex(Generic[T]):
     def insert(self, keys: Keys, item: T) -> None:
         """File `item` under `keys`, in place of any keys that it had."""
         self.remove(item)
-        node, depth = self._root, 0
+        node = self._root
+        depth = 0
         while depth < len(keys):
             child = node.children.get(int(keys[depth])) or _Node(keys[depth:], node)
             shared = common_length(child.edge, keys[depth:])
@@ -49,12 +50,14 @@ class PrefixIndex(Generic[T]):
                 fork = _Node(child.edge[:shared], node)
                 child.attach(child.edge[shared:], fork)
                 child = fork
-            node, depth = child, depth + shared
+            node = child
+            depth = depth + shared
         node.items[item] = None
         self._nodes[item] = node
 
     def remove(self, item: T) -> None:
-        if (node := self._nodes.pop(item, None)) is None:
+        node = self._nodes.pop(item, None)
+        if node is None:
             return
         del node.items[item]
         while node.parent and not node.items and len(node.children) < 2:
@@ -64,7 +67,8 @@ class PrefixIndex(Generic[T]):
             node = node.parent
 
     def keys_of(self, item: T) -> Keys:
-        edges, node = [], self._nodes[item]
+        edges = []
+        node = self._nodes[item]
         while node.parent:
             edges.append(node.edge)
             node = node.parent
@@ -85,10 +89,14 @@ class PrefixIndex(Generic[T]):
     def _path(self, keys: Keys) -> list[tuple[int, _Node[T], bool]]:
         """The nodes that `keys` enters: how far it gets in each, and whether to its end."""
         path: list[tuple[int, _Node[T], bool]] = []
-        node, depth, whole = self._root, 0, True
+        node = self._root
+        depth = 0
+        whole = True
         while whole and depth < len(keys) and (child := node.children.get(int(keys[depth]))):
             shared = common_length(child.edge, keys[depth:])
-            node, depth, whole = child, depth + shared, shared == len(child.edge)
+            node = child
+            depth = depth + shared
+            whole = shared == len(child.edge)
             path.append((depth, node, whole))
         return path
 
@@ -96,7 +104,8 @@ class PrefixIndex(Generic[T]):
 def _items_under(top: _Node[T], skipped: _Node[T] | None) -> Iterator[T]:
     levels = [iter([top])]
     while levels:
-        if (node := next(levels[-1], None)) is None:
+        node = next(levels[-1], None)
+        if node is None:
             levels.pop()
         elif node is not skipped:
             yield from reversed(node.items)  # the newest first

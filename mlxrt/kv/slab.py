@@ -42,8 +42,10 @@ class Slab:
             slot += len(run)
 
     def copy_in(self, index: int, slot: int, run: Sequence[Cache]) -> None:
-        source, first = run[0].slab, run[0].slot
-        leaf, rows = self.layout.leaves[index], slice(slot, slot + len(run))
+        source = run[0].slab
+        first = run[0].slot
+        leaf = self.layout.leaves[index]
+        rows = slice(slot, slot + len(run))
         if source is None or not leaf.plain:
             return
         end = leaf.cells(max(cache.length for cache in run), self.prefix.length)
@@ -51,7 +53,8 @@ class Slab:
         cell = 0 if leaf.ring else -self.prefix.length
         own = [array[first : first + len(run)] for array in source.arrays[index]]
         for piece in (*source.prefix.read(index), own):
-            start, stop = max(cell, 0), min(cell + piece[0].shape[2], end)
+            start = max(cell, 0)
+            stop = min(cell + piece[0].shape[2], end)
             for array, old in zip(self.arrays[index], piece, strict=True) if start < stop else ():
                 part = old[:, :, start - cell : stop - cell]
                 # An update of a whole array is not a copy, and would leave a view of `old`.
@@ -61,7 +64,8 @@ class Slab:
     def write(self, index: int, slot: int, start: int, parts: Sequence[mx.array]) -> None:
         """Store tokens from offset `start` on; a ring keeps only those that fit."""
         leaf = self.layout.leaves[index]
-        ring, count = leaf.ring, parts[0].shape[2]
+        ring = leaf.ring
+        count = parts[0].shape[2]
         if ring is None or start % ring + count <= ring:
             cell = leaf.cell(start, self.prefix.length)
             for array, part in zip(self.arrays[index], parts, strict=True):
@@ -113,7 +117,8 @@ def cells_before(caches: Sequence[Cache], index: int) -> mx.array:
     """
     slab = caches[0].slab
     assert slab is not None
-    array, leaf = slab.arrays[index][0], slab.layout.leaves[index]
+    array = slab.arrays[index][0]
+    leaf = slab.layout.leaves[index]
     cells = [leaf.cell(max(cache.length - 1, 0), slab.prefix.length) for cache in caches]
     rows = array[mx.array([cache.slot for cache in caches]), :, mx.array(cells)]
     if min(cells) >= 0:

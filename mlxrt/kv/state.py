@@ -80,7 +80,8 @@ class Stacks:
             cache.stack = stack
 
     def leave(self, cache: Cache) -> None:
-        stack, cache.stack = cache.stack, None
+        stack = cache.stack
+        cache.stack = None
         if stack is not None:
             stack.members[stack.members.index(cache)] = None
             self._with_vacancies[stack] = None

@@ -77,7 +77,8 @@ class Store:
             return child
         self._set_length(child, length)
         self._snapshots.assign(child, cache.snapshots)
-        child.shifts, child.reach = cache.shifts, cache.reach
+        child.shifts = cache.shifts
+        child.reach = cache.reach
         child.prefix = cache.prefix.cut(length)
         try:
             if source is cache and self.layout.blank_state:
@@ -128,10 +129,12 @@ class Store:
 
     def accept(self, cache: Cache, path: Sequence[int]) -> None:
         """Keep only the rows `path` of the tentative segment that `cache` has just run."""
-        draft, cache.draft = cache.draft, None
+        draft = cache.draft
+        cache.draft = None
         if draft is None or cache.slab is None:
             raise InvalidArgument("there is no tentative segment to accept")
-        start, count = draft.before.length, len(path)
+        start = draft.before.length
+        count = len(path)
         if start + count == cache.length:
             return
         if start + count == 0:
@@ -181,7 +184,8 @@ class Store:
 
     def export_views(self, cache: Cache) -> tuple[dict[str, portable.Runs], dict[str, Any]]:
         """The cache, uncopied. If it runs while the views live, MLX copies it then."""
-        slab, leaves = cache.slab, range(len(self.layout.leaves))
+        slab = cache.slab
+        leaves = range(len(self.layout.leaves))
         cells = {i: slab.runs(i, cache.slot, cache.length) for i in leaves} if slab else {}
         points = [*cache.snapshots, self._capture(cache, ())]
         return portable.export(self.format, points, cells, cache.shifts)
@@ -221,7 +225,8 @@ class Store:
         if self.shares:
             self._placement.regroup([c for c in decoding if c.length >= c.alone_until])
         self.fit()
-        slabs, wanted = {cache.slab: None for cache in decoding}, set(decoding)
+        slabs = {cache.slab: None for cache in decoding}
+        wanted = set(decoding)
         ordered = [c for slab in slabs if slab for c in slab.slots if c and c in wanted]
         ordered = list(decoding) if self.keeps_order else ordered
         if self.layout.blank_state:
@@ -302,4 +307,6 @@ class Store:
         self._set_length(cache, 0)
         self._snapshots.assign(cache, [])
         cache.reach = cache.alone_until = 0
-        cache.shifts, cache.draft, cache.prefix = [], None, SharedPrefix()
+        cache.shifts = []
+        cache.draft = None
+        cache.prefix = SharedPrefix()

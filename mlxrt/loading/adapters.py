@@ -133,9 +133,11 @@ def chat_template(folder: Path) -> str | None:
 def read(name: str, folder: Path, model: Module, model_name: str, dtype: str) -> Adapter:
     """On the thread that owns MLX."""
     file = weights_file(folder)
-    config, is_peft = files.read_json(folder / CONFIG), file.name == PEFT_WEIGHTS
+    config = files.read_json(folder / CONFIG)
+    is_peft = file.name == PEFT_WEIGHTS
     what = f"the adapter in {folder}"
-    if variant := _peft_variant(config) if is_peft else _mlx_variant(config):
+    variant = _peft_variant(config) if is_peft else _mlx_variant(config)
+    if variant:
         cure = "merge it into its base with PEFT" if is_peft else "load it alone, with adapter="
         raise LoadError(f"{what} has {variant}, which is not plain LoRA: {cure}")
     if is_peft:
@@ -149,8 +151,10 @@ def read(name: str, folder: Path, model: Module, model_name: str, dtype: str) ->
         if module is None and not b.any():
             continue  # never trained, like a vision tower's in a fine-tune on text
         if is_peft or a.ndim == 3:
-            a, b = a.swapaxes(-1, -2), b.swapaxes(-1, -2)
-        if misfit := _misfit(module, a, b):
+            a = a.swapaxes(-1, -2)
+            b = b.swapaxes(-1, -2)
+        misfit = _misfit(module, a, b)
+        if misfit:
             raise LoadError(f"{what} does not fit {model_name}: {target} {misfit}")
         try:
             scale = _peft_scale(config, target, a) if is_peft else _mlx_scale(config)
@@ -170,7 +174,8 @@ def _mlx_variant(config: Mapping[str, Any]) -> str | None:
 
 
 def _peft_variant(config: Mapping[str, Any]) -> str | None:
-    if (kind := config.get("peft_type")) != "LORA":
+    kind = config.get("peft_type")
+    if kind != "LORA":
         return f"peft_type = {kind!r}"
     if str(start := config.get("init_lora_weights")).lower().startswith(_REWRITES_BASE):
         return f"init_lora_weights = {start!r}"
@@ -183,7 +188,8 @@ def _mlx_scale(config: Mapping[str, Any]) -> float:
 
 def _peft_scale(config: Mapping[str, Any], target: str, a: mx.array) -> float:
     """The tensors' own rank stands for `r` and `rank_pattern`."""
-    name, rank = target.removeprefix("base_model.model."), a.shape[-1]
+    name = target.removeprefix("base_model.model.")
+    rank = a.shape[-1]
     patterns = (config.get("alpha_pattern") or {}).items()
     own = (alpha for key, alpha in patterns if re.fullmatch(rf"(.*\.)?({key})", name))
     alpha = float(next(own, config["lora_alpha"]))
@@ -194,7 +200,8 @@ def _pairs(file: Path, what: str) -> Iterator[tuple[str, mx.array, mx.array]]:
     stored: Any = mx.load(str(file))
     halves: dict[str, dict[str, mx.array]] = {}
     for name, array in stored.items():
-        if not (found := _FACTOR.fullmatch(name)) or array.ndim < 2:
+        found = _FACTOR.fullmatch(name)
+        if not found or array.ndim < 2:
             raise LoadError(
                 f"{what} holds {name}, which is no LoRA factor of a projection: merge the adapter "
                 "into its base model"
@@ -221,7 +228,8 @@ def _misfit(module: Module, a: mx.array, b: mx.array) -> str | None:
         return "is not in the model as mlx-lm builds it"
     if not isinstance(module, (*PROJECTIONS, SwitchLinear, QuantizedSwitchLinear)):
         return f"is of type {type(module).__name__}, and only projections can be adapted"
-    experts, (inputs, outputs) = module.weight.shape[:-2], widths(module)
+    experts = module.weight.shape[:-2]
+    (inputs, outputs) = widths(module)
     rank = max(a.shape[-1], 1)
     wanted = (*experts, inputs, rank), (*experts, rank, outputs)
     if (a.shape, b.shape) != wanted:

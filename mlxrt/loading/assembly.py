@@ -38,7 +38,8 @@ def assemble(checkpoint: Checkpoint, trust_remote_code: bool) -> Module:
     except Exception as error:  # Model files raise whatever a bad config leads them to.
         # The files are whole: their lengths have been checked.
         detail = f" ({files.one_line(error)})"
-        if layout := configs.foreign_layout(checkpoint.config):
+        layout = configs.foreign_layout(checkpoint.config)
+        if layout:
             configs.check_layout(checkpoint.name, checkpoint.config)
             raise configs.unreadable_layout(checkpoint.name, layout, detail) from error
         raise LoadError(
@@ -50,7 +51,8 @@ def assemble(checkpoint: Checkpoint, trust_remote_code: bool) -> Module:
 
 def _assemble(checkpoint: Checkpoint, trust_remote_code: bool) -> Module:
     stated = mlx_lm._decode_tagged_floats(checkpoint.config)
-    if own_file := stated.get("model_file"):  # Its own code says what its config means.
+    own_file = stated.get("model_file")
+    if own_file:  # Its own code says what its config means.
         with _staged(
             checkpoint, {**stated, "model_file": str(checkpoint.path / own_file)}
         ) as folder:
@@ -93,7 +95,8 @@ def _settle_head(checkpoint: Checkpoint, config: Config, stated: Config) -> bool
 
 def _load(checkpoint: Checkpoint, config: Config, tied: bool | None) -> Module:
     stores_head = any(map(tensors.HEAD.search, checkpoint.tensors))
-    if wrapped := configs.wraps_language_model(config):
+    wrapped = configs.wraps_language_model(config)
+    if wrapped:
         config = {**config, **configs.text_section(config), _TIED: tied or not stores_head}
 
     def classes(config: Config) -> tuple[type, type]:
@@ -102,7 +105,8 @@ def _load(checkpoint: Checkpoint, config: Config, tied: bool | None) -> Module:
         def sanitize(model: Module, _: tensors.Arrays) -> Any:
             model.__class__ = model_class
             arrays = tensors.read(checkpoint)
-            if is_headless := not _has_head(model):
+            is_headless = not _has_head(model)
+            if is_headless:
                 if tied is False and not tensors.head_copies_embedding(checkpoint):
                     raise Unsupported("a head that differs from its embedding")
                 arrays = tensors.without_head(arrays)

@@ -67,7 +67,8 @@ def correct(model: Module, meant: Config, checkpoint: Checkpoint) -> None:
     kinds = meant.get("layer_types") or [None] * len(model.layers)
     ropes = meant.get("rope_parameters") or {}
     for layer, kind in zip(model.layers, kinds, strict=False):
-        if rope := ropes.get(kind) if is_by_layer(ropes) else ropes:
+        rope = ropes.get(kind) if is_by_layer(ropes) else ropes
+        if rope:
             for owner in layer.modules():
                 if type(owner.get("rope")).__name__ not in ("NoneType", "NoPE"):
                     owner.rope = _corrected_rope(owner.rope, rope, meant)
@@ -77,7 +78,8 @@ def correct(model: Module, meant: Config, checkpoint: Checkpoint) -> None:
 
 
 def _corrected_rope(built: Module, rope: Config, meant: Config) -> Module:
-    kind, base = rope_kind(rope), rope.get("rope_theta")
+    kind = rope_kind(rope)
+    base = rope.get("rope_theta")
     family = meant.get("model_type")
     if kind == "longrope" and (getattr(built, "traditional", False) or family in _INTERLEAVED):
         raise Unsupported("longrope RoPE scaling")
@@ -104,7 +106,8 @@ def _corrected_rope(built: Module, rope: Config, meant: Config) -> Module:
 
 def _untruncated_yarn(dims: int, rope: Config) -> mx.array:
     """YaRN's periods over 2 pi, with a ramp whose ends are not rounded to whole dimensions."""
-    base, original = rope["rope_theta"], rope["original_max_position_embeddings"]
+    base = rope["rope_theta"]
+    original = rope["original_max_position_embeddings"]
 
     def dimension_that_turns(times: float) -> float:
         return dims * math.log(original / (times * 2 * math.pi)) / (2 * math.log(base))
@@ -155,7 +158,8 @@ def _masked(as_array: bool, call: Call, layer: Module, x: mx.array, *rest: Any, 
 
 def _correct_activation(model: Module, meant: Config) -> None:
     key = next((key for key in _ACTIVATION_KEYS if meant.get(key)), "")
-    stated, usual = meant.get(key), getattr(config_class(meant), key, None)
+    stated = meant.get(key)
+    usual = getattr(config_class(meant), key, None)
     is_read = any(hasattr(getattr(module, "args", None), key) for module in model.modules())
     alike = ({*_GELUS}, {"silu", "swish"}, {usual})
     differs = usual and not any({stated, usual} <= names for names in alike)
@@ -181,7 +185,8 @@ def _correct_routing(model: Module, checkpoint: Checkpoint) -> None:
     for path, module in model.named_modules():
         if type(module).__name__ == "JambaSparseMoeBlock":
             _wrap_call(module, _unnormalised_experts)
-        if (bias := f"{path}.moe_statics.e_score_correction_bias") in stored:
+        bias = f"{path}.moe_statics.e_score_correction_bias"
+        if bias in stored:
             module.gate_act.selection_bias = stored[bias].flatten()
             _wrap_call(module.gate_act, partial(_biased_choice, module.k))
 

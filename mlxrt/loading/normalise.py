@@ -11,7 +11,8 @@ from typing import Any
 
 from mlxrt.checkpoints.config import Config, config_class, text_section
 
-SLIDING, FULL = "sliding_attention", "full_attention"
+SLIDING = "sliding_attention"
+FULL = "full_attention"
 
 # mlx-lm's names for settings that transformers keeps under another.
 _OLD_NAMES = {
@@ -42,7 +43,8 @@ def normalise(config: Config) -> tuple[Config, Config]:
     config = copy.deepcopy(config)
     text = text_section(config)
     meant = _as_transformers_reads(config)
-    if ropes := _ropes(text, meant):
+    ropes = _ropes(text, meant)
+    if ropes:
         text |= _old_rope_keys(ropes, text)
         meant["rope_parameters"] = ropes
     else:
@@ -137,13 +139,15 @@ def _ropes(text: Config, meant: Config) -> Config:
 def _old_rope_keys(ropes: Config, text: Config) -> Config:
     rope = (ropes.get(FULL) or {}) if is_by_layer(ropes) else ropes
     keys = {key: rope[key] for key in _ROPE_SHAPE if key in rope}
-    if (kind := rope_kind(rope)) != "default":
+    kind = rope_kind(rope)
+    if kind != "default":
         keys["rope_scaling"] = {**rope, "type": kind}
     elif "rope_scaling" not in text:
         keys["rope_scaling"] = None
     if not is_by_layer(ropes):
         return keys | {"rope_parameters": dict(ropes)}
-    if base := (ropes.get(SLIDING) or {}).get("rope_theta"):
+    base = (ropes.get(SLIDING) or {}).get("rope_theta")
+    if base:
         keys |= {"rope_local_base_freq": base, "swa_rope_theta": base}
     # Under the old keys some families keep a list, with a value for each layer.
     return {key: value for key, value in keys.items() if not isinstance(text.get(key), list)}
@@ -156,7 +160,8 @@ def _derived(meant: Config) -> Config:
     if FULL in kinds and len(set(kinds)) > 1:
         period = kinds.index(FULL) + 1
         derived |= {"sliding_window_pattern": period, "full_attention_interval": period}
-    width, heads = meant.get("hidden_size"), meant.get("num_attention_heads")
+    width = meant.get("hidden_size")
+    heads = meant.get("num_attention_heads")
     if isinstance(width, int) and isinstance(heads, int) and heads:
         derived["head_dim"] = width // heads
     return {key: value for key, value in derived.items() if meant.get(key) is None}

@@ -18,14 +18,16 @@ def read_parameters(parameters: dict[str, Any]) -> int:
     """
     arrays = dict(tree_flatten(parameters)).values()
     total: int = sum(array.nbytes for array in arrays)
-    part, part_bytes = [], 0
+    part = []
+    part_bytes = 0
     for array in arrays:
         part.append(array)
         part_bytes += array.nbytes
         if part_bytes >= min(total / _LEAST_PARTS, _PART_BYTES):
             mx.eval(part)
             give_way()
-            part, part_bytes = [], 0
+            part = []
+            part_bytes = 0
     mx.eval(part)
     mx.clear_cache()
     return total

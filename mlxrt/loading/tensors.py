@@ -41,7 +41,8 @@ def embedding_as_head(arrays: Arrays) -> Arrays:
 def of_language_model(arrays: Arrays) -> Arrays:
     kept = {}
     for name, array in arrays.items():
-        if prefix := _LANGUAGE_PREFIX.match(name):
+        prefix = _LANGUAGE_PREFIX.match(name)
+        if prefix:
             rest = name[prefix.end() :]
             kept[rest if rest.startswith("lm_head.") else f"model.{rest}"] = array
     return kept
@@ -64,7 +65,8 @@ def _with_fused_experts(arrays: Arrays) -> Arrays:
     kept: Arrays = {}
     experts: dict[str, dict[tuple[str, int], mx.array]] = defaultdict(dict)
     for name, array in arrays.items():
-        if found := _EXPERT.fullmatch(name):
+        found = _EXPERT.fullmatch(name)
+        if found:
             experts[found[1]][found[3], int(found[2])] = array
         else:
             kept[name] = array

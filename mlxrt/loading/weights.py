@@ -89,7 +89,8 @@ def _apply_adapter(module: Module, file: Path, model_name: str) -> None:
             "", folder, module, model_name, "float32"
         ).factors.items():
             adapted = LoRALinear.from_base(layers[path], r=len(b), scale=1.0)
-            adapted.lora_a, adapted.lora_b = a, b
+            adapted.lora_a = a
+            adapted.lora_b = b
             module.update_modules(tree_unflatten([(path, adapted)]))
         return
     adapters.check_weights(file)

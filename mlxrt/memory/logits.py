@@ -17,7 +17,8 @@ class Logits:
     def detach(self) -> None:
         """Stop pinning the other rows."""
         if self.batch.shape[0] > 1:
-            self.batch, self.row = self.batch[mx.array([self.row])], 0
+            self.batch = self.batch[mx.array([self.row])]
+            self.row = 0
             mx.eval(self.batch)
 
 
@@ -26,6 +27,7 @@ def gather(rows: Sequence[Logits]) -> mx.array:
     parts = []
     for _, group in itertools.groupby(rows, key=lambda logits: id(logits.batch)):
         run = list(group)
-        batch, wanted = run[0].batch, [logits.row for logits in run]
+        batch = run[0].batch
+        wanted = [logits.row for logits in run]
         parts.append(batch if wanted == list(range(batch.shape[0])) else batch[mx.array(wanted)])
     return parts[0] if len(parts) == 1 else mx.concatenate(parts)

@@ -16,7 +16,9 @@ class Follower:
     """`scale` is how much larger this rank's caches are than those of rank 0."""
 
     def __init__(self, link: Link, shard: Shard, scale: float) -> None:
-        self._link, self._shard, self._scale = link, shard, scale
+        self._link = link
+        self._shard = shard
+        self._scale = scale
         self._caches: dict[int, Cache] = {}
 
     def follow(self) -> None:
@@ -55,7 +57,8 @@ class Follower:
     def _change(self, call: str, arguments: list[Any]) -> None:
         if call not in STORE_CALLS:
             raise ValueError(f"rank 0 asked for {call!r}")
-        if made := getattr(self._shard.store, call)(*arguments):
+        made = getattr(self._shard.store, call)(*arguments)
+        if made:
             self._caches[made.id] = made
         elif call == "release":
             self._caches.pop(arguments[0].id, None)

@@ -17,7 +17,8 @@ def ports() -> frozenset[int]:
         return frozenset()
     try:
         addresses = os.environ.get("MLX_JACCL_COORDINATOR", "").split()
-        if hostfile := os.environ.get("MLX_HOSTFILE"):
+        hostfile = os.environ.get("MLX_HOSTFILE")
+        if hostfile:
             hosts = json.loads(Path(hostfile).read_text().strip() or "[]")  # empty for one host
             addresses += [address for host in hosts if len(hosts) > 1 for address in host]
         return frozenset(int(address.rpartition(":")[2]) for address in addresses)

@@ -21,7 +21,8 @@ class Leader:
 
     def __init__(self, link: Link, shard: Shard) -> None:
         self.store = _JournalledStore(self, shard)
-        self._link, self._shard = link, shard
+        self._link = link
+        self._shard = shard
         self._journal: list[list[Any]] = []
         self._built: Output | None = None
         self._closed = threading.Event()
@@ -61,7 +62,8 @@ class Leader:
             raise ModelClosed("the model is closed")
         self._submit()
         self._note(call, *arguments)
-        journal, self._journal = self._journal, []
+        journal = self._journal
+        self._journal = []
         self._link.pass_on(journal)
 
     def keep_time(self, call: Callable[[Callable[[], None]], None]) -> None:
@@ -104,7 +106,8 @@ class Leader:
         """The others run every pass that was built, even if the engine then failed to."""
         if self._link.failure:
             raise self._link.failure
-        output, self._built = self._built, None
+        output = self._built
+        self._built = None
         if output:
             mx.async_eval(output.logits, output.state, output.taps)
 
@@ -113,7 +116,8 @@ class _JournalledStore:
     """Passes for a `Store`."""
 
     def __init__(self, leader: Leader, shard: Shard) -> None:
-        self._leader, self._shard = leader, shard
+        self._leader = leader
+        self._shard = shard
 
     def __getattr__(self, name: str) -> Any:
         if name in STORE_CALLS:

@@ -34,7 +34,8 @@ class Link:
             self.group = mx.distributed.init(strict=True)
         except (RuntimeError, ValueError) as error:
             raise LoadError(f"cannot reach the other ranks: {error}") from error
-        self.rank, self.size = self.group.rank(), self.group.size()
+        self.rank = self.group.rank()
+        self.size = self.group.size()
         self.peers = Peers(launch.ports())
         self.failure: EngineFailure | None = None
         self.on_failure: Callable[[EngineFailure], object] = self._exit
@@ -62,7 +63,8 @@ class Link:
         if head[0] != self._messages:
             raise self.fail("the ranks have fallen out of step")
         parts = [head[2:]]
-        if extra := head[1] + 2 - _FRAME:
+        extra = head[1] + 2 - _FRAME
+        if extra:
             parts.append(self._sum(words[_FRAME:] if self.rank == root else np.zeros(extra, "i4")))
         return message if self.rank == root else json.loads(np.concatenate(parts).tobytes())
 

@@ -32,7 +32,8 @@ class Shard(PackedModel):
 
     def __init__(self, link: Link, staged: bool, *arguments: Any) -> None:
         super().__init__(*arguments)
-        self._link, self._staged = link, staged
+        self._link = link
+        self._staged = staged
         self.store.exportable = False
         if staged:
             # Stages place their slabs differently, yet must agree on the order of the rows.
@@ -90,7 +91,8 @@ def describe(segment: Segment) -> list[Any]:
 def rebuild(described: Sequence[Any], caches: Mapping[int, Cache]) -> Segment:
     """The inverse of `describe`."""
     cache_id, fed, shape, parents, spans = described
-    if (cache := caches[cache_id]).length != fed:
+    cache = caches[cache_id]
+    if cache.length != fed:
         raise EngineFailure(f"a cache has {cache.length} tokens here, and {fed} on rank 0")
     segment = Segment(cache, *shape)
     return replace(segment, parents=parents and tuple(parents), spans=list(map(_span, spans)))

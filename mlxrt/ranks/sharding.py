@@ -31,7 +31,9 @@ class Split:
         self.method = ""
         self.whole_bytes = self.own_bytes = 0  # of the weights as they are stored
         self.cache_kinds: list[str] = []
-        self._checkpoint, self._group, self._adapted = checkpoint, group, adapted
+        self._checkpoint = checkpoint
+        self._group = group
+        self._adapted = adapted
         self._methods = [method] if method else ["tensor", "pipeline"]
 
     def load(self, load: Callable[[Callable[[Any], None]], T], check: Callable[[], None]) -> T:
@@ -63,16 +65,19 @@ class Split:
         check()
 
     def _by_tensor(self, module: Any) -> None:
-        ranks, config = self._group.size(), text_section(self._checkpoint.config)
+        ranks = self._group.size()
+        config = text_section(self._checkpoint.config)
         if not hasattr(module, "shard"):
             raise _Unsuited(f"mlx-lm has none for {self._checkpoint.architecture}")
         if self._adapted:
             raise _Unsuited("they cannot take an adapter (merge it with mlx_lm.fuse)")
         for name in _HEADS:
-            if (heads := config.get(name)) and heads % ranks:
+            heads = config.get(name)
+            if heads and heads % ranks:
                 raise _Unsuited(f"{name} is {heads}")
         # Some families repeat their KV heads when there are more ranks.
-        if (heads := config.get("num_key_value_heads")) and heads % ranks and ranks % heads:
+        heads = config.get("num_key_value_heads")
+        if heads and heads % ranks and ranks % heads:
             raise _Unsuited(f"num_key_value_heads is {heads}")
         module.shard(self._group)
 

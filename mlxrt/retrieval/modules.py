@@ -77,20 +77,23 @@ def _build(checkpoint: Checkpoint, config: Config, recipe: Recipe, answers: list
             f"{checkpoint.name} lacks the Dense layers that follow its pooling: use the original "
             "checkpoint, or copy its modules.json and its Dense folders, as safetensors, here"
         )
-    package, stored = package_for(checkpoint), tensors.read(checkpoint)
+    package = package_for(checkpoint)
+    stored = tensors.read(checkpoint)
     classifies = checkpoint.task == "rerank" and not checkpoint.is_judge
     kind = package.SequenceClassificationModel if classifies else package.Model
     module = kind(package.ModelConfig.from_dict(config))
     arrays = module.sanitize(stored)
     if "dense.0.weight" in arrays:  # where conversions of EmbeddingGemma keep their two
-        outer, inner = config["hidden_size"], len(arrays["dense.0.weight"])
+        outer = config["hidden_size"]
+        inner = len(arrays["dense.0.weight"])
         module.dense = [Linear(outer, inner, bias=False), Linear(inner, outer, bias=False)]
     else:
         module.dense = [_projection(arrays, index, recipe) for index in range(len(recipe.dense))]
     if answers and "lm_head.weight" in stored:
         module.lm_head = Embedding(config["vocab_size"], config["hidden_size"])  # to take rows of
         arrays |= {name: array for name, array in stored.items() if name.startswith("lm_head.")}
-    if settings := config.get("quantization"):
+    settings = config.get("quantization")
+    if settings:
         quantize(
             module,
             settings["group_size"],

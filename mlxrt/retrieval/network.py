@@ -53,7 +53,8 @@ class Network:
         real = mx.arange(len(places)) < mx.array(lengths.tolist())[:, None]
         hidden = self._embed(mx.array(tokens), mx.array(types.astype(np.int32)))
         full = "causal" if self._is_causal else None if is_real.all() else real[:, None, None, :]
-        sliding, seconds = self._sliding_mask(real, full), 0.0
+        sliding = self._sliding_mask(real, full)
+        seconds = 0.0
         for layer in self._module.layers:
             began = time.perf_counter()
             if self._family == "modernbert":
@@ -96,7 +97,8 @@ class Network:
         reach = self._config[key] - 1 if self._is_causal else self._config[key] // 2
         if real.shape[1] <= reach + 1:
             return full
-        queries, keys = mx.arange(real.shape[1])[:, None], mx.arange(real.shape[1])
+        queries = mx.arange(real.shape[1])[:, None]
+        keys = mx.arange(real.shape[1])
         is_near = (keys >= queries - reach) & (keys <= queries + (0 if self._is_causal else reach))
         # Padding may see padding: a query with no key at all could give NaN.
         return (is_near & (real[:, None, :] | ~real[:, :, None]))[:, None]

@@ -25,7 +25,8 @@ def fit(
     max_tokens: int | None,
 ) -> tuple[RequestSpec, int]:
     """Prepare a turn, dropping more of the oldest ones if the reply would have too little room."""
-    starts, room = turn_starts(messages), reply_room(context, max_tokens)
+    starts = turn_starts(messages)
+    room = reply_room(context, max_tokens)
 
     def without(dropped: int, limit: int) -> RequestSpec | None:
         last_resort = dropped >= len(starts) - 1
@@ -40,7 +41,8 @@ def fit(
         cuts = _lasting_cuts(messages, starts, context // 2)
         dropped = cuts[bisect_left(cuts, True, key=lambda n: bool(without(n, context - room)))]
     dropped = min(dropped, max(len(starts) - 1, 0))
-    if not (spec := without(dropped, context - room)):
+    spec = without(dropped, context - room)
+    if not spec:
         # Each drop changes the prompt's start and costs a whole prefill, so drop a few at once.
         limit = (context - room) * 3 // 4
         choices = range(len(starts) - 1)

@@ -36,7 +36,8 @@ def compile_grammar(grammars: Grammars, options: Options, prompt: Prompt) -> Com
         try:
             return _compile_relaxed(grammars, options, prompt, refused)
         except GrammarError as error:
-            if not (named := _REFUSED.search(str(error))) or named[0] in refused:
+            named = _REFUSED.search(str(error))
+            if not named or named[0] in refused:
                 raise
             refused.add(named[0])
 
@@ -90,7 +91,8 @@ def _compile_relaxed(
 ) -> Compiled:
     """The prompt is already written, so the model still sees each schema whole."""
     dropped: set[str] = set()
-    schema, layout = options.schema, prompt.layout
+    schema = options.schema
+    layout = prompt.layout
     if schema is not None and not options.strict_schema:
         schema = relaxed(json_schema(schema), dropped, refused)
     tools = {

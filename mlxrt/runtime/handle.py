@@ -40,7 +40,8 @@ class EngineHandle:
 
     @property
     def engine(self) -> Engine:
-        if (engine := self._engine) is None:
+        engine = self._engine
+        if engine is None:
             raise ModelClosed("the model is closed")
         return engine
 

@@ -77,9 +77,11 @@ class LocalLoader:
                 models[name] = backend.stats()
         # A vision tower or another model's weights can hold up the steps for long, but MLX's
         # memory keeps moving as long as it computes.
-        memory, now = (mx.get_active_memory(), mx.get_cache_memory()), time.monotonic()
+        memory = (mx.get_active_memory(), mx.get_cache_memory())
+        now = time.monotonic()
         if memory != self._memory:
-            self._memory, self._memory_moved = memory, now
+            self._memory = memory
+            self._memory_moved = now
         since_step = max((each.seconds_since_progress for each in models.values()), default=0.0)
         failure = next((each.failure for each in models.values() if each.failure), None)
         return LoaderStatus(models, *memory, min(since_step, now - self._memory_moved), failure)

@@ -71,7 +71,9 @@ def _without_system(keywords: Mapping[str, Any]) -> Mapping[str, Any]:
 def _in_row(error: MlxrtError, row: int) -> MlxrtError:
     """A copy, since one failure of the engine is the outcome of every row."""
     named = copy.copy(error)
-    named.args, named.row, named.__cause__ = (f"row {row}: {error}",), row, error.__cause__
+    named.args = (f"row {row}: {error}",)
+    named.row = row
+    named.__cause__ = error.__cause__
     return named
 
 

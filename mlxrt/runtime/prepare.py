@@ -75,7 +75,9 @@ class Preparer:
         earlier: Sequence[int] = ()
         truncates = False
         if isinstance(prompt, Resumed):
-            earlier, truncates, prompt = prompt.tokens, prompt.truncates, prompt.prompt
+            earlier = prompt.tokens
+            truncates = prompt.truncates
+            prompt = prompt.prompt
         if options.images:
             self._require_vision()
         if isinstance(prompt, str) and not options.raw and options.suffix is None:
@@ -150,7 +152,8 @@ class Preparer:
             )
             for choice in range(count)
         ]
-        if refusal := engine.refusal(specs[0]):
+        refusal = engine.refusal(specs[0])
+        if refusal:
             raise refusal
         return specs
 
@@ -161,7 +164,8 @@ class Preparer:
     def _thought(
         self, prompt: Prompt, options: Options, *, constrained: bool
     ) -> ThoughtBudget | None:
-        layout, budget = prompt.layout, options.reasoning_budget
+        layout = prompt.layout
+        budget = options.reasoning_budget
         if budget is None or not layout.thinking or (constrained and layout.thought == "closed"):
             return None
         # A model may open a thought although the prompt has closed one for it.

@@ -68,7 +68,8 @@ class LocalRetriever:
                 checked_count("dimensions", work.dimensions, 1, self.width)
             job = RowJob(self._rows.for_embedding(work), self.width)
         engine = self._open_engine()
-        if refusal := engine.refusal(job):
+        refusal = engine.refusal(job)
+        if refusal:
             raise refusal
         self._started[ticket := next(self._tickets)] = job, work
         engine_thread().post(partial(engine.submit, job))
@@ -104,7 +105,8 @@ class LocalRetriever:
         return _normalized(kept) if normalize else kept
 
     def _open_engine(self) -> RetrievalEngine:
-        if (engine := self._engine()) is None or not self._shut_down.alive:
+        engine = self._engine()
+        if engine is None or not self._shut_down.alive:
             raise ModelClosed("the model is closed")
         return engine
 

@@ -60,7 +60,8 @@ def load_session(handle: EngineHandle, path: Path) -> HeldSession:
         raise ContextOverflow(len(tokens), handle.context_length)
     places = file.entry("spans", list[tuple[int, int, bool, list[str]]])
     inserts = [_span(file, index, *place) for index, place in enumerate(places)]
-    reply_start, grammar = file.entry("reply_start", int), file.entry("grammar", str | None)
+    reply_start = file.entry("reply_start", int)
+    grammar = file.entry("grammar", str | None)
     if not 0 <= reply_start <= len(tokens):
         raise file.damaged("its reply starts beyond its tokens")
     name = adapter_in(file)
@@ -151,7 +152,8 @@ def _span(
     file: StoredFile, index: int, start: int, end: int, bidirectional: bool, names: list[str]
 ) -> SpanInsert:
     arrays = {name: file.tensor(f"span.{index}.{name}") for name in names}
-    if (embeddings := arrays.pop("embeddings", None)) is None:
+    embeddings = arrays.pop("embeddings", None)
+    if embeddings is None:
         raise file.damaged("a span has no embeddings")
     positions = arrays.pop("positions", None)
     additions = {int(layer): array for layer, array in arrays.items()}

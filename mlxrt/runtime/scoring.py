@@ -29,7 +29,8 @@ def start(
     keywords: Mapping[str, Any],
 ) -> list[Stream]:
     options = Options.of(keywords)
-    if idle := [k for k, value in keywords.items() if value is not None and k not in _APPLY]:
+    idle = [k for k, value in keywords.items() if value is not None and k not in _APPLY]
+    if idle:
         raise InvalidArgument(f"{idle[0]} has no effect on score, which generates nothing")
     if isinstance(continuations, str | bytes) or not isinstance(continuations, Iterable):
         raise InvalidArgument("score takes a list of continuations")
@@ -44,7 +45,8 @@ def start(
         if isinstance(continuation, str) and continuation:
             continuation = backend.codec.encode_answer(opening, continuation, base.prompt.layout)
         ids = [] if isinstance(continuation, str) else continuation
-        if not (own := checked_tokens(ids, backend.vocab_size)):
+        own = checked_tokens(ids, backend.vocab_size)
+        if not own:
             raise InvalidArgument(f"continuation {len(specs)} is empty")
         if len(tokens := opening + own) > backend.context_length:
             raise ContextOverflow(len(tokens), backend.context_length)

@@ -57,7 +57,8 @@ class Draws:
         self.arrays = [self.tokens, self._report]
         asked = enumerate(row.sampler.logprobs for row in rows)
         self._tops = {index: top for index, top in asked if top is not None}
-        if chosen := list(self._tops):
+        chosen = list(self._tops)
+        if chosen:
             top = max(self._tops.values())
             self._table = _tabulate(take_rows(logits, chosen), take_rows(tokens, chosen), top)
             self.arrays.append(self._table)
@@ -78,7 +79,8 @@ def draw(logits: mx.array, rows: Sequence[SampleRow]) -> Draws:
     adjusted = adjust(logits, rows, masks)
     peaks = adjusted.max(axis=1, keepdims=True)
     tokens = _choose(adjusted, peaks, rows)
-    if hosted := [i for i, row in enumerate(rows) if row.sampler.on_host and i not in errors]:
+    hosted = [i for i, row in enumerate(rows) if row.sampler.on_host and i not in errors]
+    if hosted:
         picks = []
         for index in hosted:
             try:
@@ -111,7 +113,8 @@ def score_each(logits: mx.array, targets: Sequence[int], top: int) -> list[Logpr
     row = logits.astype(mx.float32)
     total = mx.logsumexp(row)
     values = cast(list[float], (row[mx.array(list(targets))] - total).tolist())
-    if fault := _fault(cast(float, total.item())):
+    fault = _fault(cast(float, total.item()))
+    if fault:
         raise fault
     return [Logprobs(value, first.top) for value in values]
 
@@ -152,7 +155,8 @@ def _on_host(logits: mx.array, row: SampleRow) -> int:
     if row.sampler.settings.shaped:
         logits = shape(logits - logits.max(), [row])
     values = np.array(logits)[0]
-    if fault := _fault(float(values.max())):
+    fault = _fault(float(values.max()))
+    if fault:
         raise fault
     return row.sampler.draw_on_host(values)
 
@@ -170,7 +174,8 @@ def _tabulate(logits: mx.array, targets: mx.array, top: int) -> mx.array:
     logits = logits.astype(mx.float32)
     total = mx.logsumexp(logits, axis=1, keepdims=True)
     own = mx.take_along_axis(logits, targets, axis=1) - total
-    if not (top := min(top, logits.shape[1])):
+    top = min(top, logits.shape[1])
+    if not top:
         return own
     ids = mx.argpartition(-logits, top - 1, axis=1)[:, :top]
     pairs = mx.stack([ids, mx.take_along_axis(logits, ids, axis=1) - total], axis=2)

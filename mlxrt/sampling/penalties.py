@@ -71,6 +71,7 @@ class Penalties:
         return self._bias.get(token, 0.0) - self._frequency * count - self._presence
 
     def _grow(self, width: int) -> None:
-        if (missing := width - len(self._offsets)) > 0:
+        missing = width - len(self._offsets)
+        if missing > 0:
             self._last_seen = np.pad(self._last_seen, (0, missing))
             self._offsets = np.pad(self._offsets, (0, missing))

@@ -122,7 +122,8 @@ def _top_k(scores: mx.array, limits: list[tuple[int, float | None]]) -> mx.array
 
 def _top_p(scores: mx.array, ps: list[float]) -> mx.array:
     weights = mx.exp(scores)
-    total, p = weights.sum(axis=1, keepdims=True), _column(ps)
+    total = weights.sum(axis=1, keepdims=True)
+    p = _column(ps)
     # Tokens this light hold less than 1 - p between them, so none is in the nucleus. Flattening
     # them leaves the answer as it is, and a merge sort very little to move.
     light = total * ((1 - p) / (scores.shape[1] + 1))
@@ -159,7 +160,8 @@ def _xtc(scores: mx.array, samplers: list[Sampler]) -> mx.array:
     likely = (chances >= threshold) & (chances > 0)
     removed = scores > mx.where(likely, scores, mx.inf).min(axis=1, keepdims=True)
     # Removing an end token would make replies run on; sparing only it would cut them short.
-    if ends := [token for token in samplers[0].end_tokens if token < scores.shape[1]]:
+    ends = [token for token in samplers[0].end_tokens if token < scores.shape[1]]
+    if ends:
         removed = removed & ~removed[:, mx.array(ends)].any(axis=1, keepdims=True)
     return _drop(scores, removed)
 

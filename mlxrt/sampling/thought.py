@@ -24,7 +24,8 @@ class ThoughtMarkers:
         vocab_size: int,
     ) -> None:
         self.token_bytes = token_bytes
-        self.open, self.close = thinking.open.strip().encode(), thinking.close.encode()
+        self.open = thinking.open.strip().encode()
+        self.close = thinking.close.encode()
         self.channels = bool(thinking.headers)  # such a model may think again later
         self.closing = tuple(encode(thinking.close))
         self.closing_for_good = tuple(encode(thinking.close + "".join(thinking.headers[:1])))
@@ -66,11 +67,13 @@ class ThoughtBudget:
         return self.closing or self.markers.closing
 
     def _in_thought(self, token: int, text: bytes) -> "ThoughtBudget":
-        markers, closing = self.markers, self._closing
+        markers = self.markers
+        closing = self._closing
         written = self.written + 1 if token == closing[self.written] else int(token == closing[0])
         if written == len(closing) or (markers.close in text and not self.closing):
             return ThoughtBudget(markers, self.left, "possible" if markers.channels else "closed")
-        tail, left = text[-len(markers.close) :], max(self.left - 1, 0)
+        tail = text[-len(markers.close) :]
+        left = max(self.left - 1, 0)
         return replace(self, left=left, tail=tail, written=written)
 
     def _outside(self, text: bytes) -> "ThoughtBudget":

@@ -54,12 +54,14 @@ def create_app(service: Service, access: Access) -> ASGIApp:
 
 
 async def _refuse(request: Request, error: Exception) -> Response:
-    path, headers = request.scope["path"], None
+    path = request.scope["path"]
+    headers = None
     if isinstance(error, ClientDisconnect):
         refusal = Refusal("the body was cut short")
     elif isinstance(error, HTTPException):
         message = f"{error.detail}: {request.method} {path[:200]}"
-        refusal, headers = Refusal(message, status=error.status_code), error.headers
+        refusal = Refusal(message, status=error.status_code)
+        headers = error.headers
     else:
         refusal = service_of(request).refusal_for(error)
     request.scope[REFUSAL] = refusal

@@ -31,7 +31,8 @@ class Access:
     hosts: frozenset[str] = frozenset()
 
     def check(self, path: str, headers: Headers) -> Refusal | None:
-        host, origin = headers.get("host", "localhost").lower(), headers.get("origin")
+        host = headers.get("host", "localhost").lower()
+        origin = headers.get("origin")
         # A web page can point its own name at 127.0.0.1, and would then count as the same origin.
         if self.loopback and not self._knows_host(host):
             return Refusal(f"the host {host!r} is not allowed; see --allow-host", status=403)
@@ -79,7 +80,8 @@ class Guard:
         self._metrics = metrics
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        began, status = time.monotonic(), _CLIENT_LEFT
+        began = time.monotonic()
+        status = _CLIENT_LEFT
 
         async def send_and_note(message: Message) -> None:
             nonlocal status

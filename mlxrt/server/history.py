@@ -118,7 +118,8 @@ def _parts(prompt: AnyPrompt) -> Iterator[tuple[int, Json]]:
 
 
 def _without(messages: list[Any], parts: list[Json]) -> list[Json]:
-    gone, placeholder = set(map(id, parts)), {"type": "text", "text": PLACEHOLDER}
+    gone = set(map(id, parts))
+    placeholder = {"type": "text", "text": PLACEHOLDER}
     return [
         each | {"content": [placeholder if id(part) in gone else part for part in each["content"]]}
         if isinstance(each["content"], list)

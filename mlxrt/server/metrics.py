@@ -53,7 +53,8 @@ class Metrics(Collector):
         self._requests.labels(route, status).inc()
 
     def observe_reply(self, model: str, reply: Reply) -> None:
-        tokens, timing = reply.usage.completion_tokens, reply.timing
+        tokens = reply.usage.completion_tokens
+        timing = reply.timing
         if tokens > 0:
             self._first_token.labels(model).observe(timing.first_token)
         if tokens > 1 and timing.total > timing.first_token:

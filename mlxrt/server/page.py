@@ -47,6 +47,7 @@ async def index() -> FileResponse:
 
 @router.get("/static/{name}")
 async def static(name: str) -> FileResponse:
-    if (path := _FILES.get(name)) is None:
+    path = _FILES.get(name)
+    if path is None:
         raise HTTPException(404, "the page has no such file")
     return FileResponse(path, media_type=_TYPES[path.suffix], headers=_HEADERS)

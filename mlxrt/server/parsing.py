@@ -155,7 +155,8 @@ def _read_leniently(raw: bytearray, error: ValueError) -> object:
             **{key: history.mended(data[key]) for key in data.keys() & _STANDING},
             **{key: history.map_earlier(data[key], history.mended) for key in data.keys() & _TURNS},
         }
-    if found := _find_flaw(mended, ()):
+    found = _find_flaw(mended, ())
+    if found:
         raise Refusal(found[1], field=_dotted(found[0]))
     if mended == data:
         raise invalid
@@ -169,7 +170,8 @@ def _find_flaw(value: object, path: tuple[object, ...]) -> tuple[tuple[object, .
         return path, "should be a finite number"
     if isinstance(value, dict | list):
         for key, child in value.items() if isinstance(value, dict) else enumerate(value):
-            if found := _find_flaw(key, path) or _find_flaw(child, (*path, key)):
+            found = _find_flaw(key, path) or _find_flaw(child, (*path, key))
+            if found:
                 return found
     return None
 
@@ -178,7 +180,8 @@ def _invalid(data: Any, error: ValidationError) -> Refusal:
     """Each member of a union has a complaint: the one that got furthest is the one meant."""
     complaints: dict[tuple[object, ...], list[str]] = {}
     for detail in error.errors(include_url=False, include_input=False):
-        value, path = data, list[object]()
+        value = data
+        path = list[object]()
         for step in detail["loc"]:  # which also holds the names of union members
             if isinstance(value, dict | list) and _holds(value, step):
                 value = value[step]  # type: ignore[index]

@@ -111,7 +111,8 @@ class ModelPool:
         """Keeps the model loaded, and yields what `start` made of it on a worker thread."""
 
         async def attempt() -> T:
-            if (backend := served.backend) is None:
+            backend = served.backend
+            if backend is None:
                 raise BackendLost(f"{served.name} was lost with its worker process", 0)
             return await in_thread(lambda: start(backend))
 
@@ -156,7 +157,8 @@ class ModelPool:
         Replies would otherwise wait or be cut short for the sake of a model that nobody uses.
         """
         stats = self.status.models.values()
-        before, self._preemptions = self._preemptions, sum(s.preemptions for s in stats)
+        before = self._preemptions
+        self._preemptions = sum(s.preemptions for s in stats)
         idle = [served for served in self.models if served.backend and not served.leases]
         if 0 < len(idle) < len(stats) and not self._turn.locked():
             room = max(s.memory_limit for s in stats) - sum(s.weight_bytes for s in stats)
@@ -205,7 +207,8 @@ class ModelPool:
                     await self._load(served)
             except Exception as error:
                 failure = error
-            waiters, served.waiters = served.waiters, []
+            waiters = served.waiters
+            served.waiters = []
             for grant in (grant for grant in waiters if not grant.cancelled()):
                 if failure is None:
                     served.leases += 1
@@ -277,7 +280,8 @@ class ModelPool:
             while served.leases:
                 served.idle.clear()
                 await served.idle.wait()
-            backend, served.backend = served.backend, None
+            backend = served.backend
+            served.backend = None
             if backend is not None:
                 await in_thread(backend.close)
                 log.info("Unloaded %s", served.name)

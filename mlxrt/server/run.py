@@ -88,7 +88,8 @@ class _Server(uvicorn.Server):
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         """Unlike uvicorn's, does not raise the signal again at the end, so the exit code is 0."""
-        self._hurried, self.should_exit = self.should_exit, True
+        self._hurried = self.should_exit
+        self.should_exit = True
 
     async def on_tick(self, counter: int) -> bool:
         if counter % 5 == 0:  # twice a second

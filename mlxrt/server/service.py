@@ -49,7 +49,8 @@ class Service:
         """Models are loaded by their paths, which are no business of clients."""
         refusal = refusal_for(error)
         for served in self.pool.models:
-            if (path := str(served.listing.path)) not in served.name:
+            path = str(served.listing.path)
+            if path not in served.name:
                 refusal.args = (str(refusal).replace(path, served.name),)
         return refusal
 

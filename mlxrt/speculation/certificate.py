@@ -72,5 +72,6 @@ def checked_names(kind: str, names: object, known: Collection[str] = ()) -> froz
 
 def invariant(strategy: str, shape: str) -> tuple[Certificate]:
     """The certificate that each built-in strategy holds."""
-    exactness, hosts = Exactness.SEED_PATH_INVARIANT, ["mirostat"]
+    exactness = Exactness.SEED_PATH_INVARIANT
+    hosts = ["mirostat"]
     return (Certificate(f"{strategy}/1", exactness, modes=MODES, shape=shape, host_samplers=hosts),)

@@ -51,7 +51,8 @@ class Acceptance:
 
     def correct(self, forecast: float, position: int) -> float:
         """The chance of each token of a draft at `position`, which `record` may then follow."""
-        weight, self._risk = self._weight(position), max(1 - forecast, LEAST_RISK)
+        weight = self._weight(position)
+        self._risk = max(1 - forecast, LEAST_RISK)
         return 1 - self._risk * (self._misses * weight + TRUST) / (self._expected * weight + TRUST)
 
     def record(self, accepted: int, whole: bool, position: int) -> None:
@@ -61,7 +62,8 @@ class Acceptance:
         retry = position - accepted - 1 > self._position
         slower = min(self._half_life * (2 if retry else 1.1), STALE)
         self._half_life = HALF_LIFE if whole or accepted > 1 else slower
-        self.streak, self._position = accepted * whole, position
+        self.streak = accepted * whole
+        self._position = position
         if self.streak > 1:
             self._paid_at = position
 
@@ -128,8 +130,10 @@ class Controller:
             for index, offer in enumerate(offers)
             for depth in range(1, offer.longest + 1)
         )
-        best_rate, best_count = rows / plain, 0
-        tokens, overhead = float(rows), MARGIN * plain
+        best_rate = rows / plain
+        best_count = 0
+        tokens = float(rows)
+        overhead = MARGIN * plain
         depths: dict[int, int] = {}
         for count, (loss, depth, index) in enumerate(ranked, 1):
             tokens -= loss
@@ -137,8 +141,10 @@ class Controller:
             if depth > depths.get(strategy, 0):  # a strategy drafts for all its rows at once
                 depths[strategy] = depth
                 overhead += self._drafting.seconds.get(strategy, 0.0)
-            if (rate := tokens / (self._cost(rows + count) + overhead)) > best_rate:
-                best_rate, best_count = rate, count
+            rate = tokens / (self._cost(rows + count) + overhead)
+            if rate > best_rate:
+                best_rate = rate
+                best_count = count
         lengths = [0] * len(offers)
         for _, depth, index in ranked[:best_count]:
             lengths[index] = depth

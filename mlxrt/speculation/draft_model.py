@@ -84,7 +84,8 @@ class DraftModel(Strategy):
         return [self._readings[row].guessed if row in within else [] for row in rows]
 
     def release(self, row: DraftRow) -> None:
-        if reading := self._readings.pop(row, None):
+        reading = self._readings.pop(row, None)
+        if reading:
             self._store.release(reading.cache)
             self._store.limit -= reading.claim
             self._store.fit()
@@ -96,27 +97,32 @@ class DraftModel(Strategy):
         """Take back the guesses that proved wrong, and claim room for the next."""
         if row not in self._readings:
             self._readings[row] = _Reading(self._store.new())
-        reading, right = self._readings[row], 0
+        reading = self._readings[row]
+        right = 0
         actual = row.tokens[reading.sure : reading.sure + len(reading.guessed)]
         while right < len(actual) and actual[right] == reading.guessed[right]:
             right += 1
         length = reading.cache.reusable(min(reading.sure + right, len(row.tokens) - 1))
         self._store.cut(reading.cache, length)
-        reading.sure, reading.guessed = length, []
+        reading.sure = length
+        reading.guessed = []
         claim = max(reading.claim, self._kv_bytes(len(row.tokens) + row.limit))
         self._store.limit += claim - reading.claim
         reading.claim = claim
 
     def _catch_up(self, rows: Sequence[DraftRow]) -> tuple[list[DraftRow], mx.array | None]:
         """Feed unread tokens in one pass. Returns the rows now up to date, and their logits."""
-        segments, ready, budget = [], [], CHUNK
+        segments = []
+        ready = []
+        budget = CHUNK
         tokens: list[int] = []
         for row in sorted(rows, key=lambda row: len(row.tokens) - self._readings[row].sure):
             reading = self._readings[row]
             unread = row.tokens[reading.sure : reading.sure + budget + 1]
             budget -= len(unread) - 1
             reading.sure += len(unread)
-            if done := reading.sure == len(row.tokens):
+            done = reading.sure == len(row.tokens)
+            if done:
                 ready.append(row)
             segments.append(Segment(reading.cache, len(unread), logits=int(done)))
             # Ids that only the target has, such as an image's, merely make for worse guesses.
@@ -141,7 +147,8 @@ class DraftModel(Strategy):
             ]
             tokens = draw.guess(logits[:, : rows[0].vocab_size], draws)
             unread.append((rows, tokens))
-            if going := [index for index, row in enumerate(rows) if row.limit > depth + 1]:
+            going = [index for index, row in enumerate(rows) if row.limit > depth + 1]
+            if going:
                 rows = [rows[index] for index in going]
                 segments = [Segment(self._readings[row].cache, 1) for row in rows]
                 logits = cast(mx.array, self._run(segments, tokens[mx.array(going)]).logits)

@@ -70,7 +70,8 @@ class StrategyState:
         self.release()
 
     def release(self) -> None:
-        view, self._view = self._view, None
+        view = self._view
+        self._view = None
         if view:
             with guarded([self]):
                 self.entry.strategy.release(view)

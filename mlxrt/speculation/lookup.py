@@ -41,7 +41,8 @@ class Index:
         for size in SIZES:
             source = size > self.matched and self._find(tokens[-size:])
             if source and (matched := _match_length(tokens, source)) > self.matched:
-                self.source, self.matched = source, matched
+                self.source = source
+                self.matched = matched
 
     def continuation(self, tokens: Sequence[int], limit: int) -> list[int]:
         """A match that runs into the end of `tokens` is a loop, and so goes round again."""

@@ -58,7 +58,8 @@ class Registry:
             if twin:
                 raise InvalidArgument("it is registered already")
             ids = [each.id for other in (*self.entries, entry) for each in other.certificates]
-            if taken := [each for each in ids if ids.count(each) > 1]:
+            taken = [each for each in ids if ids.count(each) > 1]
+            if taken:
                 raise InvalidArgument(f"the certificate id {taken[0]!r} is taken")
         except Exception as error:  # the declarations may be users' code
             raise InvalidArgument(f"strategy {name!r} cannot be registered: {error}") from error

@@ -92,10 +92,12 @@ class Speculator:
         batches: dict[Entry, dict[R, StrategyState]] = {}
         for row, (state, length) in self._plan(rows).items():
             assert row.drafting is not None
-            row.drafting.current, state.view(row).limit = state, length
+            row.drafting.current = state
+            state.view(row).limit = length
             state.taken += 1
             batches.setdefault(state.entry, {})[row] = state
-        began, drafts = time.perf_counter(), {}
+        began = time.perf_counter()
+        drafts = {}
         for entry, states in batches.items():
             drafts.update(self._ask(entry, states))
         self._drafted = (began, time.perf_counter() - began)
@@ -121,7 +123,8 @@ class Speculator:
 
     def _plan(self, rows: Sequence[R]) -> dict[R, tuple[StrategyState, int]]:
         """For each row that should draft, its strategy and length."""
-        plan, offers = {}, {}
+        plan = {}
+        offers = {}
         for row in rows:
             room = row.room - (not row.has_next_token)
             if not (row.drafting and room > 0 and (states := row.drafting.working)):
@@ -166,15 +169,19 @@ class Speculator:
     def _ask(self, entry: Entry, states: Mapping[R, StrategyState]) -> dict[R, Draft]:
         views = [state.view(row) for row, state in states.items()]
         limits = [view.limit for view in views]
-        began, answers, drafts = time.perf_counter(), [], {}
+        began = time.perf_counter()
+        answers = []
+        drafts = {}
         with guarded(list(states.values())):
             answers = list(zip(states.items(), limits, entry.strategy.propose(views), strict=True))
         masked = self._packed.verifies_trees and "ancestor-mask" in entry.capabilities
         for (row, state), limit, proposal in answers:
             with guarded([state]):
                 branch = masked and state.certificate.shape == "tree"
-                vocab, matcher = self._packed.vocab_size, row.sampler.matcher
-                if (draft := Draft.of(proposal, limit, vocab, matcher, branch)).tokens:
+                vocab = self._packed.vocab_size
+                matcher = row.sampler.matcher
+                draft = Draft.of(proposal, limit, vocab, matcher, branch)
+                if draft.tokens:
                     drafts[row] = draft
         if drafts:
             depth = max(len(draft.tokens) for draft in drafts.values())

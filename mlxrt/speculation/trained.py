@@ -27,12 +27,14 @@ class Trained(Strategy):
 
     def propose(self, rows: Sequence[DraftRow]) -> list[list[int]]:
         drafts: dict[DraftRow, list[int]] = {row: [] for row in rows}
-        if not (ready := [row for row in rows if 0 < cache_of(row).length == len(row.tokens) - 1]):
+        ready = [row for row in rows if 0 < cache_of(row).length == len(row.tokens) - 1]
+        if not ready:
             return list(drafts.values())
 
         def guess(indices: Sequence[int], logits: mx.array) -> list[int]:
             owners = [ready[index] for index in indices]
-            draws, unknown = [], Counter[DraftRow]()
+            draws = []
+            unknown = Counter[DraftRow]()
             for row in owners:
                 draws.append(draw.SampleRow(sampler_of(row), (*drafts[row], *[0] * unknown[row])))
                 unknown[row] += 1
@@ -41,7 +43,8 @@ class Trained(Strategy):
                 drafts[row].append(token)
             return tokens
 
-        caches, roots = [cache_of(row) for row in ready], [row.tokens[-1] for row in ready]
+        caches = [cache_of(row) for row in ready]
+        roots = [row.tokens[-1] for row in ready]
         if self._block_size is None:
             self._runner.chain(caches, roots, [row.limit for row in ready], guess)
             return list(drafts.values())

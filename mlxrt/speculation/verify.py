@@ -20,17 +20,22 @@ class Verification:
 
     def __init__(self, check: Check, logits: mx.array, ready: Mapping[int, draw.Drawn]) -> None:
         self.kept = [0]  # the segment's rows to keep, one for each token taken
-        self._check, self._logits, self._ready = check, logits, ready
+        self._check = check
+        self._logits = logits
+        self._ready = ready
 
     def __iter__(self) -> Iterator[draw.Drawn]:
         row, draft, first = self._check
         assert row.drafting is not None
-        state, paths, kept = row.drafting.current, draft.paths(), self.kept
+        state = row.drafting.current
+        paths = draft.paths()
+        kept = self.kept
         rows = {path: index for index, path in enumerate(paths)}
         state.proposed += len(draft.tokens)  # counts come first, as any commit may write the reply
         while True:
             yield (drawn := self._draw(row, first + kept[-1]))
-            if (child := rows.get((*paths[kept[-1]], drawn.token))) is None:
+            child = rows.get((*paths[kept[-1]], drawn.token))
+            if child is None:
                 break
             kept.append(child)
             state.accepted += 1
@@ -53,7 +58,8 @@ def verify(checks: Sequence[Check], logits: mx.array) -> list[Verification]:
         for index, ahead in enumerate(draft.paths(), first)
     }
     ready: dict[int, draw.Drawn] = {}
-    if order := sorted(positions):
+    order = sorted(positions)
+    if order:
         draws = draw.draw(take_rows(logits, order), [positions[index] for index in order])
         mx.async_eval(draws.arrays)
         ready = dict(zip(order, draws.read(), strict=True))

@@ -36,7 +36,9 @@ class Batch:
     """A file that has been read through once, so that what is wrong with it costs no model load."""
 
     def __init__(self, rows: RowFile, template: Template | None, output: Path | None) -> None:
-        self._rows, self._template, self._output = rows, template, output
+        self._rows = rows
+        self._template = template
+        self._output = output
         self._count = sum(1 for _ in rows)
         if not self._count:
             raise InvalidArgument(f"{rows.name} holds no prompts")

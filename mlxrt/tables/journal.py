@@ -68,7 +68,8 @@ class Journal:
     def begin(self, path: Path | None, settings: Record, contents: Mapping[str, str]) -> None:
         """Forget the rows that failed, and refuse to mix two jobs' replies."""
         database = self._database
-        if not (version := database.execute("PRAGMA user_version").fetchone()[0]):
+        version = database.execute("PRAGMA user_version").fetchone()[0]
+        if not version:
             database.executescript(_TABLES)
         elif version > VERSION:
             raise StorageError(f"{path} is of version {version}: update mlxrt to go on with it")

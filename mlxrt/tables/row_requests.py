@@ -119,20 +119,23 @@ class RowReader:
                 'the line needs either "prompt" or "messages", or give --template'
             )
         for name in () if self.template else request.columns:
-            if meant := _near_miss(name):
+            meant = _near_miss(name)
+            if meant:
                 raise InvalidArgument(
                     f"unknown option {name!r}; did you mean {meant}? If the column is your own, "
                     "rename it or give --template"
                 )
         prompt = given.pop("prompt" if "prompt" in given else "messages")
-        system, options = given.pop("system", self.system), with_defaults(given, self.defaults)
+        system = given.pop("system", self.system)
+        options = with_defaults(given, self.defaults)
         prompt = with_system(prompt, system, raw=options.get("raw"))
         return replace(request, prompt=prompt, options=options)
 
     def _given(self, fields: Record) -> Record:
         given: Record = {}
         for spelt, value in fields.items():
-            if (name := folded(spelt)) in given:
+            name = folded(spelt)
+            if name in given:
                 raise InvalidArgument(f"the line gives {name} twice")
             if name in _REQUEST_FIELDS:
                 value = _from_cell(name, value) if self.all_text else value
@@ -198,7 +201,8 @@ def _tidy(text: str) -> str:
 
 
 def _from_cell(name: str, cell: str) -> object:
-    if (text := _tidy(cell)) and name not in _ALWAYS_TEXT:
+    text = _tidy(cell)
+    if text and name not in _ALWAYS_TEXT:
         with suppress(ValueError, RecursionError):
             return json.loads(text.lower() if text.lower() in ("true", "false") else text)
     if not text and name == "prompt":
@@ -228,7 +232,8 @@ def _read_body(fields: Record) -> "Generation":
     }
     if not isinstance(fields["body"], dict):
         raise InvalidArgument('the line needs "prompt" or "messages", or give --template')
-    if (url := str(fields.get("url", "/v1/chat/completions"))) not in kinds:
+    url = str(fields.get("url", "/v1/chat/completions"))
+    if url not in kinds:
         raise InvalidArgument(f"url must be one of {', '.join(kinds)}, not {url!r:.40}")
     raw = json.dumps({"model": "any", **fields["body"]}).encode()
     job: Generation = parse(bytearray(raw), kinds[url]).job()

@@ -33,7 +33,8 @@ class RowFile:
         self.name = "stdin" if path == STDIN else str(path)
         self._file = file
         self._table: Table | None = None
-        start, suffix = file.read(_BLOCK).lstrip(), path.suffix.lower()
+        start = file.read(_BLOCK).lstrip()
+        suffix = path.suffix.lower()
         self._all_json = suffix in _JSON_SUFFIXES or (bool(named) and start.startswith("{"))
         openers = r'[{"\]]' if self._all_json else r'\{\s*"'
         self._is_array = bool(re.match(rf"\[\s*{openers}", start))
@@ -63,7 +64,8 @@ class RowFile:
 
 def _line_rows(file: TextIO, all_json: bool) -> Iterator[Row]:
     for number, line in enumerate(file, 1):
-        if text := line.strip().strip(SEAM).strip():
+        text = line.strip().strip(SEAM).strip()
+        if text:
             try:
                 check_decoded(text, "the line")
                 is_json = all_json or text.startswith("{")

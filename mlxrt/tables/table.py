@@ -105,7 +105,8 @@ def run(
         journals.opened(path, settings, _contents(backend)) as journal,
         _writer(output, columns, tally) as put,
     ):
-        if finished := len(journal):
+        finished = len(journal)
+        if finished:
             tally.hide()
             notice(f"Going on from {path}, which has {finished} finished rows.")
 
@@ -204,7 +205,8 @@ def _writer(
         return
     suffix = output.suffix.lower()
     with output.open("w", 1, "utf-8", "backslashreplace", newline="") as file:
-        if separator := _SEPARATORS.get(suffix):
+        separator = _SEPARATORS.get(suffix)
+        if separator:
             table = csv.DictWriter(file, columns.names, delimiter=separator)
             table.writeheader()
             yield lambda own, cells: table.writerow(

@@ -40,7 +40,8 @@ class Codec:
         """Raw text, in which control tokens count, after one BOS if the tokenizer uses it."""
         if not isinstance(text, str):
             raise InvalidArgument(f"text must be a string, not {type(text).__name__}")
-        tokens, bos = self._vocabulary.encode(text), self._vocabulary.bos
+        tokens = self._vocabulary.encode(text)
+        bos = self._vocabulary.bos
         return tokens if bos is None or tokens[:1] == [bos] else [bos, *tokens]
 
     def encode_markup(self, text: str) -> list[int]:
@@ -49,9 +50,11 @@ class Codec:
 
     def encode_after(self, tokens: Sequence[int], text: str) -> list[int]:
         """A user's text that follows `tokens`. On its own, some tokenizers would add a space."""
-        encode, escaped = self._vocabulary.encode, self._vocabulary.escape(text)
+        encode = self._vocabulary.encode
+        escaped = self._vocabulary.escape(text)
         for before in (self._vocabulary.decode(tokens[-1:]), "\n"):
-            start, whole = encode(before), encode(before + escaped, escaped=True)
+            start = encode(before)
+            whole = encode(before + escaped, escaped=True)
             if whole[: len(start)] == start:  # no token straddles the seam
                 return whole[len(start) :]
         return encode(escaped, escaped=True)
@@ -96,7 +99,8 @@ class Codec:
         if not items:
             raise InvalidArgument("the prompt is empty")
         functions = read_tools(tools)
-        is_text, is_gap = isinstance(items, str), isinstance(items, Gap)
+        is_text = isinstance(items, str)
+        is_gap = isinstance(items, Gap)
         if is_gap or isinstance(items[0], Integral) or (is_text and (raw or self._chat is None)):
             _refuse_without_template(
                 reasoning,

@@ -97,7 +97,8 @@ class Vocabulary:
         piece: str = (known and self._tokenizer.convert_ids_to_tokens(token)) or ""
         if self._byte_level and all(character in _BYTE_OF_CHARACTER for character in piece):
             return bytes(_BYTE_OF_CHARACTER[character] for character in piece)
-        if byte := _BYTE_FALLBACK.fullmatch(piece):
+        byte = _BYTE_FALLBACK.fullmatch(piece)
+        if byte:
             return bytes.fromhex(byte[1])
         return piece.replace("▁", " ").encode()
 

@@ -31,7 +31,9 @@ class Encoder:
         self, checkpoint: Checkpoint, held: HeldFiles, family: Family, language: Weights
     ) -> None:
         self._held = held
-        self._checkpoint, self._family, self._language = checkpoint, family, language
+        self._checkpoint = checkpoint
+        self._family = family
+        self._language = language
         self._dtype: mx.Dtype = getattr(mx, language.dtype)
         self._on_metal = device.is_metal()
 
@@ -76,10 +78,12 @@ class Encoder:
         heads = config.get("num_attention_heads") or config.get("num_heads") or 16
         pixels = np.asarray(image.inputs["pixel_values"])
         if pixels.ndim <= 3:  # Already cut into patches: (tiles,) patches, values.
-            patches, tile = pixels.size // pixels.shape[-1], pixels.shape[-2]
+            patches = pixels.size // pixels.shape[-1]
+            tile = pixels.shape[-2]
         else:
             area = config.get("patch_size", 14) ** 2
-            patches, tile = pixels.size // (3 * area), pixels.shape[-2] * pixels.shape[-1] // area
+            patches = pixels.size // (3 * area)
+            tile = pixels.shape[-2] * pixels.shape[-1] // area
         per_pair = 3 * heads  # Scores, masked scores and weights.
         if self._on_metal and "image_grid_thw" in image.inputs:
             per_pair = 0  # Qwen's towers all reach the fused kernel, and use no mask.
@@ -103,7 +107,8 @@ class Encoder:
     def _axes(self) -> tuple[int, ...]:
         """For each rotary frequency, the axis of a position that turns it."""
         for module in self._model.language_model.modules():
-            if (selector := getattr(module, "position_selector", None)) is not None:
+            selector = getattr(module, "position_selector", None)
+            if selector is not None:
                 return tuple(selector.tolist())
         return ()
 

@@ -64,7 +64,8 @@ class Vision:
     """`place` is safe in any thread. The rest, and an insert's `span`, belong to the engine's."""
 
     def __init__(self, processor: Processor, encoder: Encoder) -> None:
-        self._processor, self._encoder = processor, encoder
+        self._processor = processor
+        self._encoder = encoder
         self._layouts = LRUCache[bytes, _Layout](_KEPT_LAYOUT_TOKENS, lambda it: len(it.tokens))
         self._pixels = LRUCache[bytes, Processed](_KEPT_PIXEL_BYTES, lambda it: it.nbytes)
         self._spans = LRUCache[bytes, EmbeddedSpan](_KEPT_SPAN_BYTES, _span_bytes)
@@ -94,10 +95,12 @@ class Vision:
                 f"the chat template made {len(markers)} places for {len(files)} images: "
                 "put images in user messages"
             )
-        tokens, growth = prompt.tokens[: markers[0]], []
+        tokens = prompt.tokens[: markers[0]]
+        growth = []
         inserts: list[Insert] = []
         for index, (data, until) in enumerate(zip(files, [*markers[1:], None], strict=True)):
-            before, text = len(tokens), prompt.tokens[markers[index] + 1 : until]
+            before = len(tokens)
+            text = prompt.tokens[markers[index] + 1 : until]
             with _naming(index, len(files)):
                 inserts.append(self._append(tokens, data, splitting, prompt.vocabulary))
             _extend(tokens, text, prompt.vocabulary)
@@ -116,7 +119,8 @@ class Vision:
         layout = self._lay_out(image)
         _extend(tokens, layout.tokens, vocabulary)
         offset = len(tokens) - len(layout.tokens)
-        start, end = offset + layout.start, offset + layout.end
+        start = offset + layout.start
+        end = offset + layout.end
         if family.filler is not None:
             tokens[start:end] = [family.filler] * (end - start)
         return _ImageInsert(
@@ -170,7 +174,8 @@ def _extend(tokens: list[int], more: list[int], vocabulary: Vocabulary) -> None:
     if len(seam) == 2 and all(piece and not piece.strip(b"\n") for piece in seam):
         merged = vocabulary.encode(b"".join(seam).decode())
         if len(merged) == 1:
-            tokens[-1], more = merged[0], more[1:]
+            tokens[-1] = merged[0]
+            more = more[1:]
     tokens += more
 
 

@@ -41,7 +41,8 @@ def refusal(checkpoint: Checkpoint) -> ImageError:
             f"mlxrt runs {checkpoint.name} on text only; images need one of these architectures, "
             f"without code of its own: {', '.join(FAMILIES)}"
         )
-    if problem := _processor_problem(checkpoint):
+    problem = _processor_problem(checkpoint)
+    if problem:
         return ImageError(f"{checkpoint.name} {problem}")
     return ImageError("images need the vision extra: pip install '.[vision]'")
 

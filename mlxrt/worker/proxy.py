@@ -63,7 +63,8 @@ class Client:
         """End every call and reply, now and later."""
         with self._lock:
             self.loss = loss
-            calls, self._calls = self._calls, {}
+            calls = self._calls
+            self._calls = {}
         for answer in list(calls.values()):
             answer.set_exception(loss.again())
         while self._mailboxes:

@@ -131,7 +131,8 @@ class Supervisor:
     def close(self) -> None:
         """Close the backends first, if what they hold should reach the disk."""
         with self._lock:
-            self._closed, running = True, self._worker
+            self._closed = True
+            running = self._worker
         if running:
             running.kill("was shut down")
             running.join()
@@ -140,13 +141,15 @@ class Supervisor:
         with self._lock:
             if self._closed:
                 raise ModelClosed("the server is shutting down")
-            if reason := self._backing_off():
+            reason = self._backing_off()
+            if reason:
                 raise ModelClosed(reason)
             self._worker = self._worker or _Worker(self._make_loader, self._note_loss)
             return self._worker.client
 
     def _backing_off(self) -> str | None:
-        if (seconds := self._not_before - time.monotonic()) <= 0:
+        seconds = self._not_before - time.monotonic()
+        if seconds <= 0:
             return None
         return (
             f"{self._last_reason}, the last of {self._young_deaths} crashes in a row; "
@@ -155,13 +158,15 @@ class Supervisor:
 
     def _note_loss(self, reason: str) -> None:
         with self._lock:
-            lost, self._worker = self._worker, None
+            lost = self._worker
+            self._worker = None
             if self._closed or lost is None:
                 return
             young = time.monotonic() - lost.started < YOUNG_SECONDS
             self._young_deaths = self._young_deaths + 1 if young else 1
             self._last_reason = reason
-            if (excess := self._young_deaths - FREE_RESTARTS) > 0:
+            excess = self._young_deaths - FREE_RESTARTS
+            if excess > 0:
                 seconds = min(2 ** min(excess, 10), LONGEST_WAIT_SECONDS)
                 self._not_before = time.monotonic() + seconds
         log.error("Crash: %s", self._backing_off() or f"{reason}; models load again on demand")

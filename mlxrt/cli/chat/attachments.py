@@ -24,7 +24,8 @@ def _file(name: str) -> Path | None:
 
 
 def _text_of(path: Path, context_length: int) -> str:
-    if (size := path.stat().st_size) > _BYTES_PER_TOKEN * context_length:
+    size = path.stat().st_size
+    if size > _BYTES_PER_TOKEN * context_length:
         raise InvalidArgument(
             f"{path} is {format_bytes(size)}, too long for a context of {context_length:,} tokens"
         )
@@ -36,12 +37,14 @@ def attach(message: str, *, context_length: int, vision: bool) -> tuple[str, lis
     texts: dict[Path, str] = {}
     images: dict[Path, None] = {}
     for word in _WORD.finditer(message):
-        name, asked = word[2] or word[3] or re.sub(r"\\(.)", r"\1", word[4]), bool(word[1])
+        name = word[2] or word[3] or re.sub(r"\\(.)", r"\1", word[4])
+        asked = bool(word[1])
         # A pasted log or traceback is full of paths that nobody means to attach.
         dragged = name.startswith("/") and "\n" not in message.strip()
         if not (asked or dragged):
             continue
-        if (path := _file(name)) is None:
+        path = _file(name)
+        if path is None:
             if asked and re.search(r"/|\.\w", name) and "\n" not in message:
                 notice(f"There is no file {name}, so @{name} is sent as text.")
             elif not asked and Path(name).suffix.lower() in _IMAGES:

@@ -58,7 +58,8 @@ class Conversation:
         self.changed()
 
     def _use(self, opened: Opened) -> None:
-        self.backend, self.defaults = opened.backend, opened.defaults_under(self.options)
+        self.backend = opened.backend
+        self.defaults = opened.defaults_under(self.options)
         self.chat = Chat(self.backend, None, self.chat.messages, {})
         if self.options.get("reasoning") and not self.backend.info.reasoning:
             del self.options["reasoning"]
@@ -71,7 +72,8 @@ class Conversation:
         """One turn. Ctrl-C passes through, and the reply is kept as far as it got."""
         dropped = self.chat.dropped_turns
         try:
-            images, self.images = self.images, []
+            images = self.images
+            self.images = []
             stream = self.chat.stream(
                 content,
                 images=images or None,
@@ -88,7 +90,8 @@ class Conversation:
 
     def retry(self) -> None:
         before = self.chat.fork()
-        if (message := self.chat.undo()) is None:
+        message = self.chat.undo()
+        if message is None:
             raise InvalidArgument("there is no turn to retry")
         length = len(self.chat.messages)
         try:
@@ -128,11 +131,14 @@ class Conversation:
             self.chat.save(path, kv=kv)
         except OSError as error:
             raise StorageError(str(error)) from error
-        self.name, self._saved_at, self._unsaved = name, self._modified(name), False
+        self.name = name
+        self._saved_at = self._modified(name)
+        self._unsaved = False
 
     def save_as(self, name: str | None) -> None:
         """Save with KV. A name that the user chose replaces one that was made up."""
-        old, saved_at = self.name, self._saved_at
+        old = self.name
+        saved_at = self._saved_at
         self.save(name, kv=True)
         if old != self.name:
             self.history.rename(old, self.name)
@@ -143,7 +149,8 @@ class Conversation:
         if self._unsaved:
             self.save(kv=False)  # If this fails again, stay: nothing else holds these turns.
         self.chat = Chat._load(self.backend, saved.chat_path(saved.find(name)), {})
-        self.name, self._saved_at = name, self._modified(name)
+        self.name = name
+        self._saved_at = self._modified(name)
 
     def fork(self, name: str | None) -> None:
         """Leave the present file as it stands, and go on in a new one."""
@@ -154,7 +161,10 @@ class Conversation:
 
     def clear(self) -> None:
         self.chat.clear()
-        self.name, self._saved_at, self._unsaved, self.images = saved.fresh_name(), None, False, []
+        self.name = saved.fresh_name()
+        self._saved_at = None
+        self._unsaved = False
+        self.images = []
 
     def _writer(self) -> TextWriter:
         if not self._markdown:

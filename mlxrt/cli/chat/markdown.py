@@ -29,7 +29,9 @@ _PARSER = MarkdownIt("zero").enable(["backticks", "emphasis", "escape", "link", 
 
 
 def _inline(source: str) -> Text:
-    text, styles, address = Text(), list[str](), ""
+    text = Text()
+    styles = list[str]()
+    address = ""
     for token in _PARSER.parseInline(source)[0].children or ():
         if token.nesting > 0:
             styles.append(_STYLES[token.tag])
@@ -92,7 +94,8 @@ class MarkdownWriter:
 
     def _show(self, frame: str, live_rows: int) -> None:
         erase = "\x1b[A".join(["\r\x1b[2K"] * self._rows_drawn)
-        self._rows_drawn, self._drawn_at = live_rows, time.monotonic()
+        self._rows_drawn = live_rows
+        self._drawn_at = time.monotonic()
         self._console.file.write(erase + frame)
         self._console.file.flush()
 
@@ -133,7 +136,8 @@ class MarkdownWriter:
             marker, body = self._parse(self._line[:cut])
             *finished, last = self._wrap(marker, body)
             self._print(finished)
-            self._line, self._spilt = self._line[cut:], (len(marker), last[len(marker) :])
+            self._line = self._line[cut:]
+            self._spilt = (len(marker), last[len(marker) :])
         return rows
 
     def _parse(self, line: str) -> tuple[str, Text]:
@@ -142,7 +146,9 @@ class MarkdownWriter:
             return " " * self._spilt[0], self._spilt[1] + self._styled(line)
         block = _BLOCK.match(line.expandtabs(4))
         assert block
-        indent, marker, rest = block[1], block[2] or "", block.string[block.end() :]
+        indent = block[1]
+        marker = block[2] or ""
+        rest = block.string[block.end() :]
         if self._fence:
             return "", self._styled(line)
         if (len(indent) >= 4 and not marker) or block.end() > self._console.width // 2:

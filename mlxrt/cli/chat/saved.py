@@ -54,7 +54,8 @@ def find(name: str | None) -> str:
     """The name, checked; for None, the newest chat's."""
     if name is not None and chat_path(name).is_file():
         return name
-    if not (known := names()):
+    known = names()
+    if not known:
         raise StorageError("there are no saved chats yet")
     if name is None:
         return known[0]

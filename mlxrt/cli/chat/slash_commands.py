@@ -54,11 +54,13 @@ def _system(conversation: Conversation, text: str) -> None:
 
 
 def _set(conversation: Conversation, text: str) -> None:
-    if system := re.fullmatch(r"system(?:\s+(.*))?", text, re.DOTALL | re.IGNORECASE):
+    system = re.fullmatch(r"system(?:\s+(.*))?", text, re.DOTALL | re.IGNORECASE)
+    if system:
         return _system(conversation, re.sub(r'^"([^"]+)"$', r"\1", system[1] or ""))
     settings = list(SamplingFlags.flags)
     text = " ".join(text.lower().replace("=", " ").split()).removeprefix("parameter ")
-    if text := _OTHER_SETTINGS.get(text, text):
+    text = _OTHER_SETTINGS.get(text, text)
+    if text:
         name, _, word = text.partition(" ")
         name = _OTHER_NAMES.get(name, name.replace("-", "_"))
         if name == "num_ctx":
@@ -215,7 +217,8 @@ COMMANDS: dict[str, tuple[Callable[[Conversation, str], None], str, str]] = {
 
 def handle(conversation: Conversation, line: str) -> None:
     """Run a command or send a message. Raises EOFError to leave."""
-    if command := _COMMAND.fullmatch(line.rstrip()):
+    command = _COMMAND.fullmatch(line.rstrip())
+    if command:
         name = _OTHER_COMMANDS.get(command[1].lower(), command[1].lower())
         if name in COMMANDS:
             action, argument, _ = COMMANDS[name]

@@ -118,7 +118,8 @@ def _pairs(config: Mapping[str, object]) -> list[str]:
 
 def _split_config(arguments: list[str]) -> tuple[list[str], list[str]]:
     """The values of Codex's -c flags, in any spelling, and the other words."""
-    pairs, others = [], []
+    pairs = []
+    others = []
     words = iter(arguments)
     for word in words:
         joined = re.fullmatch(r"(?:--config=|-c=?)(.+)", word, re.DOTALL)

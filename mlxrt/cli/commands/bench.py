@@ -15,7 +15,8 @@ from mlxrt.cli.options import ModelName
 from mlxrt.system.paths import settings_path
 from mlxrt.system.terminal import complain, notice, print_table, write
 
-_RUNS, _MINUTES = 3, 30
+_RUNS = 3
+_MINUTES = 30
 
 
 def bench(
@@ -97,7 +98,8 @@ def _print_report(report: dict[str, Any]) -> None:
         f"{report['model']}, {report['dtype']}, on {machine['device']} ({machine['backend']}), "
         f"{report['blas']}\n",
     )
-    if cases := report.get("check"):
+    cases = report.get("check")
+    if cases:
         write(sys.stdout, "Greedy tokens, against mlx-lm's:\n\n")
         print_table([(case["case"], case["result"], case["detail"]) for case in cases])
         write(sys.stdout, "\n")
@@ -112,7 +114,8 @@ def _print_report(report: dict[str, Any]) -> None:
     for reason in dict.fromkeys(skipped.values()):
         names = ", ".join(name for name in skipped if skipped[name] == reason)
         write(sys.stdout, f"Skipped {names}: {reason}\n")
-    if tried := report.get("settings"):
+    tried = report.get("settings")
+    if tried:
         _print_settings(tried, report["model"])
 
 

@@ -78,7 +78,8 @@ def doctor(
     if model is None and loading != LoadFlags():
         raise InvalidArgument("flags for loading need --model")
     print_table(_describe_machine())
-    if rows := settings.read().rows():
+    rows = settings.read().rows()
+    if rows:
         write(sys.stdout, "\n")
         print_table(rows)
     if model is not None:

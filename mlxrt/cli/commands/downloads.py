@@ -70,7 +70,8 @@ def pull(
         try:
             found = _locate(name, _budget(memory_limit))
         except OutOfMemory as error:
-            needed, budget = format_bytes(error.needed), format_bytes(error.available)
+            needed = format_bytes(error.needed)
+            budget = format_bytes(error.available)
             notice(f"{name} will not fit in memory: it needs {needed}, and the budget is {budget}.")
             if not (yes or _agreed("Download it anyway?")):
                 return

@@ -56,7 +56,8 @@ class RequestFlags:
 def _split_choices(text: str) -> list[str]:
     """Read as CSV, so that a choice in quotation marks may hold a comma."""
     cells = chain.from_iterable(csv.reader(text.splitlines(), skipinitialspace=True))
-    if not (choices := [cell.strip() for cell in cells if cell.strip()]):
+    choices = [cell.strip() for cell in cells if cell.strip()]
+    if not choices:
         raise InvalidArgument("--choices is empty; write it like good,bad")
     return choices
 
@@ -108,7 +109,8 @@ def generate(
     if batch is None and (template is not None or output is not None):
         raise InvalidArgument("--template and --output go with --batch")
     options = request.keywords() | sampling.keywords()
-    system_prompt, slot = system.read(), ModelSlot(where, loading)
+    system_prompt = system.read()
+    slot = ModelSlot(where, loading)
     if batch is not None:
         from mlxrt.tables.batch import open_batch
 
@@ -133,7 +135,9 @@ def answer(opened: Opened, prompt: str, system: str | None, given: dict[str, Any
     from mlxrt.api.messages import with_system
     from mlxrt.api.options import Options
 
-    backend, raw, watched = opened.backend, given.get("raw", False), sys.stderr.isatty()
+    backend = opened.backend
+    raw = given.get("raw", False)
+    watched = sys.stderr.isatty()
     messages = with_system(prompt, opened.system_under(system, raw=raw), raw=raw)
     options = with_defaults({"return_progress": watched}, given, opened.defaults_under(given))
     [stream] = backend.submit([messages], Options.of(options))

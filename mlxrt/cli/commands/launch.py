@@ -34,10 +34,12 @@ def launch(
     """Run a coding agent on a local model. Starts a server if none offers it."""
     from mlxrt.client.http import ask
 
-    if (program := shutil.which(agent)) is None:
+    program = shutil.which(agent)
+    if program is None:
         raise InvalidArgument(f"{agent} is not on PATH: install it first")
     agents.check_local(agent, arguments or [])
-    kept, servers = settings.read(), find_servers(url)
+    kept = settings.read()
+    servers = find_servers(url)
     source, offers = choose(model, kept, servers)
     if url is not None and not offers:
         raise not_offered(source, servers)

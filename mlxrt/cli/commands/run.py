@@ -35,6 +35,7 @@ def run(
         return
     if not (prompt := "\n\n".join(filter(None, parts))).strip():
         raise InvalidArgument("the prompt is empty")
-    system_prompt, options = system.read(), sampling.keywords()
+    system_prompt = system.read()
+    options = sampling.keywords()
     with ModelSlot(where, loading) as slot:
         answer(slot.open(model), prompt, system_prompt, options)

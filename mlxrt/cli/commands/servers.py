@@ -26,7 +26,8 @@ def _models(server: running.Server) -> list[dict[str, Any]]:
 
 def _row(model: dict[str, Any]) -> tuple[str, ...]:
     context = f"{model['context_length']:,}"
-    if (stats := model.get("stats")) is None:
+    stats = model.get("stats")
+    if stats is None:
         return model["name"], "loading" if model["loading"] else "not loaded", "", "", context
     busy = [f"{stats[state]} {state}" for state in ("running", "waiting") if stats[state]]
     sizes = stats["weight_bytes"], stats["kv_bytes"] + stats["prefix_bytes"]
@@ -61,7 +62,8 @@ def stop(
     elif model is not None:
         known = {source: source for server, _ in chosen for source in server.models.values()}
         typed = names.in_full(settings.read().aliases.get(model.lower(), model))
-        if (source := names.pick(typed, known) or names.pick(model, known)) is None:
+        source = names.pick(typed, known) or names.pick(model, known)
+        if source is None:
             raise InvalidArgument(f"no server offers {model!r}{names.nearest(model, known)}")
         chosen = [(s, [name for name in each if s.models[name] == source]) for s, each in chosen]
     for server, served in chosen:

@@ -34,11 +34,13 @@ def attend(
             attend, queries, keys, keys, None, scale, mask, sinks
         )
         return output
-    leaf, fetched = keys.leaf, keys.fetch()
+    leaf = keys.leaf
+    fetched = keys.fetch()
     window = (mask and mask.window) or leaf.window
     outputs = []
     for group, shared, parts in zip(fetched.groups, fetched.shared, fetched.parts, strict=True):
-        own, is_short = group.take(queries, 2), group.length <= LONGEST_PRODUCT_QUERY
+        own = group.take(queries, 2)
+        is_short = group.length <= LONGEST_PRODUCT_QUERY
         if shared and not is_short:
             parts = joined([*shared, parts])
         if shared and is_short:
@@ -75,7 +77,8 @@ def _causal(
     queries: mx.array, keys: mx.array, values: mx.array, window: int | None, **how: Any
 ) -> mx.array:
     """Given no mask array, Metal skips the keys that are hidden. On a CPU we leave them out."""
-    length, earlier = queries.shape[2], keys.shape[2] - queries.shape[2]
+    length = queries.shape[2]
+    earlier = keys.shape[2] - queries.shape[2]
     if window is not None and window < keys.shape[2]:
         how["window_size"] = window
     if length <= _CPU_QUERY_BLOCK or not device.has_cpu_settings():

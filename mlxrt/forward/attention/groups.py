@@ -22,7 +22,9 @@ class Rows:
     length = 1
 
     def __init__(self, first: int, count: int, caches: Sequence[Cache]) -> None:
-        self.first, self.count, self.caches = first, count, caches
+        self.first = first
+        self.count = count
+        self.caches = caches
         self._owners: Sequence[int] = range(len(caches))  # a cache for each row that `take` gives
 
     @cached_property
@@ -102,7 +104,8 @@ class DecodeGroup(Group):
         if self.slots.stop - self.slots.start > self.count:
             slots = np.array([cache.slot - self.slots.start for cache in caches])
             self._owners = np.searchsorted(slots, np.arange(slots[-1] + 1)).tolist()
-            self._spread, self._pick = mx.array(self._owners), mx.array(slots.tolist())
+            self._spread = mx.array(self._owners)
+            self._pick = mx.array(slots.tolist())
         self._even = self._pick is None and min(self._starts) + 1 == self._end
         self._indices: dict[tuple[int | None, int], tuple[mx.array, ...]] = {}
 
@@ -165,7 +168,8 @@ class SegmentGroup(Group):
 
     def __init__(self, first: int, segment: Segment, routed: bool) -> None:
         super().__init__(first, segment.length, [segment.cache])
-        self.segment, self.length = segment, segment.length
+        self.segment = segment
+        self.length = segment.length
         self._start = segment.cache.length
         self._end = self._start + segment.length
         self._routed = routed
@@ -181,7 +185,8 @@ class SegmentGroup(Group):
         if leaf.ring is not None and self._end > leaf.ring and self._joins:
             # Writing would overwrite keys that the first rows need, so those are read first.
             oldest = self._oldest(leaf)
-            cell, count = oldest % leaf.ring, self._start - oldest
+            cell = oldest % leaf.ring
+            count = self._start - oldest
             cuts = (slice(cell, cell + count), slice(max(cell + count - leaf.ring, 0)))
             self.joined[index] = [
                 mx.concatenate([*(array[self.slots, :, cut] for cut in cuts), part], axis=2)
@@ -207,7 +212,9 @@ class SegmentGroup(Group):
         return leaf.ring is not None and self._end > leaf.ring and not self._joins
 
     def _mask(self, leaf: Leaf, window: int | None, as_array: bool) -> MaskValue:
-        start, end, oldest = self._start, self._end, self._oldest(leaf)
+        start = self._start
+        end = self._end
+        oldest = self._oldest(leaf)
         blocks = [
             s
             for s in self.segment.spans

@@ -54,7 +54,8 @@ def attend_together(
     scores = [_score(together, piece, leaf).reshape(by_head) for piece in shared]
     scores.append(_score(folded, own, leaf).swapaxes(0, 1).reshape(by_head))
     if isinstance(mask, mx.array) and mask.shape[-1] == own[0].shape[2]:
-        scores[-1], mask = _masked(scores[-1], mask), None
+        scores[-1] = _masked(scores[-1], mask)
+        mask = None
     sinks = None if sinks is None else sinks.reshape(kv_heads, 1, -1, 1, 1)
     weights = _softmax(_masked(mx.concatenate(scores, axis=-1), mask), sinks)
     weights = weights.astype(leaf.plain[-1].dtype)
@@ -97,7 +98,8 @@ def _weigh_shared(weights: mx.array, parts: Sequence[mx.array], leaf: Leaf) -> m
     blocks, rest = divmod(weights.shape[-1], _VALUE_BLOCK)
     if blocks < 2 or device.has_cpu_settings():
         return _weigh(weights, parts, leaf)
-    end, shape = blocks * _VALUE_BLOCK, (blocks, _VALUE_BLOCK)
+    end = blocks * _VALUE_BLOCK
+    shape = (blocks, _VALUE_BLOCK)
     in_blocks = [mx.unflatten(part[:, :, :end], 2, shape) for part in parts]
     partial = _weigh(mx.unflatten(weights[..., :end], 3, shape).swapaxes(2, 3), in_blocks, leaf)
     output = partial.astype(mx.float32).sum(axis=2).astype(partial.dtype)

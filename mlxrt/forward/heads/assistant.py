@@ -21,8 +21,10 @@ class GemmaAssistant(Head):
         if not isinstance(target.trunk, gemma4_text.Gemma4TextModel):
             raise Mismatch(f"it is for Gemma 4, and this is {target.architecture}")
         args = gemma4_text.ModelArgs.from_dict(normalise(config["text_config"])[0])
-        args.num_kv_shared_layers, args.hidden_size_per_layer_input = args.num_hidden_layers, 0
-        size, outer = args.hidden_size, config["backbone_hidden_size"]
+        args.num_kv_shared_layers = args.num_hidden_layers
+        args.hidden_size_per_layer_input = 0
+        size = args.hidden_size
+        outer = config["backbone_hidden_size"]
         target.expect(hidden_size=outer, vocab_size=args.vocab_size)
         self.taps = (target.layer_count - 1,)
         self.feature_size = outer
@@ -62,7 +64,8 @@ class GemmaAssistant(Head):
         table = self.get("lm_head", self.embed_tokens)
         if "centroids" not in self:
             return table.as_linear(hidden)
-        scores, count = self.centroids(hidden), self._clusters_scored
+        scores = self.centroids(hidden)
+        count = self._clusters_scored
         best = mx.argpartition(-scores, count - 1, axis=-1)[..., :count]
         tokens = self.token_ordering.reshape(scores.shape[-1], -1)[best].flatten(-2)
         own = (table(tokens) @ hidden[..., None]).squeeze(-1)

@@ -40,7 +40,8 @@ class Target:
         self.layer_count = len(structure.layers)
         self.leaves = structure.layout(True, None).leaves
         self.language = getattr(structure.module, "language_model", structure.module)
-        self.trunk, self.embedding = modules[structure.trunk], modules[structure.embedding]
+        self.trunk = modules[structure.trunk]
+        self.embedding = modules[structure.embedding]
         self._output = None if structure.head is None else modules[structure.head]
 
     def embed(self, tokens: mx.array) -> Any:

@@ -20,7 +20,8 @@ class DFlash(Head):
         super().__init__(target)
         settings = normalise({**config, "model_type": "qwen3"})[0] | config.get("dflash_config", {})
         args = qwen3.ModelArgs.from_dict(settings)
-        size, eps = args.hidden_size, args.rms_norm_eps
+        size = args.hidden_size
+        eps = args.rms_norm_eps
         layer_count = settings.get("num_target_layers")
         target.expect(hidden_size=size, vocab_size=args.vocab_size, layer_count=layer_count)
         self._softcap = settings.get("final_logit_softcapping")
@@ -35,7 +36,8 @@ class DFlash(Head):
         self.attention = [Attention(args.num_key_value_heads, args.head_dim, w) for w in windows]
         self.layers = [qwen3.TransformerBlock(args) for _ in kinds]
         self.fc = Linear(len(self.taps) * size, size, bias=False)
-        self.hidden_norm, self.norm = RMSNorm(size, eps), RMSNorm(size, eps)
+        self.hidden_norm = RMSNorm(size, eps)
+        self.norm = RMSNorm(size, eps)
         if any(name.endswith("embed_tokens.weight") for name in stored):
             self.embed_tokens = Embedding(args.vocab_size, size)
 

@@ -25,10 +25,12 @@ class Eagle3(Head):
         family = qwen3 if stated.get("model_type") == "qwen3" else llama
         model_type = family.__name__.rpartition(".")[2]
         settings = normalise({"num_hidden_layers": 1, **stated, "model_type": model_type})[0]
-        size, eps = settings["hidden_size"], settings["rms_norm_eps"]
+        size = settings["hidden_size"]
+        eps = settings["rms_norm_eps"]
         target_size = config.get("target_hidden_size") or size
         target.expect(hidden_size=target_size, vocab_size=settings["vocab_size"])
-        if (layers := settings["num_hidden_layers"]) != 1:
+        layers = settings["num_hidden_layers"]
+        if layers != 1:
             raise Mismatch(f"it has {layers} layers, and only heads of one are run")
         self._norm_before_residual = bool(config.get("norm_before_residual"))
         self._norm_output = bool(config.get("norm_output"))
@@ -91,13 +93,15 @@ class Eagle3(Head):
         return mx.take(mx.concatenate([logits, rest], axis=-1), self.columns, axis=-1)
 
     def _attend(self, tokens: mx.array, normed: Any, cache: Any, mask: str | None = None) -> Any:
-        embed, layer = self.get("embed_tokens", self.target.embedding), self.midlayer
+        embed = self.get("embed_tokens", self.target.embedding)
+        layer = self.midlayer
         both = mx.concatenate([layer.input_layernorm(embed(tokens)), normed], axis=-1)
         return layer.self_attn(both, mask, cache)
 
     def _columns_of(self, offsets: mx.array) -> mx.array:
         """`d2t` holds, for each of the head's tokens, what to add to get the target's id."""
-        count, total = len(self.lm_head.weight), self.target.vocab_size
+        count = len(self.lm_head.weight)
+        total = self.target.vocab_size
         ids = np.array(offsets.astype(mx.int32)) + np.arange(offsets.size)
         if len(ids) != count or ids.min() < 0 or ids.max() >= total:
             raise Mismatch(f"its d2t does not map {count} tokens into a vocabulary of {total}")
@@ -108,7 +112,8 @@ class Eagle3(Head):
 
 def _taps(config: dict[str, Any], layer_count: int) -> list[int]:
     """The flat layout names layers by their output. The other, like the paper, by their input."""
-    if outputs := (config.get("eagle_config") or {}).get(_LAYER_IDS):
+    outputs = (config.get("eagle_config") or {}).get(_LAYER_IDS)
+    if outputs:
         return list(outputs)
     inputs = config.get(_LAYER_IDS) or (2, layer_count // 2, layer_count - 3)
     return [layer - 1 for layer in inputs]

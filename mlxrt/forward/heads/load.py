@@ -52,7 +52,8 @@ def _read(checkpoint: Checkpoint) -> Tensors:
         loaded = mx.load(str(path), return_metadata=True)
         arrays, metadata = cast(tuple[Tensors, dict[str, str]], loaded)
         for name in arrays.keys() & checkpoint.tensors.keys():
-            array, own_name = arrays[name], MTP_PREFIX.sub("", name)
+            array = arrays[name]
+            own_name = MTP_PREFIX.sub("", name)
             # Qwen stores its norms' weights less one, and conversions to MLX have added it.
             if own_name != name and "norm" in name and metadata.get("format") != "mlx":
                 array = array + 1
@@ -67,9 +68,11 @@ def _fill(head: Head, tensors: Tensors, dtype: mx.Dtype) -> None:
 
     quantize(head, class_predicate=settings)
     wanted = head.tensors
-    if missing := wanted.keys() - tensors.keys():
+    missing = wanted.keys() - tensors.keys()
+    if missing:
         raise Mismatch(f"it lacks {_some(missing)}")
-    if unknown := tensors.keys() - wanted.keys():
+    unknown = tensors.keys() - wanted.keys()
+    if unknown:
         raise Mismatch(f"it has {_some(unknown)}, which a plain {head.name} head has not")
     for name, array in sorted(tensors.items()):
         if array.shape != wanted[name].shape:

@@ -23,11 +23,13 @@ class QwenMTP(Head):
         super().__init__(target)
         if target.architecture not in MTP_TARGETS:
             raise Mismatch(f"it is for Qwen3.5 or Qwen3-Next, and this is {target.architecture}")
-        settings, args = text_section(config), target.language.args
+        settings = text_section(config)
+        args = target.language.args
         target.expect(
             hidden_size=settings.get("hidden_size"), vocab_size=settings.get("vocab_size")
         )
-        if (layers := settings.get("mtp_num_hidden_layers") or 1) != 1:
+        layers = settings.get("mtp_num_hidden_layers") or 1
+        if layers != 1:
             raise Mismatch(f"it has {layers} layers, and only heads of one are run")
         self.taps = (target.layer_count - 1,)
         self.feature_size = size = target.hidden_size
@@ -46,7 +48,8 @@ class QwenMTP(Head):
         experts: dict[str, dict[int, mx.array]] = {}
         for name, array in tensors.items():
             mlp, _, rest = name.partition(".experts.")
-            if found := _EXPERT.fullmatch(name):
+            found = _EXPERT.fullmatch(name)
+            if found:
                 experts.setdefault(f"{mlp}.switch_mlp.{found[3]}", {})[int(found[2])] = array
             elif rest == "gate_up_proj":
                 for part, half in zip(("gate", "up"), mx.split(array, 2, axis=-2), strict=True):

@@ -41,7 +41,8 @@ class HeadRunner:
         base = target.layout
         leaves = list(base.leaves)
         for heads, width, window in head.attention:
-            part, bits = Part(heads, width, self._dtype), None if width % 32 else kv_bits
+            part = Part(heads, width, self._dtype)
+            bits = None if width % 32 else kv_bits
             leaves.append(Leaf((part, part), _kept_window(target, window), bits))
         self._keys = {index: leaves[index] for index in range(len(base.leaves), len(leaves))}
         self._features = len(leaves)
@@ -74,7 +75,8 @@ class HeadRunner:
         self, caches: Sequence[Cache], roots: Sequence[int], limits: Sequence[int], guess: Guess
     ) -> None:
         """Draft after each cache's root, the token that it has yet to read, a pass a token."""
-        rows, tokens = list(range(len(caches))), list(roots)
+        rows = list(range(len(caches)))
+        tokens = list(roots)
         with self._ahead(caches, limits):
             features = _joined([cells_before([cache], self._features) for cache in caches])
             for cache in caches if self.head.borrowed else ():
@@ -86,7 +88,8 @@ class HeadRunner:
                 going = [place for place, row in enumerate(rows) if limits[row] > depth]
                 if 0 < len(going) < len(rows):
                     features = features[mx.array(going)]
-                rows, tokens = [rows[p] for p in going], [tokens[p] for p in going]
+                rows = [rows[p] for p in going]
+                tokens = [tokens[p] for p in going]
                 mx.synchronize()  # a pass in flight would make the next write copy the leaf
 
     def block(
@@ -117,7 +120,8 @@ class HeadRunner:
                 cache.length = length
 
     def _run(self, segments: list[Segment], tokens: list[int], features: Any) -> tuple[Any, Any]:
-        current, leaves = Current(), self.store.layout.leaves
+        current = Current()
+        leaves = self.store.layout.leaves
         current.step = ForwardBatch(segments, (), "routed", stacked=False)
         kind = _FromSecondCell if self.head.feature_size else KVStandIn
         caches = [kind(current, index, leaf) for index, leaf in self._keys.items()]
@@ -130,7 +134,8 @@ class HeadRunner:
 
     def _shift(self, step: ForwardBatch, features: mx.array) -> mx.array:
         """Store each row's features, and return those of the token before it."""
-        index, leaf = self._features, self.store.layout.leaves[self._features]
+        index = self._features
+        leaf = self.store.layout.leaves[self._features]
 
         def read() -> list[mx.array]:
             return [cells_before(group.caches, index) for group in step.groups]
@@ -155,7 +160,9 @@ class _Writer:
     """A cache that only stores. The attention that follows is never evaluated."""
 
     def __init__(self, step: ForwardBatch, index: int, leaf: Leaf) -> None:
-        self._step, self._index, self._leaf = step, index, leaf
+        self._step = step
+        self._index = index
+        self._leaf = leaf
         self.offset = mx.array(step.positions[0]) if step.axis else step.offset
 
     def write(self, parts: Sequence[mx.array]) -> None:

@@ -104,18 +104,22 @@ class Compiler:
             inputs = _Arguments.of(args, kwargs, arrays)
         except _Untraceable:
             return method(module, *args, **kwargs)
-        if (layer := self._layers.get(id(module))) is None:
+        layer = self._layers.get(id(module))
+        if layer is None:
             layer = self._layers[id(module)] = _Layer(self, partial(method, module), module, inputs)
         return layer.run(arrays) if layer.inputs == inputs else method(module, *args, **kwargs)
 
     @contextmanager
     def tracing(self, trace: "_Trace", module: Any) -> Iterator[None]:
         """Meanwhile the layer's parts and cache calls go to `trace`, and it gives the positions."""
-        current, step = self.current, self.current.step
+        current = self.current
+        step = self.current.step
         if id(module) not in self._parts:
             leaves = [part for part in module.modules()[1:] if len(part.modules()) == 1]
             self._parts[id(module)] = [Switch(x, self._part) for x in leaves if callable(x)]
-        offset, step.offset, current.trace = step.offset, trace.arrays[0], trace
+        offset = step.offset
+        step.offset = trace.arrays[0]
+        current.trace = trace
         step.was_traced = True
         try:
             for switch in self._parts[id(module)]:
@@ -123,7 +127,8 @@ class Compiler:
             with current.lora.reading(trace.arrays[1:]):
                 yield
         finally:
-            step.offset, current.trace = offset, None
+            step.offset = offset
+            current.trace = None
             for switch in self._parts[id(module)]:
                 switch.turn(on=False)
 
@@ -137,7 +142,10 @@ class _Layer:
     def __init__(
         self, compiler: Compiler, function: Callable[..., Any], module: Any, inputs: _Arguments
     ) -> None:
-        self.compiler, self.function, self.module, self.inputs = compiler, function, module, inputs
+        self.compiler = compiler
+        self.function = function
+        self.module = module
+        self.inputs = inputs
         self.stretches: list[_Stretch] = []
 
     def run(self, arrays: list[mx.array]) -> Any:
@@ -154,7 +162,8 @@ class _Layer:
             index += 1
             if stretch.result != (form := _form((result,), arrays)):
                 self.compiler.gave_up |= bool(stretch.result)  # what follows took it for constant
-                stretch.result, self.stretches[index:] = form, []
+                stretch.result = form
+                self.stretches[index:] = []
 
 
 class _Stretch:
@@ -164,7 +173,8 @@ class _Stretch:
     """
 
     def __init__(self, layer: _Layer, index: int) -> None:
-        self._layer, self._index = layer, index
+        self._layer = layer
+        self._index = index
         self.calls: list[tuple[Callable[..., Any], _Arguments]] = []
         self.parts: dict[tuple[int, int], _Form] = {}
         self.result: _Form = ()
@@ -186,10 +196,12 @@ class _Stretch:
         try:
             with layer.compiler.tracing(trace, layer.module):
                 result = layer.inputs.give(layer.function, inputs)
-            self.result, self.is_last = _form((result,), trace.arrays), True
+            self.result = _form((result,), trace.arrays)
+            self.is_last = True
         except _Pause:
             self.parts = {key: _form((x,), trace.arrays) for key, x in trace.parts.items()}
-        self.calls, self._was_traced = trace.calls, True
+        self.calls = trace.calls
+        self._was_traced = True
         return trace.arrays[len(inputs) :]
 
 
@@ -207,7 +219,8 @@ class _Trace:
     def part(self, module: int, call: Callable[[], Any]) -> Any:
         """A part that has run is not run again, although a later stretch may need its output."""
         self._counts[module] += 1
-        if (key := (module, self._counts[module])) in self._earlier:
+        key = (module, self._counts[module])
+        if key in self._earlier:
             return _fill(self._earlier[key], self.arrays)[0]
         self.parts[key] = call()
         return self.parts[key]

@@ -22,7 +22,8 @@ from mlxrt.system.tasks import give_way
 
 # Up to this many tokens, a pass's time goes to dispatches and to reading weights.
 FEW_TOKENS = 32
-_DENSE, _EXPERTS = (Linear, QuantizedLinear), (SwitchLinear, QuantizedSwitchLinear)
+_DENSE = (Linear, QuantizedLinear)
+_EXPERTS = (SwitchLinear, QuantizedSwitchLinear)
 _ALIGNMENT = 8  # of the outputs, for Metal's fast product of a vector and a quantised matrix
 
 
@@ -91,7 +92,8 @@ class _Stack:
         if is_many:
             return method(module, *inputs, **how)
         if index not in self._outputs or [*map(id, inputs)] != [*map(id, self._inputs)]:
-            self._inputs, self._outputs = inputs, dict(enumerate(self._run(x, *experts)))
+            self._inputs = inputs
+            self._outputs = dict(enumerate(self._run(x, *experts)))
         if len(self._outputs) == 1:
             self._inputs = ()  # if never evaluated, they would keep a view of a slab alive
         return self._outputs.pop(index)
@@ -147,7 +149,8 @@ def _gather(
 
 def _folded_norms(modules: Iterable[Any]) -> dict[int, mx.array]:
     """Gemma's norms add 1 to their weight at each call. Gives the sums, by the norms' ids."""
-    weights, adds_one = {}, {}
+    weights = {}
+    adds_one = {}
     for module in modules:
         if [*module] == ["weight"] and module.weight.ndim == 1 and hasattr(module, "eps"):
             # Each is tried, since a setting can make two norms of one class differ.

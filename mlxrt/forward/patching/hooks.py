@@ -43,7 +43,8 @@ class Shadow:
         # Before the other hooks, so that they take a projection and its adapters as one.
         current.lora.install(copies[id(structure.module)], adapters)
         _add_hooks(copies, structure, packing, current)
-        self._module, self._current = copies[id(structure.module)], current
+        self._module = copies[id(structure.module)]
+        self._current = current
         self.compiler = Compiler(current) if packing.compiles else None
         for layer in set(structure.layers):
             if self.compiler and layer is not None and callable(copies[layer]):
@@ -122,7 +123,8 @@ def _embed(current: Current, method: Method, *args: Any, **kwargs: Any) -> Any:
 
 
 def _layer(current: Current, index: int, method: Method, *args: Any, **kwargs: Any) -> Any:
-    result, step = method(*args, **kwargs), current.step
+    result = method(*args, **kwargs)
+    step = current.step
     hidden = result[0] if isinstance(result, tuple) else result
     for span, covered, inside in step.overlaps():
         if index in span.additions:

@@ -59,8 +59,10 @@ class Lora:
         self._parts = {}
         mixed = self.rows.distinct if self.rows else ()
         if len(mixed) > 1 and (adapters := set(filter(None, mixed))) != self._stacked:
-            self._stacked, self._stacks = set(), {}  # so that two are never held
-            self._stacked, self._stacks = adapters, _stacked(adapters)
+            self._stacked = set()
+            self._stacks = {}  # so that two are never held
+            self._stacked = adapters
+            self._stacks = _stacked(adapters)
 
     @property
     def inputs(self) -> list[mx.array]:
@@ -82,7 +84,8 @@ class Lora:
         if self._pass is None or rows is None:
             self.rows = self._pass
             return
-        if (key := tuple(rows)) not in self._parts:
+        key = tuple(rows)
+        if key not in self._parts:
             self._parts[key] = RowAdapters([self._pass.rows[row] for row in key])
         self.rows = self._parts[key]
 
@@ -97,13 +100,15 @@ class Lora:
         self, path: str, method: Callable[..., Any], module: Any, x: mx.array, *args: Any, **kw: Any
     ) -> Any:
         y = method(module, x, *args, **kw)
-        if (rows := self.rows) is None:
+        rows = self.rows
+        if rows is None:
             return y
         gate = None
         if len(rows.distinct) == 1:
             factors = rows.rows[0].factors.get(path) if rows.rows[0] else None
         elif stack := self._stacks.get(path):
-            factors, gate = stack[0], rows.gate(stack[1])
+            factors = stack[0]
+            gate = rows.gate(stack[1])
         else:
             return y
         if factors is None:

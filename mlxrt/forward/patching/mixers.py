@@ -95,12 +95,14 @@ def split(
     groups = step.state_groups if recurrent else step.groups
     call = _Call(method, mixer, args, kwargs, step.size, step.offset, current.lora)
     for run in step.runs if recurrent else ():
-        if (draft := run.segment.cache.draft) is not None:
+        draft = run.segment.cache.draft
+        if draft is not None:
             draft.replays.append(partial(call.replay, run.segment, run.first))
     if len(groups) == 1:
         return _join(groups, [call.run(groups[0])])
     hoist = current.hoist = _Hoist(call, groups[0])
-    outputs, endings = [], []
+    outputs = []
+    endings = []
     for hoist.group in groups:
         outputs.append(call.run(hoist.group))
         if hoist.last is not None and hoist.last[3] is outputs[-1]:

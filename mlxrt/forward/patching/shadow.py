@@ -48,7 +48,8 @@ class Switch:
     def __init__(self, module: Any, wrapper: Callable[..., Any]) -> None:
         plain = type(module)
         hook(module, wrapper)
-        self._module, self._classes = module, (plain, type(module))
+        self._module = module
+        self._classes = (plain, type(module))
         self.turn(on=False)
 
     def turn(self, *, on: bool) -> None:

@@ -51,7 +51,8 @@ class StandIn:
     """Models tie work that must run, such as a pipeline's send, to `cache.keys` or `cache[0]`."""
 
     def __init__(self, current: Current, index: int) -> None:
-        self.current, self.index = current, index
+        self.current = current
+        self.index = index
 
     @property
     def keys(self) -> mx.array:
@@ -119,8 +120,11 @@ class KVStandIn(StandIn):
         return self, self
 
     def update(self, keys: mx.array, values: mx.array) -> None:
-        step, index, leaf = self.current.step, self.index, self.leaf
-        groups, parts = step.groups, leaf.encode(keys, values)
+        step = self.current.step
+        index = self.index
+        leaf = self.leaf
+        groups = step.groups
+        parts = leaf.encode(keys, values)
         if len(groups) == 1 and not step.runs:
             groups[0].write(index, leaf, parts)
         else:
@@ -139,7 +143,8 @@ class View(StandIn):
 
     def __init__(self, stand_in: KVStandIn, group: Group) -> None:
         super().__init__(stand_in.current, stand_in.index)
-        self._leaf, self._group = stand_in.leaf, group
+        self._leaf = stand_in.leaf
+        self._group = group
 
     @property
     def offset(self) -> int | mx.array:
@@ -152,7 +157,9 @@ class View(StandIn):
         return self._group.mask(self._leaf, window_size, return_array)
 
     def update_and_fetch(self, keys: mx.array, values: mx.array) -> tuple[mx.array, mx.array]:
-        group, index, leaf = self._group, self.index, self._leaf
+        group = self._group
+        index = self.index
+        leaf = self._leaf
         group.write(index, leaf, leaf.encode(keys, values))
         group.fetched[index] = leaf.decode(group.read(index, leaf))
         return group.fetched[index]

@@ -113,9 +113,11 @@ class Contents:
 
 def _entries(tensors: Mapping[str, Runs]) -> dict[str, Any]:
     """The header's entry for each tensor. The widest types come first, so that all are aligned."""
-    entries, end = {}, 0
+    entries = {}
+    end = 0
     for name, runs in sorted(tensors.items(), key=lambda item: -item[1][0].itemsize):
-        dtype, shape = runs[0].dtype, list(runs[0].shape)
+        dtype = runs[0].dtype
+        shape = list(runs[0].shape)
         if len(runs) > 1:
             shape[2] = sum(run.shape[2] for run in runs)
         entries[name] = {
@@ -197,7 +199,8 @@ class StoredFile:
         return StorageError(f"{self.path} is damaged: {how}")
 
     def _arrays(self) -> dict[str, mx.array]:
-        arrays, kv = {}, self.record["kv"]
+        arrays = {}
+        kv = self.record["kv"]
         for name in kv["arrays"]:
             array = mx.array(self.tensor(f"kv.{name}"))
             arrays[name] = array.view(mx.bfloat16) if name in kv["bfloat16"] else array

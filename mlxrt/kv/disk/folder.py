@@ -37,7 +37,9 @@ class CacheFolder:
         self._by_use: list[tuple[int, str]] = []  # a heap; an entry is checked when it comes up
         self._partials: list[Path] = []  # that living processes are writing
         self._changes: dict[str, bool] = {}
-        self._stamp, self._listed, self._is_adding = 0, 0.0, False
+        self._stamp = 0
+        self._listed = 0.0
+        self._is_adding = False
         self._list()
         self._trim()
 
@@ -45,7 +47,8 @@ class CacheFolder:
         """The files that have come (True) or gone (False) since the last call."""
         with self._lock:
             self._catch_up()
-            changes, self._changes = self._changes, {}
+            changes = self._changes
+            self._changes = {}
         return changes
 
     @contextlib.contextmanager
@@ -67,7 +70,8 @@ class CacheFolder:
                 self._delete(old)
             self._trim()
         finally:
-            self._stamp, self._is_adding = _modified(self.path), False
+            self._stamp = _modified(self.path)
+            self._is_adding = False
 
     def _catch_up(self) -> None:
         changed_by_others = not self._is_adding and _modified(self.path) != self._stamp
@@ -75,7 +79,9 @@ class CacheFolder:
             self._list()
 
     def _list(self) -> None:
-        self._stamp, self._listed, self._partials = _modified(self.path), time.monotonic(), []
+        self._stamp = _modified(self.path)
+        self._listed = time.monotonic()
+        self._partials = []
         names: set[str] = set()
         with contextlib.suppress(OSError):  # the user may delete the folder
             names = set(os.listdir(self.path))  # noqa: PTH208 (ten times faster than iterdir)
@@ -93,9 +99,11 @@ class CacheFolder:
             self._by_use = sorted(each for each in self._by_use if each[1] in self._sizes)
 
     def _note(self, name: str) -> None:
-        if stat := _stat(self.path / name):
+        stat = _stat(self.path / name)
+        if stat:
             self._total += stat.st_size - self._sizes.get(name, 0)
-            self._sizes[name], self._changes[name] = stat.st_size, True
+            self._sizes[name] = stat.st_size
+            self._changes[name] = True
             self._largest = max(self._largest, stat.st_size)
             heapq.heappush(self._by_use, (stat.st_mtime_ns, name))
 
@@ -122,7 +130,8 @@ class CacheFolder:
                 noted, name = heapq.heappop(self._by_use)
                 if name not in self._sizes:
                     continue
-                if (used := _modified(self.path / name)) <= noted:
+                used = _modified(self.path / name)
+                if used <= noted:
                     return name
                 heapq.heappush(self._by_use, (used, name))
         return None

@@ -88,7 +88,8 @@ class DiskPrefixes:
         for common, file in islice(self._index.matches(keys), MAX_CANDIDATES):
             if min(common, limit) <= best[0]:
                 break
-            if (length := file.reusable(min(common, limit))) > best[0]:
+            length = file.reusable(min(common, limit))
+            if length > best[0]:
                 best = (length, file)
         return best
 
@@ -146,7 +147,8 @@ class DiskPrefixes:
         self._index.insert(keys, file)
 
     def _forget(self, name: str) -> None:
-        if file := self._files.pop(name, None):
+        file = self._files.pop(name, None)
+        if file:
             self._index.remove(file)
 
     def _write(self, contents: Contents, name: str, replaced: list[str]) -> bool:

@@ -50,7 +50,8 @@ class Part(Body):
 
     @classmethod
     def relevant(cls, given: Json) -> Json:
-        kind, source = given.get("type"), given.get("source")
+        kind = given.get("type")
+        source = given.get("source")
         if kind == "document":
             if not isinstance(source, dict) or source.get("type") not in ("text", "content"):
                 raise ValueError("only plain-text documents are supported")
@@ -95,9 +96,11 @@ class Message(Body):
         blocks = [] if isinstance(self.content, str) else self.content
         results = [_tool_result(block) for block in blocks if block.type == "tool_result"]
         message: Json = {"role": self.role, "content": _parts(self.content)}
-        if thinking := "".join(block.thinking or "" for block in blocks):
+        thinking = "".join(block.thinking or "" for block in blocks)
+        if thinking:
             message["reasoning_content"] = thinking
-        if calls := [block for block in blocks if block.type == "tool_use"]:
+        calls = [block for block in blocks if block.type == "tool_use"]
+        if calls:
             message["tool_calls"] = [common.tool_call(c.id, c.name or "", c.input) for c in calls]
         return results if results and not message["content"] else [*results, message]
 
@@ -162,7 +165,8 @@ class MessagesRequest(common.Settings):
         if not messages:
             raise Refusal("should hold at least one message", field="messages")
         prefilled = messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1]
-        if system := self._system():
+        system = self._system()
+        if system:
             messages.insert(0, {"role": "system", "content": system})
         output = self.output_config.format or self.output_format
         options = self.settings() | {

@@ -66,12 +66,14 @@ async def ollama_ps(request: Request) -> Response:
 async def ollama_show(request: Request, body: ShowRequest) -> Response:
     pool = service_of(request).pool
     served = pool.find(body.model or body.name, task=None)
-    listing, architecture = served.listing, served.listing.architecture
+    listing = served.listing
+    architecture = served.listing.architecture
     generates = listing.task == "generate"
     if not generates:
         chats = reasons = False
     elif served.backend:
-        chats, reasons = served.backend.info.has_template, served.backend.info.reasoning
+        chats = served.backend.info.has_template
+        reasons = served.backend.info.reasoning
     else:
         chats, reasons = await asyncio.to_thread(pool.loader.abilities, listing)
     abilities = {
@@ -138,7 +140,8 @@ def _tag(served: ServedModel, name: str) -> Json:
 
 
 def _details(served: ServedModel) -> Json:
-    listing, size = served.listing, ""
+    listing = served.listing
+    size = ""
     if served.backend:
         count = served.backend.info.parameters
         size = f"{count / 1e9:.1f}B" if count >= 1e9 else f"{count / 1e6:.1f}M"

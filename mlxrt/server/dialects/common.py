@@ -33,7 +33,8 @@ SPELLINGS = {
 def agreed(**spellings: T | None) -> T | None:
     """The value that a request gave under any of a setting's names."""
     given = [(name, value) for name, value in spellings.items() if value is not None]
-    if clashing := [name for name, value in given if value != given[0][1]]:
+    clashing = [name for name, value in given if value != given[0][1]]
+    if clashing:
         raise Refusal(f"disagrees with {given[0][0]}; send only one", field=clashing[0])
     return given[0][1] if given else None
 
@@ -112,7 +113,8 @@ class Settings(_TableFields):
     @classmethod
     def relevant(cls, given: Json) -> Json:
         for other in sorted(given.keys() & SPELLINGS):
-            if (own := SPELLINGS[other]) in cls.model_fields:
+            own = SPELLINGS[other]
+            if own in cls.model_fields:
                 given = given | {own: agreed(**{own: given.get(own), other: given[other]})}
             elif cls.model_config.get("extra") != "allow":  # Ollama's are named as ignored
                 raise ValueError(f"`{other}` is not supported on this route; leave it out")
@@ -120,7 +122,8 @@ class Settings(_TableFields):
 
     def settings(self) -> Json:
         options = {name: getattr(self, name) for name in Settings.model_fields}
-        if (window := options.pop("repeat_last_n")) == 0:
+        window = options.pop("repeat_last_n")
+        if window == 0:
             options["repetition_penalty"] = 1.0
         options["repetition_context_size"] = agreed(
             repetition_context_size=options["repetition_context_size"], repeat_last_n=window or None
@@ -171,7 +174,8 @@ def tool_options(
     """`mode` is "none", "auto" or "required", and `only` names the tools it is confined to."""
     if only is not None:
         offered = {tool["function"]["name"] for tool in tools}
-        if unknown := [name for name in only if name not in offered]:
+        unknown = [name for name in only if name not in offered]
+        if unknown:
             raise Refusal(f"{unknown[0][:200]!r} is not among the tools", field="tool_choice")
         if mode == "required" and len(only) == 1:  # all stay in the prompt, so its prefix is kept
             choice = {"type": "function", "function": {"name": only[0]}}

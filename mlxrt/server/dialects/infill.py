@@ -70,7 +70,8 @@ class InfillWriter(EventWriter):
 
     def _ending(self, content: str) -> Json:
         reply = self.replies[0]
-        usage, timing = reply.usage, reply.timing
+        usage = reply.usage
+        timing = reply.timing
         stop = "word" if reply.stop_sequence else "eos"
         timings = {
             "cache_n": usage.cached_tokens,

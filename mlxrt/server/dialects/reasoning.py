@@ -31,7 +31,8 @@ class OpenAISettings(Settings):
     thinking: Thinking | None = None
 
     def settings(self) -> Json:
-        asked, thinking = self.reasoning, self.thinking
+        asked = self.reasoning
+        thinking = self.thinking
         effort = agreed(reasoning=asked.effort, reasoning_effort=self.reasoning_effort)
         budget = agreed(
             reasoning=asked.max_tokens,

@@ -53,7 +53,8 @@ class OllamaWriter(LineWriter):
         return line | self._ending()
 
     def _with_calls(self, line: Json) -> Json:
-        if calls := self.replies[0].tool_calls:
+        calls = self.replies[0].tool_calls
+        if calls:
             line["message"]["tool_calls"] = [
                 {"id": c.id, "function": {"index": i, "name": c.name, "arguments": c.arguments}}
                 for i, c in enumerate(calls)
@@ -61,7 +62,8 @@ class OllamaWriter(LineWriter):
         return line
 
     def _ending(self) -> Json:
-        reply, total = self.replies[0], time.monotonic() - self._began
+        reply = self.replies[0]
+        total = time.monotonic() - self._began
         timing = reply.timing
         return {
             "done": True,

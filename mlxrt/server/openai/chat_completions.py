@@ -142,12 +142,14 @@ class ChatRequest(ChoicesRequest):
 
     def _tool_options(self) -> Json:
         tools = [tool.function.tool() for tool in self.tools or ()]
-        choice, parallel = self.tool_choice, self.parallel_tool_calls
+        choice = self.tool_choice
+        parallel = self.parallel_tool_calls
         if not isinstance(choice, ToolChoice):
             return common.tool_options(tools, choice, parallel)
         if choice.function:
             return common.tool_options(tools, "required", parallel, [choice.function.name])
-        if allowed := choice.allowed_tools:
+        allowed = choice.allowed_tools
+        if allowed:
             names = [tool.function.name for tool in allowed.tools]
             return common.tool_options(tools, allowed.mode, parallel, names)
         raise Refusal(f"a choice of this type needs `{choice.type}`", field="tool_choice")

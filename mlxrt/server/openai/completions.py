@@ -102,7 +102,8 @@ class CompletionWriter(ChoicesWriter):
             self._offsets[index] = len(first) if text.startswith(first) else 0  # BOS has no width
             scored = [each for each in chunk.prompt_logprobs or () if each is not None]
             pieces.append(self._piece(index, text, scored))
-            if table := pieces[0]["logprobs"]:  # nothing predicts the first token
+            table = pieces[0]["logprobs"]
+            if table:  # nothing predicts the first token
                 for column, cell in zip(_LOGPROB_COLUMNS, (first, None, None, 0), strict=True):
                     table[column].insert(0, cell)
         self._offsets[index] = len(text)

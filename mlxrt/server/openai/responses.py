@@ -83,7 +83,8 @@ class ResponseWriter(BlockWriter):
         return refusal.code == "context_length_exceeded"  # which is how Codex learns to compact
 
     def result(self) -> Json:
-        usage, cut = self.usage(), self._was_cut()
+        usage = self.usage()
+        cut = self._was_cut()
         return self._response("incomplete" if cut else "completed") | {
             "incomplete_details": {"reason": "max_output_tokens"} if cut else None,
             "usage": {

@@ -76,8 +76,10 @@ class Tool(Body):
         """Templates know only functions, so a custom tool is a function of one string."""
         if self.type == "function":
             return common.function_tool(name, self.description, self.parameters, self.strict)
-        description, text = self.description, {"type": "string"}
-        if grammar := self.format.definition:
+        description = self.description
+        text = {"type": "string"}
+        grammar = self.format.definition
+        if grammar:
             description += f"\n\nThe input must match this {self.format.syntax} grammar:\n{grammar}"
             if self.format.syntax == "regex":
                 text["pattern"] = f"^(?:{_ANCHORS.sub('', grammar)})$"
@@ -150,7 +152,8 @@ class Item(Body):
         elif self.type == "message":
             messages.append({"role": self.role, "content": _parts(self.content)})
         elif self.type == "reasoning":
-            if text := "".join(p.get("text", "") for p in _parts(self.content or self.summary)):
+            text = "".join(p.get("text", "") for p in _parts(self.content or self.summary))
+            if text:
                 _assistant_turn(messages).setdefault("reasoning_content", []).append(text)
         elif self.type in ("function_call", "custom_tool_call"):
             arguments = self.arguments if self.type == "function_call" else {"input": self.input}
@@ -264,7 +267,8 @@ class ResponsesRequest(OpenAISettings):
 
     def _tool_options(self) -> Json:
         tools = [tool.function(name) for name, tool in self.callables().items()]
-        choice, parallel = self.tool_choice, self.parallel_tool_calls
+        choice = self.tool_choice
+        parallel = self.parallel_tool_calls
         if isinstance(choice, str):
             return common.tool_options(tools, choice, parallel)
         return common.tool_options(tools, choice.mode, parallel, choice.names())

@@ -37,7 +37,8 @@ class StoringWriter(ResponseWriter):
     def finish(self) -> list[Json]:
         if self._input is not None:
             result = self.result()
-            body, items = to_json(result).encode(), tuple(item["id"] for item in result["output"])
+            body = to_json(result).encode()
+            items = tuple(item["id"] for item in result["output"])
             self._store.add(StoredResponse(result["id"], self._previous, self._input, body, items))
         return super().finish()
 
@@ -53,7 +54,8 @@ def _resolved(items: list[Item], store: ResponseStore) -> list[Item]:
     def resolve(item: Item) -> Item:
         if item.type != "item_reference":
             return item
-        if not (turn := store.with_item(item.id)):
+        turn = store.with_item(item.id)
+        if not turn:
             raise Refusal(f"Item with id {item.id!r:.200} not found. {_WHY}", status=404)
         return output(turn)[turn.item_ids.index(item.id)]
 
@@ -61,14 +63,16 @@ def _resolved(items: list[Item], store: ResponseStore) -> list[Item]:
 
 
 def _find(request: Request, id: str) -> StoredResponse:
-    if not (stored := service_of(request).responses.get(id)):
+    stored = service_of(request).responses.get(id)
+    if not stored:
         raise Refusal(f"Response with id {id!r:.200} not found. {_WHY}", status=404)
     return stored
 
 
 @post(router, "/v1/responses", ResponsesRequest)
 async def responses(request: Request, body: ResponsesRequest) -> Response:
-    store, id = service_of(request).responses, body.previous_response_id
+    store = service_of(request).responses
+    id = body.previous_response_id
     previous = store.get(id or "")
     if id and not previous:
         message = f"Previous response with id {id!r:.200} not found. {_WHY}"

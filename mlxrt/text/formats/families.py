@@ -173,7 +173,8 @@ def _glm(space: str) -> CallFormat:
 
 
 def _deepseek(opening: str, closing: str, separator: str) -> CallFormat:
-    start, section = "<｜tool▁call▁begin｜>", ("<｜tool▁calls▁begin｜>", "<｜tool▁calls▁end｜>")
+    start = "<｜tool▁call▁begin｜>"
+    section = ("<｜tool▁calls▁begin｜>", "<｜tool▁calls▁end｜>")
     closing += "<｜tool▁call▁end｜>"
     return CallFormat((section[0], start), (start + opening,), closing, "json", separator, section)
 

@@ -42,7 +42,8 @@ class _Frame:
         self._value_rules: dict[object, str] = {}  # or recursive schemas multiply
 
     def lark(self) -> str:
-        layout, thinking = self._layout, self._layout.thinking
+        layout = self._layout
+        thinking = self._layout.thinking
         header = layout.header
         prose = self._prose(layout.calls, header) if self._free and layout.calls else None
         bodies = [self._calls(layout.calls, None if header else prose)] if layout.calls else []
@@ -159,7 +160,8 @@ class _Frame:
             return self._literal(tag + tags.padding)
 
         closing = self._literal(tags.padding + tags.close)
-        if (values := listed_values(schema)) is not None:
+        values = listed_values(schema)
+        if values is not None:
             spelt = [(isinstance(v, str), v if isinstance(v, str) else to_json(v)) for v in values]
             return _either([f"{opening(s)} {to_json(text)} {closing}" for s, text in spelt])
         if schema.get("type") != "string" and _assertions(schema):
@@ -168,7 +170,8 @@ class _Frame:
         return f"{opening(True)} {self._text_then(tags.close, _shape(schema), tags.padding)}"
 
     def _value(self, pairs: Pairs, schema: Any, root: Schema, depth: int) -> str:
-        if (key := (to_json(schema), id(root), depth)) not in self._value_rules:
+        key = (to_json(schema), id(root), depth)
+        if key not in self._value_rules:
             values = [self._branch(pairs, one, root, depth) for one in alternatives(schema, root)]
             self._value_rules[key] = self._rule(" | ".join(values))
         return self._value_rules[key]
@@ -177,7 +180,8 @@ class _Frame:
         """Gemma's own spelling for plain schemas. The parser also reads JSON, for the others."""
         if not pairs.quote:
             return self._json(schema, root)
-        kind, keywords = schema.get("type"), _assertions(schema)
+        kind = schema.get("type")
+        keywords = _assertions(schema)
         quote = self._literal(pairs.quote)
         values = listed_values(schema)
         if values and all(isinstance(value, str) for value in values):
@@ -220,7 +224,8 @@ def _assertions(schema: Schema) -> set[str]:
 
 
 def _require_only(keywords: set[str], schema: Schema) -> None:
-    if unknown := _assertions(schema) - keywords:
+    unknown = _assertions(schema) - keywords
+    if unknown:
         raise GrammarError(
             f"{min(unknown)!r} in a tool's parameters cannot be enforced in this model's call "
             'format: remove it, or use tool_choice="auto" without strict'
@@ -229,7 +234,8 @@ def _require_only(keywords: set[str], schema: Schema) -> None:
 
 def _members(schema: Schema) -> list[tuple[str, Any, bool]]:
     """An object's keys, each with its schema and whether it is required."""
-    properties, required = schema.get("properties") or {}, schema.get("required") or []
+    properties = schema.get("properties") or {}
+    required = schema.get("required") or []
     names = isinstance(required, list) and all(isinstance(key, str) for key in required)
     if not isinstance(properties, dict) or not names:
         raise GrammarError("a tool's 'properties' must be an object, and 'required' a list of keys")
@@ -240,11 +246,13 @@ def _members(schema: Schema) -> list[tuple[str, Any, bool]]:
 
 def _shape(schema: Schema) -> str:
     """A Lark terminal for the strings that a schema allows."""
-    shortest, longest = schema.get("minLength", 0), schema.get("maxLength", "")
+    shortest = schema.get("minLength", 0)
+    longest = schema.get("maxLength", "")
     if not re.fullmatch(r"\d+,\d*", bounds := f"{shortest},{longest}"):
         raise GrammarError("'minLength' and 'maxLength' must be whole numbers")
     shape = f"/(?s:.{{{bounds}}})/"
-    if pattern := str(schema.get("pattern", "")):
+    pattern = str(schema.get("pattern", ""))
+    if pattern:
         # A terminal matches whole strings, while a schema's pattern searches.
         body = re.sub(r"^\^|(?<!\\)\$$", "", pattern)
         body = re.sub(r"\\.|[/\n]", lambda m: {"/": r"\/", "\n": r"\n"}.get(m[0], m[0]), body)

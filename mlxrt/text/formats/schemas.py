@@ -37,21 +37,25 @@ def from_json(text: str) -> Any:
 def alternatives(schema: object, root: Schema) -> list[Schema]:
     """A schema as branches of at most one type each, with local references followed."""
     whole: Schema = schema if isinstance(schema, dict) else {}
-    leaves, waiting, budget = [], [whole], _MAX_BRANCHES
+    leaves = []
+    waiting = [whole]
+    budget = _MAX_BRANCHES
     while waiting:
         rest = dict(waiting.pop())
         branches = _pop_branches(rest, root)
         if branches is None:
             leaves.append(rest)
             continue
-        if (budget := budget - len(branches)) < 0:  # References can go round in a circle.
+        budget = budget - len(branches)
+        if budget < 0:  # References can go round in a circle.
             return [whole]
         waiting += [rest | one if isinstance(one, dict) else rest for one in reversed(branches)]
     return leaves
 
 
 def _pop_branches(schema: Schema, root: Schema) -> list[Any] | None:
-    if (target := target_of(schema.get("$ref"), root)) is not None:
+    target = target_of(schema.get("$ref"), root)
+    if target is not None:
         del schema["$ref"]
         return [target]
     if isinstance(schema.get("anyOf"), list):

@@ -150,7 +150,8 @@ class ChatEncoder:
         turn, found, _ = self._renderer.probe_calls([ANSWERED]).partition(ANSWER)
         cue = self._renderer.probe_calls([], add_generation_prompt=True)
         for marker in (thinking.open.strip(), thinking.close) if thinking else ():
-            turn, cue = turn.replace(marker, ""), cue.replace(marker, "")
+            turn = turn.replace(marker, "")
+            cue = cue.replace(marker, "")
         cue = cue.rstrip()
         return turn[len(cue) :].lstrip() if found and turn.startswith(cue) else ""
 
@@ -166,10 +167,12 @@ class ChatEncoder:
         if variables is not None and not isinstance(variables, Mapping):
             raise InvalidArgument("chat_template_kwargs must be a dict")
         own = plain(dict(variables or {}), "chat_template_kwargs")
-        if reserved := _RESERVED & own.keys():
+        reserved = _RESERVED & own.keys()
+        if reserved:
             raise InvalidArgument(f"chat_template_kwargs cannot set {min(reserved)}")
         options = {} if reasoning is None else self.reasoning.options(reasoning)
-        if clashes := [name for name in options if own.get(name, options[name]) != options[name]]:
+        clashes = [name for name in options if own.get(name, options[name]) != options[name]]
+        if clashes:
             raise InvalidArgument(f"reasoning and chat_template_kwargs disagree on {clashes[0]}")
         return {**escaped(own, self._vocabulary.escape), **options}
 

@@ -49,11 +49,13 @@ def find_call_format(renderer: Renderer, tokenizer: Any) -> CallFormat | None:
     ]
     # Formats that differ only in whitespace all read it. Prefer the one that wrote it.
     exact = [calls for calls in known if calls.opening(CALL.name) in text]
-    if found := next(filter(None, [*exact, *known, derived]), None):
+    found = next(filter(None, [*exact, *known, derived]), None)
+    if found:
         return found
     if not (tokenizer.has_tool_calling and renderer.call_tools):
         return None
-    start, end = tokenizer.tool_call_start, tokenizer.tool_call_end
+    start = tokenizer.tool_call_start
+    end = tokenizer.tool_call_end
     return CallFormat((start,), (), end, read_block=tokenizer.tool_parser)
 
 
@@ -87,7 +89,8 @@ def _derive(renderer: Renderer) -> CallFormat | None:
     whole, last = (_reply(renderer, turns) for turns in (answered(message), [message]))
     for call_id in renderer.ids([message]).values():
         hole = re.sub(r"\d+$", "№", call_id) if "qFq" in call_id or "qGq" in call_id else "№"
-        whole, last = whole.replace(call_id, hole), last.replace(call_id, hole)
+        whole = whole.replace(call_id, hole)
+        last = last.replace(call_id, hole)
     found = _find_arguments(whole)
     if not found:
         return None
@@ -96,12 +99,17 @@ def _derive(renderer: Renderer) -> CallFormat | None:
     tail = (second[2] if second else after).partition(RESULT)[0]
     # A model need not write an id of its own after the arguments.
     tail, last = (re.sub(r',\s*"\w+":\s*"№"', "", text) for text in (tail, last))
-    section, opening, closing, separator = "", head, None, None
+    section = ""
+    opening = head
+    closing = None
+    separator = None
     if second:
         between = re.sub(r'^,\s*"\w+":\s*"№"', "", second[1]).replace(OTHER_CALL.name, CALL.name)
-        head, between = re.sub(r"\b[01]\b", "№", head), re.sub(r"\b[12]\b", "№", between)
+        head = re.sub(r"\b[01]\b", "№", head)
+        between = re.sub(r"\b[12]\b", "№", between)
         opening = shared_end(head, between).lstrip()
-        section, between = head.removesuffix(opening), between.removesuffix(opening)
+        section = head.removesuffix(opening)
+        between = between.removesuffix(opening)
         closing = shared_start(between, tail).rstrip()
         separator = between.removeprefix(closing)
     if CALL.name not in opening:
@@ -143,13 +151,16 @@ def _name_first(text: str) -> str:
 
 def _find_arguments(text: str) -> tuple[Spelling, str, str] | None:
     """How the first sample arguments in `text` are spelt, with the text before and after them."""
-    if found := _JSON.search(text):
+    found = _JSON.search(text)
+    if found:
         return "json", text[: found.start()], text[found.end() :]
-    if found := _PAIRS.search(text):
+    found = _PAIRS.search(text)
+    if found:
         bracket, equals, quote, comma, close = found.groups()
         pairs = Pairs(bracket, equals, comma, close, "" if quote in "\"'" else quote)
         return pairs, text[: found.start()], text[found.end() :]
-    if not (found := _TAGS.match(text)):
+    found = _TAGS.match(text)
+    if not found:
         return None
     head, middle, gap, number_middle = found.groups()
     if middle != number_middle:
@@ -172,7 +183,8 @@ def _end_of_reply(renderer: Renderer, tail: str, as_last: str) -> tuple[str, tup
     after_answer = renderer.probe_calls([ANSWERED]).partition(ANSWER)[2]
     next_turn = renderer.probe_calls([ANSWERED, ASKED]).partition(ANSWER)[2].partition(QUESTION)[0]
     turn_ends = {*MARKER.findall(after_answer), *MARKER.findall(next_turn)[:1]}
-    if spelt := after_answer.split()[:1]:  # It need not look like a marker.
+    spelt = after_answer.split()[:1]
+    if spelt:  # It need not look like a marker.
         tail, ended, _ = tail.partition(spelt[0])
         if ended and not turn_ends & {*MARKER.findall(tail)}:
             return tail.rstrip(), ()

@@ -56,7 +56,8 @@ class InfillEncoder:
         return Prompt(opening + vocabulary.encode(text, escaped=True), end_tokens=self._ends)
 
     def _files(self, gap: Gap) -> str:
-        escape, controls = self._vocabulary.escape, self._vocabulary.controls
+        escape = self._vocabulary.escape
+        controls = self._vocabulary.controls
         separator = next(filter(controls.__contains__, _FILE), None)
         if not (separator and gap.files):
             return "".join(f"{escape(text)}\n\n" for _, text in gap.files)

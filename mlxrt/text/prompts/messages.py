@@ -58,7 +58,8 @@ class MessageReader:
                 f"{where}.role must be system, developer, user, assistant or tool"
             )
         texts = self._content(message.get("content"), f"{where}.content")
-        reasoning, calls = "", []
+        reasoning = ""
+        calls = []
         if role == "assistant":
             key = next(filter(message.get, ("reasoning_content", "reasoning", "thinking")), "")
             reasoning = _string(message.get(key), f"{where}.{key}")
@@ -152,7 +153,8 @@ def read_tool_choice(choice: object, tools: Sequence[Tool]) -> tuple[list[Tool],
         return list(tools), True
     if isinstance(choice, Mapping) and isinstance(named := choice.get("function", choice), Mapping):
         choice = named.get("name")
-    if chosen := [tool for tool in tools if tool["name"] == choice]:
+    chosen = [tool for tool in tools if tool["name"] == choice]
+    if chosen:
         return chosen, True
     raise InvalidArgument(
         f'tool_choice must be "none", "auto", "required" or the name of a tool, not {choice!r}'

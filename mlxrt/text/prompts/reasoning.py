@@ -112,7 +112,8 @@ class Reasoning:
         plain = renderer.probe([ASKED, ANSWERED], **on).partition(QUESTION)[2].partition(ANSWER)[0]
         cue = self._opening(**on).partition(QUESTION)[2]
         around = rf"({MARKER.pattern})\s*{THOUGHT}\s*({MARKER.pattern})"
-        if found := re.search(around, self.sample_turn + calling):
+        found = re.search(around, self.sample_turn + calling)
+        if found:
             start, end = found.groups()
             if start not in plain or end in plain:
                 return Thinking(start, end)

@@ -13,7 +13,11 @@ from mlxrt.text.formats.schemas import to_json
 from mlxrt.text.prompts.messages import Message, Tool
 
 # Words that no template holds, so finding one in a rendering shows where a message went.
-SYSTEM, QUESTION, THOUGHT, ANSWER, RESULT = "qSq", "qUq", "qTq", "qAq", "qRq"
+SYSTEM = "qSq"
+QUESTION = "qUq"
+THOUGHT = "qTq"
+ANSWER = "qAq"
+RESULT = "qRq"
 ASKED = Message("user", (QUESTION,))
 ANSWERED = Message("assistant", (ANSWER,))
 CALL = ToolCall("qIq000000", "qFq", {"qKq": "qVq", "qLq": "qWq", "qMq": 7357})

@@ -23,14 +23,16 @@ def link_results(messages: History) -> Iterator[Message]:
 
     Templates look calls up by id, so one that is missing or used before is replaced.
     """
-    previous, sent_ids = Message("user"), list[str]()
+    previous = Message("user")
+    sent_ids = list[str]()
     used: set[str] = set()
     for is_result, run in groupby(messages, lambda message: message.role == "tool"):
         if is_result:
             yield from _link(previous, sent_ids, list(run))
             continue
         for message in run:
-            sent_ids, calls = [call.id for call in message.calls], []
+            sent_ids = [call.id for call in message.calls]
+            calls = []
             for call in message.calls:
                 call_id = call.id or f"call_{len(used)}"
                 while call_id in used:

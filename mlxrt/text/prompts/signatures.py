@@ -93,17 +93,21 @@ class Signatures:
             elif keyword == "items" and isinstance(value, dict) and kind == "array":
                 shown[keyword], missing = self._fit_child(value, (*path, "items"))
             elif self._shows(path, base | _enum_of(shown), keyword, value):
-                shown[keyword], missing = value, {}
+                shown[keyword] = value
+                missing = {}
             else:
-                lost[keyword], missing = value, {}
+                lost[keyword] = value
+                missing = {}
             if missing:
                 lost[keyword] = missing
         if lost and path and self._shows(path, base, "description", _WORD):
-            shown["description"], lost = _noted(shown.get("description"), lost), {}
+            shown["description"] = _noted(shown.get("description"), lost)
+            lost = {}
         return shown | {key: base[key] for key in base if key not in shown}, lost
 
     def _fit_properties(self, properties: Schema, path: Path) -> tuple[Schema, Schema]:
-        shown, lost = {}, {}
+        shown = {}
+        lost = {}
         for name, schema in properties.items():
             shown[name], missing = self._fit_child(schema, (*path, "properties"))
             if not self._shows_argument(path, name if name in _KEYWORDS else _WORD):
@@ -195,7 +199,8 @@ def _flattened(schema: Any) -> Schema:
 
 def _inlined(root: Schema) -> Schema:
     """With references followed, and no idle keywords. Definitions stay only if still needed."""
-    budget, dangling = _MAX_INLINED, False
+    budget = _MAX_INLINED
+    dangling = False
 
     def inline(schema: Any, within: tuple[int, ...]) -> Any:
         nonlocal budget, dangling
@@ -211,7 +216,8 @@ def _inlined(root: Schema) -> Schema:
                 result[keyword] = {name: inline(one, within) for name, one in value.items()}
             else:
                 result[keyword] = value if keyword in _DATA else inline(value, within)
-        if target := target_of(schema.get("$ref"), root):
+        target = target_of(schema.get("$ref"), root)
+        if target:
             if id(target) in within or len(within) > _MAX_DEPTH or (budget := budget - 1) < 0:
                 dangling = True
                 return {key: target[key] for key in ("type",) if key in target} | result

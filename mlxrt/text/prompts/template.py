@@ -79,7 +79,8 @@ class Template:
             first, later, always = self._shows_system
             messages = rewrites.place_system(messages, first=first, later=later)
             messages = messages if always else rewrites.system_in_last_question(messages)
-        if text := self._renderer.probe(messages, tools, **options):
+        text = self._renderer.probe(messages, tools, **options)
+        if text:
             return text
         try:
             return self._renderer.apply(rewrites.alternating(messages), tools, options)

@@ -66,7 +66,8 @@ class CallReader:
         self, run: Run, formats: list[CallFormat], start: str | None
     ) -> Reading[CallFormat | None]:
         """Read a call, and give its format. A start allows for a call that cannot stream."""
-        scanner, mark = self._scanner, self._scanner.mark()
+        scanner = self._scanner
+        mark = self._scanner.mark()
         for calls in formats:
             for pattern in calls.patterns:
                 opening = yield from scanner.match(pattern)
@@ -108,7 +109,8 @@ class CallReader:
     def _stream(
         self, run: Run, calls: CallFormat, name: str, fragments: list[str]
     ) -> Reading[bool]:
-        call_id, listener = _new_id(), run.listener
+        call_id = _new_id()
+        listener = run.listener
 
         def write(fragment: str) -> None:
             if not fragment:
@@ -135,7 +137,8 @@ class CallReader:
         return True
 
     def _arguments(self, calls: CallFormat, name: str, write: Write) -> Reading[bool]:
-        spelling, layout = calls.arguments, self._layout
+        spelling = calls.arguments
+        layout = self._layout
         if not isinstance(spelling, Tags):
             pairs = spelling if isinstance(spelling, Pairs) else JSON
             return (yield from LiteralReader(self._scanner, pairs, self._end_markers).read(write))
@@ -149,7 +152,8 @@ class CallReader:
         """Calls as a JSON object or a list of them, with their members in any order."""
         scanner = self._scanner
         is_list = yield from scanner.skip("[")
-        reader, parsed = LiteralReader(scanner, JSON, self._end_markers), list[str]()
+        reader = LiteralReader(scanner, JSON, self._end_markers)
+        parsed = list[str]()
         while not parsed or (is_list and (yield from scanner.skip(","))):
             fragments: list[str] = []
             if not (yield from reader.read(fragments.append)):
@@ -163,7 +167,8 @@ class CallReader:
 
     def _block(self, calls: CallFormat) -> Reading[list[ToolCall]]:
         """Calls in a format that only mlx-lm's parser knows."""
-        scanner, parts = self._scanner, list[str]()
+        scanner = self._scanner
+        parts = list[str]()
         yield from scanner.until([calls.closing] if calls.closing else [], parts.append)
         if not (yield from scanner.skip(calls.closing)) and scanner.cut and calls.closing:
             return []
@@ -185,7 +190,8 @@ class CallReader:
 
     def _begins_an_opening(self, calls: CallFormat) -> bool:
         """Whether the unread text could only have gone on to call one of the tools."""
-        text, layout = re.sub(r"\d+", "0", self._scanner.text), self._layout
+        text = re.sub(r"\d+", "0", self._scanner.text)
+        layout = self._layout
         if not text or (text[0] == "{" and not (layout.must_call or layout.strict)):
             return False
         openings = (o.replace("NAME", name) for o in calls.openings for name in layout.tools)

@@ -41,15 +41,18 @@ class LiteralReader:
     def read(self, write: Write) -> Reading[bool]:
         """Whether the object ended properly."""
         scanner = self._scanner
-        if not (opener := (yield from scanner.ahead([self._pairs.open, "{"]))):
+        opener = yield from scanner.ahead([self._pairs.open, "{"])
+        if not opener:
             return False
         yield from scanner.skip(opener)
         write("{")
         nesting = [(_CLOSERS[opener], "key")]  # each level's closer, and what follows its commas
-        expected, comma = "key", ""
+        expected = "key"
+        comma = ""
         held: list[str] = []  # whitespace and keys, until what follows shows that they belong
         while (yield from scanner.more()):
-            character, (closer, member) = scanner.text[0], nesting[-1]
+            character = scanner.text[0]
+            (closer, member) = nesting[-1]
             if character.isspace():
                 held.append(character if character in "\t\r\n" else " ")
                 scanner.take(1)
@@ -64,7 +67,8 @@ class LiteralReader:
             elif expected == "comma":
                 if character != ",":
                     return len(nesting) == 1 and bool((yield from scanner.ahead(self._ends)))
-                expected, comma = member, scanner.take(1)
+                expected = member
+                comma = scanner.take(1)
                 continue
             elif expected == "key":
                 if not (yield from self._key(held.append)):
@@ -86,21 +90,26 @@ class LiteralReader:
                 if not (yield from self._scalar(write)):
                     return False
                 expected = "comma"
-            comma, held = "", []
+            comma = ""
+            held = []
         return False
 
     def _key(self, write: Write) -> Reading[bool]:
-        if quote := (yield from self._opening_quote()):
+        quote = yield from self._opening_quote()
+        if quote:
             return (yield from self._string(quote, write))
-        if word := (yield from self._scanner.match(_BARE_KEY)):
+        word = yield from self._scanner.match(_BARE_KEY)
+        if word:
             write(to_json(word[0].strip()))
         return word is not None
 
     def _scalar(self, write: Write) -> Reading[bool]:
-        if quote := (yield from self._opening_quote()):
+        quote = yield from self._opening_quote()
+        if quote:
             return (yield from self._string(quote, write))
         if self._pairs.quote:  # Gemma leaves short strings bare.
-            if word := (yield from self._scanner.match(_BARE_VALUE)):
+            word = yield from self._scanner.match(_BARE_VALUE)
+            if word:
                 write(to_json(typed(word[0], set())))
         elif word := (yield from self._scanner.match(_SCALAR)):
             write(_CONSTANTS.get(word[0], word[0]))
@@ -127,9 +136,11 @@ class LiteralReader:
     def _escaped_text(self, quote: str, write: Write) -> Reading[bool]:
         """A quote ends the string only before punctuation, and inner ones are taken in pairs."""
         scanner = self._scanner
-        unpaired, text = False, ""
+        unpaired = False
+        text = ""
         while (yield from scanner.more()):
-            if run := _PLAIN.match(scanner.text):
+            run = _PLAIN.match(scanner.text)
+            if run:
                 text = scanner.take(run.end())
             elif scanner.text[0] == "\\":
                 write((yield from self._escape(quote)))
@@ -142,7 +153,8 @@ class LiteralReader:
                     return True
                 yield from scanner.more()
                 is_apostrophe = quote == "'" and text[-1:].isalpha() and scanner.text[:1].isalpha()
-                unpaired, text = unpaired == is_apostrophe, quote
+                unpaired = unpaired == is_apostrophe
+                text = quote
             else:
                 text = scanner.take(1)
             write(escape(text))
@@ -150,8 +162,10 @@ class LiteralReader:
 
     def _escape(self, quote: str) -> Reading[str]:
         """An escape as JSON. A backslash that starts none is meant as it stands, as in a regex."""
-        scanner, is_python = self._scanner, self._pairs.equals == "="
-        if known := (yield from scanner.match(_ESCAPE)):
+        scanner = self._scanner
+        is_python = self._pairs.equals == "="
+        known = yield from scanner.match(_ESCAPE)
+        if known:
             return known[0]
         if (is_python or "'" in quote) and (yield from scanner.skip("\\'", spaces=False)):
             return "'"

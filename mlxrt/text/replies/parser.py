@@ -22,7 +22,8 @@ class _Trimmed:
         self.spaces: list[str] = []
 
     def write(self, text: str) -> None:
-        if body := text.rstrip():
+        body = text.rstrip()
+        if body:
             self._sink("".join(self.spaces) + body)
             self.spaces.clear()
         self.spaces.append(text[len(body) :])
@@ -43,7 +44,8 @@ class _Answer(_Trimmed):
     def write(self, text: str) -> None:
         super().write(text)
         for line in text.splitlines(keepends=True):
-            self._line_start, self._last = (self._line_start + line).lstrip()[:3], line[-1]
+            self._line_start = (self._line_start + line).lstrip()[:3]
+            self._last = line[-1]
             if self._last == "\n":
                 self._fenced ^= self._line_start == "```"
                 self._has_prose |= self._line_start not in ("", "```")
@@ -83,7 +85,8 @@ class Parser:
             next(self._steps, None)
 
     def finish(self, cut: bool) -> None:
-        self._scanner.ended, self._scanner.cut = True, cut
+        self._scanner.ended = True
+        self._scanner.cut = cut
         next(self._steps, None)
 
     def _call_reader(self, scanner: Scanner) -> CallReader | None:
@@ -91,7 +94,8 @@ class Parser:
         return CallReader(scanner, self._layout, calls, exact=self._exact) if calls else None
 
     def _reply(self) -> Reading[None]:
-        layout, scanner = self._layout, self._scanner
+        layout = self._layout
+        scanner = self._scanner
         thinking = layout.thinking
         if layout.leading_space and not self._verbatim:
             yield from scanner.skip(" ", spaces=False)
@@ -135,7 +139,8 @@ class Parser:
 
     def _thought_text(self, inner: Scanner) -> Reading[None]:
         """Calls in a thought are reasoning, unless the model ends its turn on them."""
-        outer, write = self._scanner, _Trimmed(self._listener.on_reasoning).write
+        outer = self._scanner
+        write = _Trimmed(self._listener.on_reasoning).write
         reader = self._call_reader(inner)
         while reader and (start := (yield from inner.until(reader.starts, write))):
             inner.taken.clear()
@@ -149,7 +154,9 @@ class Parser:
         yield from inner.until((), write)
 
     def _marked_answer(self) -> Reading[None]:
-        scanner, answer, layout = self._scanner, self._answer, self._layout
+        scanner = self._scanner
+        answer = self._answer
+        layout = self._layout
         starts = self._calls.starts if self._calls else []
         switches = layout.thinking.switches if layout.thinking else {}
         markers = [*starts, *map(_first_marker, switches), *filter(None, [layout.footer.strip()])]
@@ -178,7 +185,8 @@ class Parser:
 
     def _read_calls(self, reader: CallReader, start: str) -> Reading[bool]:
         """Whether anything was read. Calls that may only be quoted are held until that is known."""
-        scanner, answer = self._scanner, self._answer
+        scanner = self._scanner
+        answer = self._answer
         in_doubt = (answer.in_example or answer.in_sentence) and not self._exact
         run = yield from reader.read(start, None if in_doubt else self._listener)
         text = scanner.since(0)

@@ -91,5 +91,7 @@ class ReplyReader:
     def _delta(self) -> Delta:
         calls = (replace(call, arguments="".join(parts)) for call, parts in self._call_deltas)
         delta = Delta("".join(self._text), "".join(self._reasoning), tuple(calls))
-        self._text, self._reasoning, self._call_deltas = [], [], []
+        self._text = []
+        self._reasoning = []
+        self._call_deltas = []
         return delta

@@ -23,7 +23,8 @@ class Scanner:
         self.taken: list[str] = []  # what was read since the owner last cleared it
 
     def take(self, count: int) -> str:
-        taken, self.text = self.text[:count], self.text[count:]
+        taken = self.text[:count]
+        self.text = self.text[count:]
         self.taken.append(taken)
         return taken
 
@@ -65,7 +66,8 @@ class Scanner:
             first = min((place for place in found if place[0] >= 0), default=None)
             safe = len(self.text) if self.ended else unfinished(self.text, markers)
             settled = first is not None and first[0] < safe
-            if count := first[0] if first and settled else safe:
+            count = first[0] if first and settled else safe
+            if count:
                 sink(self.take(count))
             if first and settled:
                 return first[2]
@@ -77,7 +79,8 @@ class Scanner:
         """The literal that comes next, after any whitespace. Reads nothing."""
         while True:
             rest = self.text[:_LOOK_AHEAD].lstrip() if spaces else self.text
-            if found := next((literal for literal in literals if rest.startswith(literal)), None):
+            found = next((literal for literal in literals if rest.startswith(literal)), None)
+            if found:
                 return found
             if self._out_of_reach() or not any(literal.startswith(rest) for literal in literals):
                 return None
@@ -104,7 +107,8 @@ class Scanner:
 
     def match(self, pattern: regex.Pattern[str]) -> Reading[regex.Match[str] | None]:
         """Read `pattern` if it comes next."""
-        if match := (yield from self.peek(pattern)):
+        match = yield from self.peek(pattern)
+        if match:
             self.take(match.end())
         return match
 

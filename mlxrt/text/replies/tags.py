@@ -47,7 +47,8 @@ class TagReader:
             key = tag["key"].strip()
             self._seen.add(key)
             types = self._types.get(key, set())
-            if flag := tag.groupdict().get("string"):
+            flag = tag.groupdict().get("string")
+            if flag:
                 types = {"string"} if flag == "true" else types - {"string"}
             if types == {"string"}:
                 write(f'{comma}{to_json(key)}: "')
@@ -69,12 +70,14 @@ class TagReader:
 
     def _value(self, sink: Write) -> Reading[bool]:
         """Pass a value to `sink` and read its close, if it has one."""
-        scanner, padding = self._scanner, self._tags.padding
+        scanner = self._scanner
+        padding = self._tags.padding
         padded = yield from scanner.skip(padding, spaces=False)
         others = [] if self._exact else [self._open, *self._closers, *self._starts]
         ends = [self._close, padding + self._close, *others, *("\n" + other for other in others)]
         previous = "\n"
-        quoted_tags, quotes_a_call = 0, False  # those that are open within the value
+        quoted_tags = 0
+        quotes_a_call = False  # those that are open within the value
 
         def keep(text: str) -> None:
             nonlocal previous
@@ -103,7 +106,8 @@ class TagReader:
     def _closes(self, in_doubt: bool) -> Reading[bool]:
         """Whether the close that was just read is the value's own."""
         scanner = self._scanner
-        if tag := (yield from scanner.peek(self._tags.pattern)):
+        tag = yield from scanner.peek(self._tags.pattern)
+        if tag:
             return not in_doubt or self._is_next(tag["key"])
         if (yield from scanner.ahead(self._closers)):
             return (yield from self._call_ends(certainly=in_doubt))
