@@ -27,8 +27,8 @@ from mlxrt.errors import (
 from mlxrt.grammar.matcher import Constraint
 from mlxrt.runtime import saving
 from mlxrt.runtime.backend import LocalBackend
-from mlxrt.runtime.spans import Span, SpanInsert
-from mlxrt.vision.insert import Insert
+from mlxrt.runtime.spans import Span, SpanItem
+from mlxrt.vision.item import MultimodalItem
 
 T = TypeVar("T")
 
@@ -89,7 +89,7 @@ class Session:
 
         async def rewind(sessions: Sessions, state: HeldSession) -> None:
             length = len(state.tokens) - checked_count("count", count, 0, len(state.tokens))
-            if any(insert.start < length < insert.end for insert in state.inserts):
+            if any(item.start < length < item.end for item in state.mm_items):
                 raise InvalidArgument("cannot rewind to the middle of a span")
             if count:
                 await sessions.rewind(state, count)
@@ -165,8 +165,8 @@ def prefill(
             if not tokens:
                 raise InvalidArgument("a session's chunk is empty")
             _check_context(backend, state, len(tokens))
-            inserts = _inserts(engine, spans.get(session, ()), len(state.tokens), len(tokens))
-            work[state] = (tokens, inserts)
+            mm_items = _mm_items(engine, spans.get(session, ()), len(state.tokens), len(tokens))
+            work[state] = (tokens, mm_items)
         await engine.sessions.prefill(work)
 
     backend.call_with(states, run)
@@ -214,20 +214,22 @@ def _check_context(backend: LocalBackend, state: HeldSession, added: int) -> Non
         raise ContextOverflow(length, backend.context_length)
 
 
-def _inserts(engine: Engine, spans: Sequence[Span], offset: int, length: int) -> list[Insert]:
+def _mm_items(
+    engine: Engine, spans: Sequence[Span], offset: int, length: int
+) -> list[MultimodalItem]:
     if not isinstance(spans, Sequence) or not all(isinstance(span, Span) for span in spans):
         raise InvalidArgument("spans must map each session to a list of mlxrt.Span")
-    inserts: list[Insert] = []
+    mm_items: list[MultimodalItem] = []
     end = 0
     for span in sorted(spans, key=lambda span: span.start):
         if span.start < end or span.end > length:
             raise InvalidArgument(
                 f"span {span.start} to {span.end} overlaps another, or leaves its {length} tokens"
             )
-        inserts.append(SpanInsert.at(span, offset))
-        engine.packed.check_span(inserts[-1].span())
+        mm_items.append(SpanItem.at(span, offset))
+        engine.packed.check_span(mm_items[-1].span())
         end = span.end
-    return inserts
+    return mm_items
 
 
 def _close(state: HeldSession, engine: Engine) -> None:

@@ -7,7 +7,7 @@ import pytest
 
 import mlxrt
 from tests import tiny
-from tests.manual import PAGES, examples, run_examples
+from tests.manual import PAGES, ROOT, examples, run_examples
 
 # These need a server or a vision model, and are run by those rooms' tests.
 RUN_ELSEWHERE = {"clients.md", "images.md"}
@@ -47,3 +47,11 @@ def test_an_error_can_cross_to_another_process():
     error = pickle.loads(pickle.dumps(mlxrt.ContextOverflow(5, 4)))
     assert (type(error), error.tokens, error.limit) == (mlxrt.ContextOverflow, 5, 4)
     assert str(error) == "prompt is too long: 5 tokens > 4 maximum"
+
+
+def test_the_architecture_names_only_files_that_exist():
+    files = [path.as_posix() for path in (ROOT / "mlxrt").rglob("*.py")]
+    files += [path.as_posix() for path in (ROOT / "tests").rglob("*.py")]
+    named = re.findall(r"`([\w/]+\.py)`", (ROOT / "docs/architecture.md").read_text())
+    assert len(named) > 50
+    assert not [name for name in named if not any(each.endswith(f"/{name}") for each in files)]

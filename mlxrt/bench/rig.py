@@ -82,8 +82,8 @@ class Rig:
 
     def peer(self, kv_bits: int | None = None) -> Peer:
         module = self._weights.module
-        leaves = ModelStructure(module).layout(True, kv_bits).leaves if kv_bits else ()
-        group = min((leaf.group_size for leaf in leaves), default=64)  # quantise as we do
+        layers = ModelStructure(module).layout(True, kv_bits).layers if kv_bits else ()
+        group = min((layer.group_size for layer in layers), default=64)  # quantise as we do
         return Peer(module, self._limits, kv_bits, group)
 
     def load(self, source: Checkpoint) -> Weights:
@@ -96,7 +96,7 @@ class Rig:
         longest = context - min(_ROOM_FOR_TURNS, context // 2)
         structure = ModelStructure(self._weights.module)
         layout = structure.layout(True, kv_bits)
-        head = max((part.width for leaf in layout.leaves for part in leaf.plain), default=0)
+        head = max((part.width for layer in layout.layers for part in layer.plain), default=0)
         is_fused = not (kv_bits or head > 128 or device.is_cpu())
         # Without a fused kernel, mlx-lm holds the scores of a whole chunk.
         scores = 0 if is_fused else structure.heads * PEER_CHUNK * getattr(mx, self.dtype).size

@@ -5,6 +5,7 @@ latent-attention model expands its whole cache for every chunk. Smaller chunks w
 multiply it, so the two are told apart by comparing steps of different sizes.
 """
 
+import math
 from collections import deque
 
 from mlxrt.api.stats import StepRecord
@@ -30,11 +31,12 @@ class ChunkSizer:
 
     def __init__(self, fixed_chunk: int | None = None, least: int = 1) -> None:
         self._fixed_chunk = fixed_chunk
-        self._least = -(-least // TILE) * TILE
+        self._least = math.ceil(least / TILE) * TILE
         self.efficient = max(self._least, FIRST_CHUNK)  # below this, prefill is clearly slower
         self._recent: deque[StepRecord] = deque(maxlen=8)
         self._decode_seconds: float | None = None
-        self._fixed_seconds = self._token_seconds = 0.0
+        self._fixed_seconds = 0.0
+        self._token_seconds = 0.0
         self._fitted = False  # whether recent steps differed enough in size
 
     def observe(self, step: StepRecord) -> None:
@@ -84,9 +86,8 @@ class ChunkSizer:
         # Estimates are noisy, so a chunk at most doubles what has been tried lately.
         tried = max(step.prefill_tokens for step in self._recent)
         most = min(most, max(2 * tried, self.efficient))
-        size = self._whole_tiles(
-            min(max(seconds - fixed, work * fixed) / self._token_seconds, most)
-        )
+        seconds_for_tokens = max(seconds - fixed, work * fixed)
+        size = self._whole_tiles(min(seconds_for_tokens / self._token_seconds, most))
         if not self._fitted and size < most and not _differ(size, self._recent[-1].prefill_tokens):
             # Try another size, or a fixed cost would never show.
             return self._whole_tiles(size / 2) if size >= 2 * self._least else 2 * self._least

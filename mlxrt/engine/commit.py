@@ -8,7 +8,7 @@ from mlxrt.engine.runner import Runner, StepResult
 from mlxrt.errors import GenerationError
 from mlxrt.kv.store import Store
 from mlxrt.memory.prefix_cache import PrefixCache
-from mlxrt.sampling.draw import Drawn
+from mlxrt.sampling.draw import Sample
 from mlxrt.speculation.speculator import Speculator
 from mlxrt.speculation.verify import verify
 
@@ -29,8 +29,8 @@ class Committer:
         self._totals = totals
 
     def commit(self, plan: Plan, result: StepResult) -> None:
-        for job, drawn in result.drawn.items():
-            commit_token(job, drawn)
+        for job, sample in result.samples.items():
+            commit_token(job, sample)
         last_kept = self._commit_drafts(plan, result) if plan.drafts else {}
         if result.taps:
             self._hand_over_taps(result, last_kept)
@@ -38,7 +38,7 @@ class Committer:
             self._runner.wait_for_pass()
         for job, _ in plan.chunks:
             self._commit_chunk(job, result)
-        for job in dict.fromkeys([*result.drawn, *result.rows]):
+        for job in dict.fromkeys([*result.samples, *result.rows]):
             if isinstance(job, Request) and job.search and not job.ended:
                 self._commit_search(job)
         if plan.alone and not plan.chunks:
@@ -49,15 +49,13 @@ class Committer:
         assert result.logits is not None
         checks = [(job, draft, result.rows[job].start) for job, draft in plan.drafts.items()]
         last_kept = {}
-        for (job, draft, _), verification in zip(
-            checks, verify(checks, result.logits), strict=True
-        ):
-            for drawn in verification:
-                commit_token(job, drawn)
+        for job, verification in zip(plan.drafts, verify(checks, result.logits), strict=True):
+            for sample in verification:
+                commit_token(job, sample)
                 if job.ended or job.search:
                     break
             self._store.accept(job.cache, verification.kept)
-            self._totals.proposed += len(draft.tokens)
+            self._totals.proposed += len(plan.drafts[job].tokens)
             self._totals.accepted += len(verification.kept) - 1
             last_kept[job] = verification.kept[-1]
         return last_kept
@@ -97,26 +95,26 @@ class Committer:
             job.finish("length")
 
 
-def commit_token(job: Job, drawn: Drawn) -> None:
+def commit_token(job: Job, sample: Sample) -> None:
     """Add a token to the job's sequence and its sampler, and pass it on."""
-    if drawn.error:
-        job.fail(drawn.error)
+    if sample.error:
+        job.fail(sample.error)
         return
     if job.search:
         return
-    if isinstance(job, Request) and job.begins_search(drawn.token):
+    if isinstance(job, Request) and job.begins_search(sample.token):
         job.start_search()
         return
-    job.tokens.append(drawn.token)
-    if drawn.token in job.end_tokens:
+    job.tokens.append(sample.token)
+    if sample.token in job.end_tokens:
         job.finish("stop")
         return
     try:
-        job.sampler.commit(drawn.token)
+        job.sampler.commit(sample.token)
     except GenerationError as error:
         job.fail(error)
         return
     job.generated += 1
-    job.on_token(drawn)
+    job.on_token(sample)
     if not job.tokens_left:
         job.finish("length")

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from mlxrt.memory.ledger import Ledger
-from mlxrt.vision.insert import Insert
+from mlxrt.vision.item import MultimodalItem
 
 MIN_CHUNK = 16  # every running job has scratch reserved for a chunk of this size
 
@@ -15,14 +15,14 @@ class Footprint:
     """What a job adds to a step's scratch, beyond its tokens."""
 
     unsplittable: int = 0  # its longest run of tokens that must be in one chunk
-    insert_bytes: int = 0  # for making an image's embeddings
+    tower_bytes: int = 0  # for making an image's embeddings
     scored: bool = False  # its chunks have logits for every token
 
     @classmethod
-    def of(cls, inserts: Sequence[Insert], scored: bool) -> "Footprint":
+    def of(cls, mm_items: Sequence[MultimodalItem], scored: bool) -> "Footprint":
         return cls(
-            max((each.end - each.start for each in inserts if each.bidirectional), default=0),
-            max((each.scratch_bytes for each in inserts), default=0),
+            max((each.end - each.start for each in mm_items if each.bidirectional), default=0),
+            max((each.scratch_bytes for each in mm_items), default=0),
             scored,
         )
 
@@ -38,9 +38,9 @@ def step_bytes(
     """The scratch for a step in which all `jobs` decode, beside a chunk and drafts."""
     rows = len(jobs) + draft_tokens
     chunk += max(job.unsplittable for job in jobs)
-    scored = any(job.scored for job in jobs)
-    step = ledger.step_bytes(rows + chunk, rows, lengths, chunk * scored, shared)
-    return step + max(job.insert_bytes for job in jobs)
+    scored_rows = chunk if any(job.scored for job in jobs) else 0
+    step = ledger.step_bytes(rows + chunk, rows, lengths, scored_rows, shared)
+    return step + max(job.tower_bytes for job in jobs)
 
 
 def least_bytes(ledger: Ledger, job: Footprint, length: int) -> int:

@@ -10,11 +10,11 @@ from mlxrt.forward.segment import EmbeddedSpan
 from mlxrt.grammar.labels import LabelSearch
 from mlxrt.kv.store import Cache
 from mlxrt.memory.sequence import SequenceState
-from mlxrt.sampling.draw import Drawn
+from mlxrt.sampling.draw import Sample
 from mlxrt.sampling.sampler import Sampler
 from mlxrt.speculation.drafting import Drafting
 from mlxrt.system.tasks import Task
-from mlxrt.vision.insert import Insert
+from mlxrt.vision.item import MultimodalItem
 
 MARGIN = 64  # tokens set aside beyond a sequence's length, so that it asks only now and then
 
@@ -32,8 +32,8 @@ class Job(ABC):
 
     def __init__(self, sequence: SequenceState, *, scored: bool = False) -> None:
         self.sequence = sequence
-        inserts = [each for each in sequence.inserts if each.end > sequence.cache.length]
-        self.footprint = Footprint.of(inserts, scored)
+        mm_items = [each for each in sequence.mm_items if each.end > sequence.cache.length]
+        self.footprint = Footprint.of(mm_items, scored)
         self.spans: dict[int, EmbeddedSpan] = {}  # made for its next chunk, by where they start
         self.task: Task[None] | None = None  # what its prefill waits for
         self.generated = 0
@@ -61,7 +61,7 @@ class Job(ABC):
         """It has its memory, and any cached prefix. Called again after a preemption or a task."""
 
     @abstractmethod
-    def on_token(self, drawn: Drawn) -> None:
+    def on_token(self, sample: Sample) -> None:
         """A token has been committed."""
 
     @property
@@ -131,17 +131,17 @@ class Job(ABC):
     def chunk(self, limit: int) -> int:
         return self.sequence.chunk(limit)
 
-    def inserts_in_chunk(self, length: int) -> list[Insert]:
+    def mm_items_in_chunk(self, length: int) -> list[MultimodalItem]:
         start = self.num_computed
         end = self.num_computed + length
-        return [each for each in self.sequence.inserts if each.start < end and start < each.end]
+        return [each for each in self.sequence.mm_items if each.start < end and start < each.end]
 
     def await_spans(self, length: int, lane: object) -> None:
         """Have a task make the spans that its next chunk lacks, if any."""
-        missing = [each for each in self.inserts_in_chunk(length) if each.start not in self.spans]
+        missing = [each for each in self.mm_items_in_chunk(length) if each.start not in self.spans]
 
         def make_spans() -> None:
-            self.spans.update({insert.start: insert.span() for insert in missing})
+            self.spans.update({item.start: item.span() for item in missing})
 
         if missing:
             self.task = Task(make_spans, lane)

@@ -20,7 +20,7 @@ from mlxrt.engine.commit import Committer
 from mlxrt.engine.job import Job
 from mlxrt.engine.plan import Plan
 from mlxrt.engine.request import Request
-from mlxrt.engine.runner import Runner
+from mlxrt.engine.runner import PassSize, Runner
 from mlxrt.engine.scheduler import Scheduler
 from mlxrt.engine.sessions import Sessions
 from mlxrt.engine.spec import RequestSpec
@@ -237,7 +237,7 @@ class Engine:
     def refusal(self, spec: RequestSpec) -> OutOfMemory | None:
         """Why the prompt would not fit even alone, if so."""
         length = len(spec.prompt.tokens)
-        job = footprint.Footprint.of(spec.inserts, spec.options.prompt_logprobs is not None)
+        job = footprint.Footprint.of(spec.mm_items, spec.options.prompt_logprobs is not None)
         needed = footprint.least_bytes(self.ledger, job, length + 1)
         available = self._room_alone
         if spec.drafting and not spec.drafting.automatic:
@@ -331,13 +331,11 @@ class Engine:
         if not self._scheduler:
             self._progressed = time.monotonic()
 
-    def _record(
-        self, rows: int, prefill: int, drafts: int, seconds: float, is_typical: bool
-    ) -> None:
-        step = StepRecord(self._totals.steps, rows, prefill, drafts, seconds)
+    def _record(self, size: PassSize, seconds: float, is_typical: bool) -> None:
+        step = StepRecord(self._totals.steps, *size, seconds)
         self._totals.steps += 1
         self._progressed = time.monotonic()
         self._recent.append(step)
         if is_typical:
             self._sizer.observe(step)
-            self.speculator.observe(rows, prefill, drafts, seconds)
+            self.speculator.observe(*size, seconds)

@@ -9,6 +9,7 @@ a job at a time, and never passes an urgent request all at once.
 
 import heapq
 import itertools
+from typing import NamedTuple
 
 from mlxrt.engine.job import Job
 from mlxrt.engine.plan import ScheduledChunk
@@ -20,13 +21,19 @@ MAX_ROWS = 64
 Deadline = tuple[int, int]  # the clock, then the order of arrival
 
 
+class _Follower(NamedTuple):
+    length: int  # of the prefix that it waits for
+    deadline: Deadline
+    job: Job
+
+
 class JobQueue:
     def __init__(self) -> None:
         self.running: list[Job] = []
         self._deadlines: dict[Job, Deadline] = {}
         self._waiting: list[list[tuple[Deadline, Job]]] = [[] for _ in PRIORITY_DELAYS]
         self._not_before = [0 for _ in PRIORITY_DELAYS]
-        self._followers: dict[Job, list[tuple[int, Deadline, Job]]] = {}  # heaps, by leader
+        self._followers: dict[Job, list[_Follower]] = {}  # heaps, by leader
         self._lent: dict[Job, Deadline] = {}  # leaders' deadlines, counting their followers'
         self._clock = 0
         self._arrivals = itertools.count()
@@ -50,8 +57,8 @@ class JobQueue:
         if job in self.running:
             self.running.remove(job)
         self._lent.pop(job, None)
-        for *_, follower in self._followers.pop(job, ()):
-            self._enqueue(follower)
+        for follower in self._followers.pop(job, ()):
+            self._enqueue(follower.job)
 
     def pop_next(self, chunk: int) -> Job | None:
         """The next job to start, unless a `chunk` of more urgent work is running already.
@@ -67,7 +74,8 @@ class JobQueue:
         ahead = (each for each in self._prefilling() if self._deadlines[each] < due)
         if sum(each.prefill_left for each in ahead) >= chunk:
             return None
-        return heapq.heappop(self._waiting[job.priority])[1]
+        heapq.heappop(self._waiting[job.priority])
+        return job
 
     def start(self, job: Job) -> None:
         self._deadlines[job] = self._due(job)
@@ -76,7 +84,8 @@ class JobQueue:
 
     def follow(self, job: Job, leader: Job, length: int) -> None:
         """Have `job` wait until `leader` has computed the `length` tokens that both start with."""
-        heapq.heappush(self._followers.setdefault(leader, []), (length, self._deadlines[job], job))
+        follower = _Follower(length, self._deadlines[job], job)
+        heapq.heappush(self._followers.setdefault(leader, []), follower)
         self._lent[leader] = min(self._due(job), self._urgency(leader))
 
     def put_back(self, job: Job) -> None:
@@ -117,9 +126,12 @@ class JobQueue:
         return max(due, self._not_before[job.priority]), arrival
 
     def _head(self, waiting: list[tuple[Deadline, Job]]) -> Job | None:
-        while waiting and self._deadlines.get(waiting[0][1]) != waiting[0][0]:
-            heapq.heappop(waiting)
-        return waiting[0][1] if waiting else None
+        while waiting:
+            deadline, job = waiting[0]
+            if self._deadlines.get(job) == deadline:
+                return job
+            heapq.heappop(waiting)  # it has been removed since
+        return None
 
     def _has_row(self, job: Job) -> bool:
         return sum(other.priority <= job.priority for other in self.running) < MAX_ROWS
@@ -130,8 +142,8 @@ class JobQueue:
 
     def _release_followers(self) -> None:
         for leader, followers in list(self._followers.items()):
-            while followers and followers[0][0] <= leader.num_computed:
-                self._enqueue(heapq.heappop(followers)[2])
+            while followers and followers[0].length <= leader.num_computed:
+                self._enqueue(heapq.heappop(followers).job)
             if not followers:
                 del self._followers[leader], self._lent[leader]
 

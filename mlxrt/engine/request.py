@@ -15,7 +15,7 @@ from mlxrt.grammar.labels import LabelSearch, Path
 from mlxrt.kv.prefix import common_length
 from mlxrt.kv.store import Store
 from mlxrt.memory.sequence import SequenceState
-from mlxrt.sampling.draw import Drawn, Logprobs, score, score_each
+from mlxrt.sampling.draw import Logprobs, Sample, score, score_each
 from mlxrt.sampling.pool import SamplerPool
 from mlxrt.text.codec import Codec
 
@@ -64,7 +64,9 @@ class Request(Job):
     @property
     def cacheable(self) -> int:
         scores = self._writer.prompt_logprobs
-        return len(scores) - 1 if scores and self._lacks_scores else len(self.tokens) - 1
+        if scores and self._lacks_scores:
+            return len(scores) - 1
+        return len(self.tokens) - 1
 
     @property
     def _lacks_scores(self) -> bool:
@@ -84,7 +86,7 @@ class Request(Job):
             self.sampler = self._samplers.take(spec.sampling)
             self.sampler.begin(
                 self.tokens,
-                images=(insert.digest for insert in spec.inserts),
+                images=(item.digest for item in spec.mm_items),
                 matcher=spec.matcher,
                 thought=spec.thought,
                 choice=spec.choice,
@@ -153,9 +155,9 @@ class Request(Job):
         if self.num_computed <= len(self.spec.prompt.tokens):
             self._writer.report_progress(self._cached_tokens or 0, self.num_computed)
 
-    def on_token(self, drawn: Drawn) -> None:
+    def on_token(self, sample: Sample) -> None:
         self._totals.completion_tokens += 1
-        self._writer.write(drawn.token, drawn.logprobs)
+        self._writer.write(sample.token, sample.logprobs)
         matcher = self.sampler.matcher
         if self._writer.stopped or (matcher and matcher.finished):
             self.finish("stop")
@@ -188,11 +190,13 @@ class Request(Job):
 
 def _sequence(spec: RequestSpec, store: Store) -> SequenceState:
     sequence = SequenceState(
-        list(spec.prompt.tokens), store.new(), list(spec.inserts), spec.adapter
+        list(spec.prompt.tokens), store.new(), list(spec.mm_items), spec.adapter
     )
     boundaries = spec.prompt.boundaries
     last = (spec.scored_from or len(sequence.tokens)) - 1
-    sequence.history_length = max(boundaries[-1], last - MAX_CUE) if boundaries else last
+    sequence.history_length = last
+    if boundaries:
+        sequence.history_length = max(boundaries[-1], last - MAX_CUE)
     if store.needs_snapshots:
         sequence.snapshot_at = {*boundaries[:1], *boundaries[-2:], last}
     elif spec.scored_from:

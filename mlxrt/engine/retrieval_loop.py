@@ -24,8 +24,8 @@ from mlxrt.retrieval.rows import Row
 from mlxrt.system import tasks
 
 LAYER_SECONDS = 0.05  # what a pass is sized for, since a reply may have to wait for one layer
-FEWEST_TOKENS = 512
-MOST_TOKENS = 8192  # in a pass, unless one row is longer
+FEWEST_TOKENS = 512  # in a pass
+MOST_TOKENS = 8192  # unless one row is longer
 SHORTEST_SHARE = 0.75  # of a pass's longest row, which bounds its padding
 
 

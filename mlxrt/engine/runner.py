@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import mlx.core as mx
 
@@ -10,8 +11,8 @@ from mlxrt.engine.job import Job
 from mlxrt.engine.plan import Plan
 from mlxrt.forward.packed import PackedModel
 from mlxrt.forward.segment import Segment
-from mlxrt.memory.logits import Logits, gather
-from mlxrt.sampling.draw import Drawn, Draws, SampleRow, draw
+from mlxrt.memory.logits import Logits, stack_rows
+from mlxrt.sampling.draw import Sample, SampleRow, Samples, draw
 from mlxrt.speculation.draft import Draft
 
 
@@ -19,27 +20,33 @@ from mlxrt.speculation.draft import Draft
 class StepResult:
     """The tokens drawn, and the pass, which may still be running."""
 
-    drawn: dict[Job, Drawn]
+    samples: dict[Job, Sample]
     logits: mx.array | None = None
     taps: dict[int, mx.array] = field(default_factory=dict)
     rows: dict[Job, range] = field(default_factory=dict)  # each job's rows of `logits` and `taps`
 
 
+class PassSize(NamedTuple):
+    decode_rows: int
+    prefill_tokens: int
+    draft_tokens: int
+
+
+class _InFlight(NamedTuple):
+    size: PassSize
+    logits: mx.array | None
+
+
 class Runner:
-    """Tells `report` each pass's decode rows, prefill tokens, draft tokens and seconds, and
-    whether that time is typical of such a pass.
-    """
+    """Tells `report` each pass's size, its seconds, and whether they are typical of that size."""
 
     def __init__(
-        self,
-        packed: PackedModel,
-        overlap: bool,
-        report: Callable[[int, int, int, float, bool], None],
+        self, packed: PackedModel, overlap: bool, report: Callable[[PassSize, float, bool], None]
     ) -> None:
         self._packed = packed
         self._overlap = overlap
         self._report = report
-        self._in_flight: tuple[tuple[int, int, int], mx.array | None] | None = None
+        self._in_flight: _InFlight | None = None
         self._started = 0.0
         self._untimed = 0  # passes whose times will include a trace
         self.passes = 0
@@ -51,49 +58,48 @@ class Runner:
         # 1. Sample on the device. The tokens stay lazy.
         lazy = [job for job in plan.decoding if not job.has_next_token]
         sampled = [*lazy, *plan.sampling_only]
-        draws = _sample(sampled) if sampled else None
+        lazy_samples = _sample(sampled) if sampled else None
         if not (plan.decoding or plan.chunks):
-            drawn = _read(sampled, draws)
+            samples = _read(sampled, lazy_samples)
             self.wait_for_pass()
-            return StepResult(drawn)
+            return StepResult(samples)
 
         # 2. Build one pass over them and the known tokens, while the last pass still runs.
         segments, known = _segments(plan, lazy)
-        parts = [mx.array(known, mx.int32)] if known else []
-        if draws and lazy:
-            parts.insert(0, draws.tokens[: len(lazy)] if plan.sampling_only else draws.tokens)
-        tokens = parts[0] if len(parts) == 1 else mx.concatenate(parts)
-        output = self._packed.run(list(segments.values()), tokens, taps)
+        output = self._packed.run(
+            list(segments.values()), _tokens(lazy_samples, len(lazy), known), taps
+        )
         if output.was_traced:
-            self._untimed = 1 + bool(self._in_flight)
+            self._untimed = 2 if self._in_flight else 1  # the trace held up that one too
 
         # 3. Submit the tokens and the pass apart, so that the tokens arrive while it runs.
-        if draws:
-            mx.async_eval(draws.arrays)
-        if not (self._overlap and draws and plan.overlaps):
+        if lazy_samples:
+            mx.async_eval(lazy_samples.arrays)
+        if not (self._overlap and lazy_samples and plan.overlaps):
             # On the CPU, a pass in flight makes the next one copy the KV. And submitting a long
             # pass blocks, so its time would be booked to the one before.
             self.wait_for_pass()
         mx.async_eval(output.logits, output.state, output.taps)
-        drawn = _read(sampled, draws)
+        samples = _read(sampled, lazy_samples)
         self._record_last_pass()
-        self._in_flight = (_load(plan), output.logits)
+        self._in_flight = _InFlight(_size_of(plan), output.logits)
         self.passes += 1
 
         # 4. Store each sequence's new pending logits.
         rows = {}
         end = 0
         for job, segment in segments.items():
-            rows[job] = range(end, end := end + segment.logits)
+            rows[job] = range(end, end + segment.logits)
+            end += segment.logits
             job.sequence.logits = None
             if output.logits is not None and job.sequence.backlog <= 0 and not segment.tentative:
                 job.sequence.logits = Logits(output.logits, end - 1)
-        return StepResult(drawn, output.logits, output.taps, rows)
+        return StepResult(samples, output.logits, output.taps, rows)
 
     def wait_for_pass(self) -> None:
         """Wait for the pass in flight. An error inside it is raised here."""
         if self._in_flight:
-            mx.eval(self._in_flight[1])
+            mx.eval(self._in_flight.logits)
             mx.synchronize()
             self._record_last_pass()
 
@@ -104,20 +110,31 @@ class Runner:
     def _record_last_pass(self) -> None:
         if self._in_flight:
             now = time.perf_counter()
-            self._report(*self._in_flight[0], now - self._started, not self._untimed)
+            self._report(self._in_flight.size, now - self._started, not self._untimed)
             self._untimed = max(self._untimed - 1, 0)
             self._in_flight = None
             self._started = now
 
 
-def _sample(jobs: Sequence[Job]) -> Draws:
+def _sample(jobs: Sequence[Job]) -> Samples:
     logits = [job.sequence.logits for job in jobs if job.sequence.logits]
     assert len(logits) == len(jobs)
-    return draw(gather(logits), [SampleRow(job.sampler) for job in jobs])
+    return draw(stack_rows(logits), [SampleRow(job.sampler) for job in jobs])
 
 
-def _read(jobs: Sequence[Job], draws: Draws | None) -> dict[Job, Drawn]:
-    return dict(zip(jobs, draws.read(), strict=True)) if draws else {}
+def _read(jobs: Sequence[Job], lazy_samples: Samples | None) -> dict[Job, Sample]:
+    return dict(zip(jobs, lazy_samples.read(), strict=True)) if lazy_samples else {}
+
+
+def _tokens(lazy_samples: Samples | None, lazy_rows: int, known: list[int]) -> mx.array:
+    """A pass's input: the tokens that are still on the device, then the known ones."""
+    parts = []
+    if lazy_samples and lazy_rows:
+        is_all = lazy_rows == len(lazy_samples.tokens)
+        parts.append(lazy_samples.tokens if is_all else lazy_samples.tokens[:lazy_rows])
+    if known:
+        parts.append(mx.array(known, mx.int32))
+    return parts[0] if len(parts) == 1 else mx.concatenate(parts)
 
 
 def _segments(plan: Plan, lazy: Sequence[Job]) -> tuple[dict[Job, Segment], list[int]]:
@@ -127,8 +144,12 @@ def _segments(plan: Plan, lazy: Sequence[Job]) -> tuple[dict[Job, Segment], list
     known = [job for job in plan.decoding if job not in segments]
     for job in sorted(known, key=plan.drafts.__contains__):
         draft = plan.drafts.get(job)
-        tokens += [job.tokens[-1], *(draft.tokens if draft else ())]
-        segments[job] = _draft_segment(job, draft) if draft else Segment(job.cache, 1)
+        tokens.append(job.tokens[-1])
+        if draft:
+            tokens += draft.tokens
+            segments[job] = _draft_segment(job, draft)
+        else:
+            segments[job] = Segment(job.cache, 1)
     for job, length in plan.chunks:
         tokens += job.tokens[job.num_computed : job.num_computed + length]
         segments[job] = _chunk_segment(job, length)
@@ -143,14 +164,15 @@ def _draft_segment(job: Job, draft: Draft) -> Segment:
 
 
 def _chunk_segment(job: Job, length: int) -> Segment:
-    spans = [job.spans[each.start] for each in job.inserts_in_chunk(length)]
-    logits = length if job.scoring else int(length == job.sequence.backlog)
+    spans = [job.spans[each.start] for each in job.mm_items_in_chunk(length)]
+    logits = 0
+    if job.scoring:
+        logits = length
+    elif length == job.sequence.backlog:  # its last chunk
+        logits = 1
     return Segment(job.cache, length, logits, spans=spans)
 
 
-def _load(plan: Plan) -> tuple[int, int, int]:
-    return (
-        len(plan.decoding),
-        sum(length for _, length in plan.chunks),
-        sum(len(draft.tokens) for draft in plan.drafts.values()),
-    )
+def _size_of(plan: Plan) -> PassSize:
+    draft_tokens = sum(len(draft.tokens) for draft in plan.drafts.values())
+    return PassSize(len(plan.decoding), plan.prefill_tokens, draft_tokens)

@@ -19,10 +19,10 @@ from mlxrt.loading.adapters import Adapter
 from mlxrt.memory.manager import MemoryManager
 from mlxrt.memory.prefix_cache import PrefixCache
 from mlxrt.memory.sequence import SequenceState
-from mlxrt.sampling.draw import Drawn
+from mlxrt.sampling.draw import Sample
 from mlxrt.sampling.pool import SamplerPool
 from mlxrt.sampling.sampler import Sampler
-from mlxrt.vision.insert import Insert
+from mlxrt.vision.item import MultimodalItem
 
 IDLE_PASSES = 8  # a session that sat out this many leaves the shared slabs
 
@@ -91,7 +91,7 @@ class SessionJob(Job):
     def on_start(self) -> None:
         """Its session has all that it needs."""
 
-    def on_token(self, drawn: Drawn) -> None:
+    def on_token(self, sample: Sample) -> None:
         """The call reads the token from the session."""
 
 
@@ -120,20 +120,22 @@ class Sessions:
     def open(
         self,
         tokens: Sequence[int] = (),
-        inserts: Sequence[Insert] = (),
+        mm_items: Sequence[MultimodalItem] = (),
         adapter: Adapter | None = None,
     ) -> HeldSession:
-        session = HeldSession(list(tokens), self._memory.store.new(), list(inserts), adapter)
+        session = HeldSession(list(tokens), self._memory.store.new(), list(mm_items), adapter)
         self._open.add(session)
         return session
 
-    async def prefill(self, chunks: Mapping[HeldSession, tuple[list[int], list[Insert]]]) -> None:
+    async def prefill(
+        self, chunks: Mapping[HeldSession, tuple[list[int], list[MultimodalItem]]]
+    ) -> None:
         sessions = list(chunks)
         with self._using(sessions):
-            for session, (tokens, inserts) in chunks.items():
+            for session, (tokens, mm_items) in chunks.items():
                 self._cut_to_tokens(session)
                 session.tokens += tokens
-                session.inserts += inserts
+                session.mm_items += mm_items
             await self._catch_up(sessions)
             for session in sessions:
                 self._memory.snapshot(session)
@@ -164,7 +166,7 @@ class Sessions:
 
     async def fork(self, parent: HeldSession) -> HeldSession:
         await self.refresh(parent)
-        child = self.open(parent.tokens, parent.inserts, parent.adapter)
+        child = self.open(parent.tokens, parent.mm_items, parent.adapter)
         with self.closing_on_error(child), self._using([parent, child]):
             fits = self._prefix_cache.fork(parent, child)
             if not fits:
@@ -180,7 +182,7 @@ class Sessions:
         with self._using([session]):
             length = len(session.tokens) - count
             session.tokens = session.tokens[:length]
-            session.inserts = [insert for insert in session.inserts if insert.start < length]
+            session.mm_items = [item for item in session.mm_items if item.start < length]
             session.logits = None
             to_recompute = length - session.reusable(session.cache, length - 1)
             if to_recompute > 2 * REWIND_ROOM:
@@ -236,17 +238,17 @@ class Sessions:
 
         All that can fail belongs inside, since work that fails is tried again.
         """
-        before = [(each.tokens, len(each.tokens), list(each.inserts)) for each in sessions]
+        before = [(each.tokens, len(each.tokens), list(each.mm_items)) for each in sessions]
         for session in sessions:
             self._last_used.pop(session, None)
         with self._prefix_cache.using(sessions):
             try:
                 yield
             except BaseException:
-                for session, (tokens, length, inserts) in zip(sessions, before, strict=True):
+                for session, (tokens, length, mm_items) in zip(sessions, before, strict=True):
                     del tokens[length:]
                     session.tokens = tokens
-                    session.inserts = inserts
+                    session.mm_items = mm_items
                     if session.backlog:
                         session.logits = None
                 raise
@@ -287,7 +289,7 @@ class Sessions:
             sampler.begin(
                 session.tokens,
                 generated=len(session.tokens) - session.reply_start,
-                images=(insert.digest for insert in session.inserts),
+                images=(item.digest for item in session.mm_items),
                 matcher=session.matcher and session.matcher.clone(),
             )
             session.sampler = sampler

@@ -13,13 +13,13 @@ from mlxrt.sampling.thought import ThoughtBudget
 from mlxrt.speculation.speculator import Drafting
 from mlxrt.text.prompts.prompt import Prompt
 from mlxrt.text.replies.reader import ReplyReader
-from mlxrt.vision.insert import Insert
+from mlxrt.vision.item import MultimodalItem
 
 
 @dataclass(frozen=True)
 class RequestSpec:
     prompt: Prompt
-    inserts: Sequence[Insert]
+    mm_items: Sequence[MultimodalItem]
     options: Options
     sampling: Sampling  # with the model's defaults filled in
     max_tokens: int  # within the context

@@ -172,7 +172,10 @@ class EngineThread:
                 time.sleep(0.001)  # the memory that the jobs wait for is held elsewhere
             return
         self.turn_to(None)
-        self._owed_to_tasks = self._owed_to_tasks + clock() - start if stepped else 0.0
+        if stepped:
+            self._owed_to_tasks += clock() - start
+        else:
+            self._owed_to_tasks = 0.0
         while tasks.pending() and self._owed_to_tasks >= 0 and self.is_current:
             _survive(self.fit_slabs)  # the task allocates what it, or its job, has claimed
             start = clock()

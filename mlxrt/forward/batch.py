@@ -25,7 +25,7 @@ class ForwardBatch:
         self, segments: Sequence[Segment], decoding: Sequence[Cache], tier: str, stacked: bool
     ) -> None:
         routed = tier in ("routed", "hybrid")
-        self.axis = int(tier == "serial")
+        self.axis = 1 if tier == "serial" else 0  # along which the tokens lie
         self.groups: list[Group] = []
         first = 0
         for caches in _neighbours(decoding, _WIDEST_GAP if routed else None):
@@ -45,7 +45,7 @@ class ForwardBatch:
             self.state_groups = [Rows(0, len(decoding), decoding), *self.runs]
         first_rows, *other_rows = self.state_groups
         # All rows decode, on recurrent state that is stacked and so has one shape at any length.
-        self.is_one_stack = bool(first_rows.state) and not (other_rows or self.runs)
+        self.is_one_state_batch = bool(first_rows.state) and not (other_rows or self.runs)
 
         self._rows: list[int] = []  # the row of each token, in the caller's order
         self.chosen: list[int] = []
@@ -138,8 +138,10 @@ def _locate(segment: Segment, positions: np.ndarray) -> None:
     """Fill in [axes, rows], and note in the cache where a span shifts the text after it."""
     cache = segment.cache
     start = segment.cache.length
-    steps = ancestry(segment.parents).sum(1) - 1 if segment.parents else np.arange(segment.length)
-    positions[:] = cache.position(start) + steps
+    depths = np.arange(segment.length)
+    if segment.parents:
+        depths = ancestry(segment.parents).sum(axis=1) - 1
+    positions[:] = cache.position(start) + depths
     for span in sorted(segment.spans, key=lambda span: span.start):
         if span.positions is None:
             continue

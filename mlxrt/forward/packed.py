@@ -16,7 +16,7 @@ from mlxrt.forward.heads.runner import HeadRunner
 from mlxrt.forward.optimise.compiled import LAYER_TRACE_BYTES
 from mlxrt.forward.optimise.fusion import stack_up
 from mlxrt.forward.patching.hooks import Packing, Shadow
-from mlxrt.forward.patching.standins import Current, KVStandIn, StateStandIn, View
+from mlxrt.forward.patching.standins import ForwardContext, KVStandIn, StateStandIn, View
 from mlxrt.forward.scratch import Scratch
 from mlxrt.forward.segment import EmbeddedSpan, Output, Segment
 from mlxrt.forward.structure import ModelStructure, is_plain_kv, nest
@@ -71,8 +71,8 @@ def pack(
     if kv_bits is not None:
         widths = {
             part.width
-            for leaf in structure.layout(packing.slabs, None).leaves
-            for part in leaf.plain
+            for layer in structure.layout(packing.slabs, None).layers
+            for part in layer.plain
         }
         if not widths or any(width % 32 or not width for width in widths):
             cause = "it keeps no plain keys and values"
@@ -93,7 +93,7 @@ class PackedModel:
         kv_bits: int | None = None,
     ) -> None:
         layout = structure.layout(packing.slabs, kv_bits)
-        self.store = Store(layout, shares=packing.shares)
+        self.store = Store(layout, batches=packing.batches)
         self.tier = packing.tier
         self.reason = reason
         self.vocab_size: int = structure.vocab_size
@@ -105,28 +105,30 @@ class PackedModel:
         # Only our own attention can read keys that lie in several arrays.
         self.shares_prefixes = packing.tier in ("routed", "hybrid") and bool(layout.full)
         self.verifies_trees = packing.tier == "routed" and not layout.rings
-        kv_heads = min((leaf.plain[0].heads for leaf in layout.leaves if leaf.plain), default=0)
+        kv_heads = min((layer.plain[0].heads for layer in layout.layers if layer.plain), default=0)
         # Metal's fast attention takes 8 queries at most, and 32 counting the heads that share keys.
-        self.max_verify_length = max(min(8, 32 * kv_heads // structure.heads), 1) if kv_heads else 8
+        self.max_verify_length = 8
+        if kv_heads:
+            self.max_verify_length = max(min(8, 32 * kv_heads // structure.heads), 1)
         self.structure = structure
         self._packing = packing
         self._kv_bits = kv_bits
         self.adapters: dict[str, Adapter] = {}
         self._head: HeadRunner | None = None
         self._scratch = Scratch(structure, packing, layout)
-        current = self._current = Current()
-        self._shadow = Shadow(structure, packing, current)
-        leaves = enumerate(layout.leaves)
+        context = self._context = ForwardContext()
+        self._shadow = Shadow(structure, packing, context)
+        layers = enumerate(layout.layers)
         states = iter(range(len(layout.blank_state)))
         self._stand_ins = [
-            KVStandIn(current, *next(leaves))
+            KVStandIn(context, *next(layers))
             if slabbed and packing.slabs
-            else StateStandIn(current, next(states))
+            else StateStandIn(context, next(states))
             for slabbed in structure.slabbed
         ]
         self._caches = nest(structure.template, iter(self._stand_ins))
         indexes = list(compress(self._stand_ins, structure.is_index))
-        self._unread_leaves = {each.index for each in indexes if isinstance(each, KVStandIn)}
+        self._unread_layers = {each.index for each in indexes if isinstance(each, KVStandIn)}
         self._unread_states = {each.index for each in indexes if isinstance(each, StateStandIn)}
 
     @property
@@ -151,7 +153,7 @@ class PackedModel:
     def adapt(self, adapters: Sequence[Adapter]) -> None:
         """Let segments have these adapters. A model that cannot mix them raises now."""
         self.adapters = {adapter.name: adapter for adapter in adapters}
-        self._shadow = Shadow(self.structure, self._packing, self._current, adapters)
+        self._shadow = Shadow(self.structure, self._packing, self._context, adapters)
         for adapter in adapters:
             caches = [self.store.new() for _ in range(2)]
             try:  # built, and never evaluated
@@ -225,7 +227,7 @@ class PackedModel:
             raise InvalidArgument("a span with axes needs positions")
 
     def _check_positions(self, positions: mx.array, axes: Sequence[int], count: int) -> None:
-        widths = [leaf.plain[0].width for leaf in self.store.layout.leaves if leaf.plain]
+        widths = [layer.plain[0].width for layer in self.store.layout.layers if layer.plain]
         if self.tier not in ("routed", "hybrid"):
             raise InvalidArgument(f"in the {self.tier} tier, a span cannot have its own positions")
         fits = self.structure.ropes and 2 * len(axes) <= min(widths, default=0)
@@ -247,21 +249,28 @@ class PackedModel:
             raise InvalidArgument(f"taps must be layers from 0 to {self.layer_count - 1}")
         decoding = []
         others = []
-        for s in segments:
-            if not 0 <= s.logits <= s.length or not s.length:
-                raise InvalidArgument(f"a segment of {s.length} cannot give {s.logits} logits")
-            if s.length == 1 and s.cache.length and not (s.tentative or s.spans or s.parents):
-                decoding.append(s.cache)
+        for segment in segments:
+            if not 0 <= segment.logits <= segment.length or not segment.length:
+                raise InvalidArgument(
+                    f"a segment of {segment.length} cannot give {segment.logits} logits"
+                )
+            if (
+                segment.length == 1
+                and segment.cache.length
+                and not (segment.tentative or segment.spans or segment.parents)
+            ):
+                decoding.append(segment.cache)
             else:
-                self._check(s)
-                others.append(s)
-        for s in others if self.tier == "split" else ():
-            # Its write would follow another group's read, and so copy the whole slab.
-            self.store.keep_apart(s.cache, _APART_AFTER_DRAFT if s.tentative else 0)
+                self._check(segment)
+                others.append(segment)
+        if self.tier == "split":
+            for segment in others:
+                # Its write would follow another group's read, and so copy the whole slab.
+                self.store.keep_apart(segment.cache, _APART_AFTER_DRAFT if segment.tentative else 0)
         decoding = self.store.prepare(lengths, decoding)
-        for s in others:
-            if s.tentative:
-                self.store.begin_draft(s.cache, s.length)
+        for segment in others:
+            if segment.tentative:
+                self.store.begin_draft(segment.cache, segment.length)
         return decoding
 
     def _check(self, segment: Segment) -> None:
@@ -288,11 +297,12 @@ class PackedModel:
         tokens: mx.array,
         taps: Sequence[int],
     ) -> Output:
-        step = ForwardBatch(segments, decoding, self.tier, self._packing.shares)
+        step = ForwardBatch(segments, decoding, self.tier, self._packing.batches)
         step.taps = dict.fromkeys(taps if step.chosen else ())
         caches = self._own_caches(step) if self.tier == "serial" else list(self._caches)
         step.hidden = dict.fromkeys(self._head.taps(step) if self._head else ())
-        logits = self._shadow(step, tokens := step.arrange(tokens), caches)
+        tokens = step.arrange(tokens)
+        logits = self._shadow(step, tokens, caches)
         if self._head and step.hidden:
             step.kept += self._head.record(step, tokens)
         state = step.kept + self._unread_kv(step) + self._unread_state(step)
@@ -315,14 +325,16 @@ class PackedModel:
         arrays = []
         for group in step.groups:
             every = range(len(group.slab.arrays))
-            unread = sorted({*self._unread_leaves, *group.joined}) if step.chosen else every
+            unread = sorted({*self._unread_layers, *group.joined}) if step.chosen else every
             arrays += [array for index in unread for array in group.slab.arrays[index]]
         return arrays
 
     def _unread_state(self, step: ForwardBatch) -> list[mx.array]:
         """Likewise, for the model's own cache objects."""
+        if not self.store.layout.blank_state:
+            return []
         arrays = []
-        for rows in step.state_groups if self.store.layout.blank_state else ():
+        for rows in step.state_groups:
             if rows.length > 1:
                 rows.state[:] = detached(rows.state)
             decodes = rows.length == 1 and step.chosen

@@ -174,7 +174,7 @@ def _describe(failure: Exception) -> str:
 
 def _is_float32(structure: ModelStructure) -> bool:
     """Logits may be float32 although the layers are not."""
-    parts = [part for leaf in structure.layout(True, None).leaves for part in leaf.plain]
+    parts = [part for leaf in structure.layout(True, None).layers for part in leaf.plain]
     return all(dtype == mx.float32 for dtype in [structure.dtype, *(part.dtype for part in parts)])
 
 

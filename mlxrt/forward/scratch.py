@@ -20,33 +20,44 @@ class Scratch:
     """Coefficients in bytes, worked out once: the bound is asked for often, from any thread."""
 
     def __init__(self, structure: ModelStructure, packing: Packing, layout: KVLayout) -> None:
-        size = structure.dtype.size
-        plain = [sum(h * w * t.size for h, w, t in leaf.plain) for leaf in layout.leaves]
-        widths = [part.width for leaf in layout.leaves for part in leaf.plain]
-        logits = 3 * structure.vocab_size * size
-        self._per_logit_row = logits if packing.slabs else 0
-        self._per_token = (
-            (8 * structure.widest + 32 * structure.hidden_size) * size
-            + sum(plain[index] for index in layout.rings)  # new keys wait to go into their rings
-            + (0 if packing.slabs else logits)
-        )
-        fused = (
-            mx.default_device() == mx.gpu
-            and packing.tier in ("routed", "hybrid")
-            and len(set(widths)) == 1
-            and widths[0] in FUSED_HEAD_SIZES
-        )
-        # Fused attention builds only masks; otherwise there are scores, masked scores and weights.
-        self._per_score = 4 if fused else 4 + 4 * structure.heads * size
+        item_bytes = structure.dtype.size
+        is_routed = packing.tier in ("routed", "hybrid")
+        widths = [part.width for layer in layout.layers for part in layer.plain]
+        plain_cell_bytes = [
+            sum(part.heads * part.width * part.dtype.size for part in layer.plain)
+            for layer in layout.layers
+        ]
+
+        activations = (8 * structure.widest + 32 * structure.hidden_size) * item_bytes
+        waiting_for_rings = sum(plain_cell_bytes[index] for index in layout.rings)
+        logits = 3 * structure.vocab_size * item_bytes
+        self._per_token = activations + waiting_for_rings
+        self._per_logit_row = 0
+        if packing.slabs:
+            self._per_logit_row = logits
+        else:  # an untouched model makes logits for every token
+            self._per_token += logits
+
+        has_fused_size = len(set(widths)) == 1 and widths[0] in FUSED_HEAD_SIZES
+        is_fused = mx.default_device() == mx.gpu and is_routed and has_fused_size
         if not (widths or layout.state_bytes_per_token):
             self._per_score = 0
-        # Quantised and latent keys are expanded in full, a layer at a time.
-        expanded = 0 if packing.tier in ("routed", "hybrid") else structure.heads * 256 * size
-        quantised = any(leaf.bits for leaf in layout.leaves)
-        self._per_key = 2 * (expanded + quantised * max(plain, default=0))
+        elif is_fused:  # it builds only masks
+            self._per_score = 4
+        else:  # scores, masked scores and weights too
+            self._per_score = 4 + 4 * structure.heads * item_bytes
+
+        # Latent and quantised keys are expanded in full, a layer at a time.
+        self._per_key = 0
+        if not is_routed:
+            self._per_key += 2 * structure.heads * 256 * item_bytes
+        if any(layer.bits for layer in layout.layers):
+            self._per_key += 2 * max(plain_cell_bytes)
+
         # Products keep their scores in float32, and take a layer's shared keys in it.
-        self._per_shared_score = 4 * structure.heads * (4 if fused else 4 - size)
-        self._per_shared_key = 2 * layout.widest_cell if size < 4 else 0
+        uncounted_bytes = 4 if is_fused else 4 - item_bytes
+        self._per_shared_score = 4 * structure.heads * uncounted_bytes
+        self._per_shared_key = 2 * layout.widest_cell if item_bytes < 4 else 0
         self._per_joined_key = 2 * layout.widest_cell  # MLX starts on the next layer meanwhile
         self._per_scan_pair = 16 * 4 * structure.scan_heads
         self._layer_state = layout.state_bytes // max(len(layout.blank_state), 1)

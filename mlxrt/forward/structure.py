@@ -5,7 +5,6 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import filterfalse
 from typing import Any
 
 import mlx.core as mx
@@ -13,7 +12,7 @@ from mlx_lm.models.cache import make_prompt_cache
 
 from mlxrt.forward.optimise.fusion import Fusion, rows_to_fill
 from mlxrt.forward.patching.shadow import hook, shadow
-from mlxrt.kv.layout import KVLayout, Leaf, Part
+from mlxrt.kv.layout import ArraySpec, KVLayout, LayerCache
 from mlxrt.kv.state import arrays_in, detached
 
 _TOKENS = 3
@@ -61,7 +60,8 @@ class ModelStructure:
         self.layers = [None if layer is None else id(layer) for layer in module.layers]
         self.context: int | None = self._setting(_CONTEXT)
         self.ropes = {id(m["rope"]) for m in self._modules.values() if callable(m.get("rope"))}
-        self._used = leaves_of(caches := make_prompt_cache(module))
+        caches = make_prompt_cache(module)
+        self._used = leaves_of(caches)
         calls, logits = self._trace(caches)
         self.vocab_size = logits.shape[-1]
         self.dtype = logits.dtype
@@ -73,9 +73,7 @@ class ModelStructure:
         self.heads: int = self._setting(_HEADS) or max(self.hidden_size // 64, 1)
         self.widest = max(math.prod(c.shape) for c in calls if c.shape != logits.shape) // _TOKENS
         self.mixers = {c.module: any(map(_is_recurrent, c.caches)) for c in in_layers if c.caches}
-        # A second cache is an index that picks keys, and only at lengths that no probe reaches.
-        indexes = {id(x) for c in in_layers for x in [*filterfalse(_is_recurrent, c.caches)][1:]}
-        self.is_index = [id(cache) in indexes for cache in self._used]
+        self.is_index = self._find_indexes(in_layers)
         self.min_prefill_chunk = max(map(self._tokens_to_batch_experts, calls))
         scans = [m["D"] for m in self._modules.values() if "D" in m and "dt_bias" in m]
         self.scan_heads: int = max((heads.size for heads in scans), default=0)
@@ -89,7 +87,7 @@ class ModelStructure:
         self.siblings = [[self._modules[key] for key in keys] for keys in _siblings(calls)]
         self._simple = {c.module for c in calls} - {c.module for c in calls if not c.simple}
         self.fusion: Fusion | None = None
-        self.slabbed = [_leaf(cache, None) is not None for cache in self._used]
+        self.slabbed = [_layer_cache(cache, None) is not None for cache in self._used]
         self.packable = all(
             fits or _is_recurrent(cache)
             for fits, cache in zip(self.slabbed, self._used, strict=True)
@@ -112,6 +110,14 @@ class ModelStructure:
         children = self._modules[mixer].values()
         return [id(c) for c in children if id(c) in self._modules and self._is(id(c), "Linear")]
 
+    def _find_indexes(self, in_layers: list[_Call]) -> list[bool]:
+        """A mixer's second cache is an index that picks keys, at lengths that no probe reaches."""
+        indexes: set[int] = set()
+        for call in in_layers:
+            attention_caches = [cache for cache in call.caches if not _is_recurrent(cache)]
+            indexes.update(map(id, attention_caches[1:]))
+        return [id(cache) in indexes for cache in self._used]
+
     def _is(self, module: int, kind: str) -> bool:
         names = [base.__name__ for base in type(self._modules[module]).__mro__]
         batched = any(word in names[0] for word in ("Multi", "Switch", "Rotary"))
@@ -128,7 +134,8 @@ class ModelStructure:
         for module in self._modules.values():
             for holder in (getattr(module, "args", None), getattr(module, "config", None)):
                 for name in names:
-                    if isinstance(value := getattr(holder, name, None), int) and value:
+                    value = getattr(holder, name, None)
+                    if isinstance(value, int) and value:
                         return value
         return None
 
@@ -184,7 +191,8 @@ class ModelStructure:
         blank = []
         used = []
         for fresh, cache in zip(leaves_of(self.template), self._used, strict=True):
-            if slabs and (leaf := _leaf(cache, bits)) is not None:
+            leaf = _layer_cache(cache, bits) if slabs else None
+            if leaf is not None:
                 leaves.append(leaf)
             else:
                 blank.append(fresh)
@@ -211,16 +219,16 @@ def _is_recurrent(cache: Any) -> bool:
     return type(cache).__name__ == "ArraysCache"
 
 
-def _leaf(cache: Any, bits: int | None) -> Leaf | None:
-    """The slab leaf that can stand for `cache`, if it is a plain or a sliding one."""
+def _layer_cache(cache: Any, bits: int | None) -> LayerCache | None:
+    """The layer cache that can stand for `cache`, if it is a plain or a sliding one."""
     if type(cache).__name__ not in ("KVCache", "RotatingKVCache") or vars(cache).get("keep"):
         return None
     if cache.keys is None:
-        return Leaf(())
+        return LayerCache(())
     if cache.offset != _TOKENS or cache.keys.ndim != 4 or cache.keys.shape[0] != 1:
         return None
-    plain = tuple(Part(x.shape[1], x.shape[3], x.dtype) for x in (cache.keys, cache.values))
-    return Leaf(plain, getattr(cache, "max_size", None), bits)
+    plain = tuple(ArraySpec(x.shape[1], x.shape[3], x.dtype) for x in (cache.keys, cache.values))
+    return LayerCache(plain, getattr(cache, "max_size", None), bits)
 
 
 def _state_bytes(cache: Any) -> tuple[int, int]:

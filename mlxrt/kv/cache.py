@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+import mlx.core as mx
 
 from mlxrt.kv.layout import SLACK, KVLayout
 from mlxrt.kv.shared import Parts, SharedPrefix
-
-if TYPE_CHECKING:
-    from mlxrt.kv.slab import Slab
-    from mlxrt.kv.state import Stack
+from mlxrt.kv.slab import Slab
+from mlxrt.kv.state import map_state
 
 
 @dataclass(frozen=True, eq=False)
@@ -20,7 +20,7 @@ class Snapshot:
 
     length: int
     reach: int
-    leaves: Parts
+    layers: Parts
     state: list[Any]
     nbytes: int
 
@@ -35,7 +35,16 @@ class DraftUndo:
 
 
 class Cache:
-    """A passive handle: only `Store` and `PackedModel.run` change it."""
+    """A passive handle: only `Store` and `PackedModel.run` change it.
+
+        0      prefix.length        length       need        slab.capacity
+        ├───────────┼─────────────────┼───────────┼────────────────┤
+          shared      its slot's KV     the next     padding
+                                        pass's
+
+    A ring keeps only its newest cells. `reach` passes `length` when tokens are taken back, as the
+    cells that they overwrote are lost.
+    """
 
     def __init__(self, cache_id: int, layout: KVLayout) -> None:
         self.id = cache_id
@@ -47,9 +56,9 @@ class Cache:
         self.snapshots: list[Snapshot] = []
         self.draft: DraftUndo | None = None
         self.prefix = SharedPrefix()  # its slot holds the tokens after these
-        self.slab: Slab | None = None
+        self.slab: Slab[Cache] | None = None
         self.slot = 0
-        self.stack: Stack | None = None
+        self.state_batch: StateBatch | None = None
         self.alone_until = 0  # joins no shared slab before this length
 
     @property
@@ -76,9 +85,40 @@ class Cache:
         ring = self._layout.smallest_ring
         sources: list[Cache | Snapshot] = [self, *self.snapshots]
         for source in sources:
-            intact = ring is None or source.reach <= max(ring, length + SLACK + 1)
-            if length == source.length or (
-                length < source.length and intact and not self._layout.blank_state
-            ):
+            if length == source.length:
+                return source
+            rings_are_intact = ring is None or source.reach <= max(ring, length + SLACK + 1)
+            # Recurrent state has only its own length.
+            if length < source.length and rings_are_intact and not self._layout.blank_state:
                 return source
         return None
+
+
+class StateBatch:
+    """State whose batch rows belong to `members`. A row whose owner has left is None."""
+
+    def __init__(self, state: list[Any], members: Sequence[Cache]) -> None:
+        self.state = state
+        self.members: list[Cache | None] = list(members)
+
+    def rows(self, start: int, end: int) -> list[Any]:
+        if end - start == len(self.members):
+            return self.state
+        return map_state(lambda array: array[start:end], self.state)
+
+
+def cells_before(caches: Sequence[Cache], index: int) -> mx.array:
+    """What a layer of one part holds for the last token of each cache, [caches, heads, width].
+
+    The caches are in one slab. An empty one gives its first cell.
+    """
+    slab = caches[0].slab
+    assert slab is not None
+    array = slab.arrays[index][0]
+    layer = slab.layout.layers[index]
+    cells = [layer.cell(max(cache.length - 1, 0), slab.prefix.length) for cache in caches]
+    rows = array[mx.array([cache.slot for cache in caches]), :, mx.array(cells)]
+    if min(cells) >= 0:
+        return rows
+    last_shared = slab.prefix.read(index)[-1][0][:, :, -1]
+    return mx.where(mx.array(cells)[:, None, None] < 0, last_shared, rows)

@@ -1,5 +1,6 @@
 """The shapes and sizes of what one model keeps for a session."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -12,7 +13,7 @@ SLACK = 32
 _SMALLEST_CAPACITY = 128
 
 
-class Part(NamedTuple):
+class ArraySpec(NamedTuple):
     """One stored array, [slots, heads, cells, width]."""
 
     heads: int
@@ -21,10 +22,10 @@ class Part(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Leaf:
+class LayerCache:
     """The keys and values of one attention cache. With a window, they live in a ring."""
 
-    plain: tuple[Part, ...]  # keys and values; nothing if the model never writes this cache
+    plain: tuple[ArraySpec, ...]  # keys and values; nothing if the model never writes this cache
     window: int | None = None
     bits: int | None = None
 
@@ -37,13 +38,13 @@ class Leaf:
         return 32 if any(part.width % 64 for part in self.plain) else 64
 
     @cached_property
-    def parts(self) -> tuple[Part, ...]:
+    def parts(self) -> tuple[ArraySpec, ...]:
         if self.bits is None:
             return self.plain
-        parts: list[Part] = []
+        parts: list[ArraySpec] = []
         for heads, width, dtype in self.plain:
-            scales = Part(heads, width // self.group_size, dtype)
-            parts += [Part(heads, width * self.bits // 32, mx.uint32), scales, scales]
+            scales = ArraySpec(heads, width // self.group_size, dtype)
+            parts += [ArraySpec(heads, width * self.bits // 32, mx.uint32), scales, scales]
         return tuple(parts)
 
     @cached_property
@@ -74,45 +75,48 @@ class Leaf:
 
 
 class KVLayout:
-    """A model's attention leaves, which live in slabs, and its own cache objects, its "state"."""
+    """A model's attention layers, which live in slabs, and its own cache objects, its "state"."""
 
     def __init__(
         self,
-        leaves: Sequence[Leaf],
+        layers: Sequence[LayerCache],
         blank_state: Sequence[Any] = (),
         state_shapes: Sequence[tuple[tuple[int, ...], mx.Dtype]] = (),
         state_bytes: int = 0,
         state_bytes_per_token: int = 0,
     ) -> None:
-        self.leaves = tuple(leaves)
+        self.layers = tuple(layers)
         self.blank_state = blank_state
         self.state_shapes = list(state_shapes)
         self.state_bytes = state_bytes
         self.state_bytes_per_token = state_bytes_per_token
-        self.rings = {i: leaf.ring for i, leaf in enumerate(leaves) if leaf.ring is not None}
-        self.full = [i for i, leaf in enumerate(leaves) if leaf.plain and leaf.ring is None]
+        self.rings = {i: layer.ring for i, layer in enumerate(layers) if layer.ring is not None}
+        self.full = [i for i, layer in enumerate(layers) if layer.plain and layer.ring is None]
         self.smallest_ring = min(self.rings.values(), default=None)
-        self.widest_cell = max((leaf.cell_bytes for leaf in leaves), default=0)
+        self.widest_cell = max((layer.cell_bytes for layer in layers), default=0)
         self._cell_bytes: dict[int | None, int] = {}
-        for leaf in leaves:
-            self._cell_bytes[leaf.ring] = self._cell_bytes.get(leaf.ring, 0) + leaf.cell_bytes
-        self._ceiling = None if None in self._cell_bytes else max(self.rings.values(), default=0)
+        for layer in layers:
+            self._cell_bytes[layer.ring] = self._cell_bytes.get(layer.ring, 0) + layer.cell_bytes
+        self._most_cells = None  # unless every layer is a ring
+        if None not in self._cell_bytes:
+            self._most_cells = max(self.rings.values(), default=0)
 
     def cells(self, tokens: int) -> int:
-        """The cells that the longest leaf uses."""
-        return tokens if self._ceiling is None else min(tokens, self._ceiling)
+        """The cells that the longest layer uses."""
+        return tokens if self._most_cells is None else min(tokens, self._most_cells)
 
     def capacity(self, tokens: int, shared: int = 0) -> int:
         """The size class for `tokens`: at most an eighth is slack, except in short sessions."""
         own = tokens - shared
         step = max(_SMALLEST_CAPACITY, 1 << max(own.bit_length() - 4, 0))
-        return self.cells(shared + -(-own // step) * step)
+        return self.cells(shared + math.ceil(own / step) * step)
 
     def slot_bytes(self, capacity: int, shared: int = 0) -> int:
-        return sum(
-            (min(capacity, ring) if ring else capacity - shared) * nbytes
-            for ring, nbytes in self._cell_bytes.items()
-        )
+        total = 0
+        for ring, cell_bytes in self._cell_bytes.items():
+            cells = min(capacity, ring) if ring else capacity - shared
+            total += cells * cell_bytes
+        return total
 
     def shared_bytes(self, tokens: int) -> int:
         return tokens * self._cell_bytes.get(None, 0)

@@ -1,5 +1,6 @@
 """Which sessions share a slab, and when slabs grow, merge and shrink."""
 
+import math
 import sys
 from collections.abc import Callable, Sequence
 
@@ -8,7 +9,7 @@ import mlx.core as mx
 from mlxrt.kv.cache import Cache
 from mlxrt.kv.layout import KVLayout
 from mlxrt.kv.shared import SharedKV, SharedPrefix
-from mlxrt.kv.slab import Slab
+from mlxrt.kv.slab import Slab, SlotRun
 
 # Padding a session by this many tokens costs less than attending to it separately.
 _CHEAP_PADDING = 128
@@ -27,10 +28,10 @@ class Placement:
         self._room = room
         # Latent attention, with one head of unlike keys and values, has no fused kernel to lose,
         # and takes about fifteen dispatches a layer for each slab.
-        pairs = (leaf.plain for leaf in layout.leaves if len(leaf.plain) == 2)
+        pairs = (layer.plain for layer in layout.layers if len(layer.plain) == 2)
         is_latent = any(keys.heads == 1 and keys.width != values.width for keys, values in pairs)
         self._longest_batched = sys.maxsize if is_latent else _LONGEST_BATCHED
-        self._padded: dict[Slab, None] = {}  # the slabs that may be larger than they need be
+        self._padded: dict[Slab[Cache], None] = {}  # the slabs that may be larger than they need be
         self.nbytes = 0
         self.shared_bytes = 0  # the part of `nbytes` that is in no slab
 
@@ -40,42 +41,60 @@ class Placement:
         if slab is not None and slab.capacity >= self._layout.cells(cache.need):
             return
         members = [] if slab is None else slab.members
-        if not (len(members) > 1 and self._alike(members) and self._gather(members)):
+        slots = 0
+        if len(members) > 1 and self._alike(members):
+            slots = self._affordable_slots(members)
+        if slots:
+            self._move([(members, slots)])
+        else:
             self.isolate(cache)
 
     def regroup(self, decoding: Sequence[Cache]) -> None:
         """Bring sessions of like length together, and shrink slabs that are mostly padding."""
-        slabs = {cache.slab: None for cache in decoding}
-        if len(slabs) == 1 and (only := decoding[0].slab) and len(only.slots) == 1:
+        slabs = list({cache.slab: None for cache in decoding if cache.slab})
+        if len(slabs) == 1 and len(slabs[0].slots) == 1:
             return
-        by_prefix: dict[SharedPrefix, list[Slab]] = {}
-        for slab in filter(None, slabs):
+        by_prefix: dict[SharedPrefix, list[Slab[Cache]]] = {}
+        for slab in slabs:
             by_prefix.setdefault(slab.prefix, []).append(slab)
         for kindred in by_prefix.values():
-            self._regroup(kindred, decoding)
+            for cluster, members in self._clusters(kindred):
+                self._merge(cluster, members, decoding)
 
-    def _regroup(self, slabs: Sequence[Slab], decoding: Sequence[Cache]) -> None:
-        shared = slabs[0].prefix.length
-        crews = sorted(((s, s.members) for s in slabs), key=lambda crew: crew[1][0].need)
-        clusters: list[tuple[list[Slab], list[Cache]]] = []
-        for slab, members in crews:
+    def _clusters(
+        self, slabs: Sequence[Slab[Cache]]
+    ) -> list[tuple[list[Slab[Cache]], list[Cache]]]:
+        """The slabs in groups whose members are of like length, each with those members."""
+        clusters: list[tuple[list[Slab[Cache]], list[Cache]]] = []
+        for slab in sorted(slabs, key=lambda slab: slab.members[0].need):
+            members = slab.members
             if clusters and self._alike(clusters[-1][1] + members):
-                clusters[-1][0].append(slab)
-                clusters[-1][1].extend(members)
+                last_slabs, last_members = clusters[-1]
+                last_slabs.append(slab)
+                last_members.extend(members)
             else:
                 clusters.append(([slab], members))
-        for cluster, members in clusters:
-            host = max(cluster, key=lambda slab: len(slab.slots))
-            capacity = self._capacity(members)
-            suits = capacity <= host.capacity <= max(2 * capacity - shared, capacity)
-            if suits and len(members) <= len(host.slots) <= 2 * len(members):
-                for cache in members:
-                    if cache.slab is not host:
-                        self._join(cache, host)
-            else:
-                # Slots in the order of the rows spare each pass a permutation.
-                order = {cache: row for row, cache in enumerate(decoding)}
-                self._gather(sorted(members, key=lambda cache: order.get(cache, len(order))))
+        return clusters
+
+    def _merge(
+        self, slabs: list[Slab[Cache]], members: list[Cache], decoding: Sequence[Cache]
+    ) -> None:
+        """Put all `members` in one slab: the largest of theirs if it suits, or else a new one."""
+        host = max(slabs, key=lambda slab: len(slab.slots))
+        needed = self._capacity(members)
+        at_most = max(2 * needed - host.prefix.length, needed)
+        has_cells = needed <= host.capacity <= at_most
+        has_slots = len(members) <= len(host.slots) <= 2 * len(members)
+        if has_cells and has_slots:
+            for cache in members:
+                if cache.slab is not host:
+                    self._join(cache, host)
+            return
+        slots = self._affordable_slots(members)
+        if slots:
+            # Slots in the order of the rows spare each pass a permutation.
+            rows = {cache: row for row, cache in enumerate(decoding)}
+            self._move([(sorted(members, key=lambda cache: rows.get(cache, len(rows))), slots)])
 
     def isolate(self, cache: Cache) -> None:
         """Put `cache` in a slab of its own, the smallest for `cache.need` after `cache.prefix`."""
@@ -83,12 +102,17 @@ class Placement:
         size = self._tight([cache])
         if slab and len(slab.slots) == 1 and (slab.nbytes, slab.prefix) == (size, cache.prefix):
             return
-        others = [] if slab is None else [c for c in slab.members if c is not cache]
-        extra = size - (slab.nbytes if slab is not None and not others else 0)
-        extra += sum(piece.nbytes for piece in cache.prefix.pieces if not piece.users)
+        others = []
+        extra = size + sum(piece.nbytes for piece in cache.prefix.pieces if not piece.users)
+        if slab is not None:
+            others = [each for each in slab.members if each is not cache]
+            if not others:
+                extra -= slab.nbytes
         self.fit(extra, spare=slab)
-        crowded = self.nbytes + extra > self._room()
-        self._move([([cache], 1), *self._by_class(others if crowded else [])])
+        plan = [([cache], 1)]
+        if self.nbytes + extra > self._room():  # no room for the slot that it leaves empty
+            plan += self._by_class(others)
+        self._move(plan)
 
     def copy(self, parent: Cache, child: Cache) -> None:
         """Give `child` the first `child.length` tokens of `parent`, in a slab of its own."""
@@ -115,7 +139,7 @@ class Placement:
         if cache.slab is not None:
             self._padded[cache.slab] = None
 
-    def fit(self, extra: int = 0, spare: Slab | None = None) -> None:
+    def fit(self, extra: int = 0, spare: Slab[Cache] | None = None) -> None:
         """Give back padding, the worst first, until `extra` more bytes fit or none is left."""
         room = self._room() - extra
         if self.nbytes <= room:
@@ -148,61 +172,66 @@ class Placement:
             classes.setdefault(self._capacity([cache]), []).append(cache)
         return [(members, len(members)) for members in classes.values()]
 
-    def _gather(self, caches: list[Cache]) -> bool:
-        """Replace the slabs of `caches`, which are all their members, with one. Does it fit?"""
+    def _affordable_slots(self, caches: list[Cache]) -> int:
+        """For one slab in place of all those of `caches`. 0 if it would not fit."""
         slot_bytes = self._slot_bytes(caches)
         freed = sum(slab.nbytes for slab in {cache.slab for cache in caches} if slab)
         free = self._room() - self.nbytes
         tight = self._tight(caches)
         for slots in (_slots_for(len(caches)), len(caches)):
             size = slots * slot_bytes
+            growth = size - freed
+            padding = size - tight
             # Padding counts twice, so that a limit that wavers does not undo this at once.
-            if size <= freed or (size - freed) + (size - tight) <= free:
-                self._move([(caches, slots)])
-                return True
-        return False
+            if growth <= 0 or growth + padding <= free:
+                return slots
+        return 0
 
-    def _join(self, cache: Cache, slab: Slab) -> None:
+    def _join(self, cache: Cache, slab: Slab[Cache]) -> None:
         slot = slab.slots.index(None)
         for index, arrays in enumerate(slab.arrays):
             for array in arrays:
                 # A NaN that the last owner left would get through the mask.
                 array[slot : slot + 1] = 0
-            slab.copy_in(index, slot, [cache])
+            slab.copy_in(index, slot, SlotRun(cache.slab, cache.slot, 1, cache.length))
         self._seat(cache, slab, slot)
         mx.eval(slab.arrays)
 
     def _move(self, plan: Sequence[tuple[list[Cache], int]]) -> None:
-        """Build a slab for each (members, slots), a leaf at a time, freeing what is left empty."""
-        copies = any(cache.slab for members, _ in plan for cache in members)
+        """Build a slab for each (members, slots), a layer at a time, freeing what is left empty."""
+        has_copies = any(cache.slab for members, _ in plan for cache in members)
         targets = []
-        new = [
+        new_pieces = [
             piece for members, _ in plan for piece in members[0].prefix.pieces if not piece.users
         ]
         for members, slots in plan:
-            slab = Slab(self._layout, slots, self._capacity(members), members[0].prefix)
+            slab = Slab[Cache](self._layout, slots, self._capacity(members), members[0].prefix)
             targets.append((slab, _runs(members)))
             if slots > 1:
                 self._padded[slab] = None
             self.nbytes += slab.nbytes
-        for index in range(len(self._layout.leaves)):
+        for index in range(len(self._layout.layers)):
             for slab, runs in targets:
                 slab.fill(index, runs)
         for (slab, _), (members, _) in zip(targets, plan, strict=True):
             for slot, cache in enumerate(members):
                 self._seat(cache, slab, slot)
         # Evaluation comes last, so that the books are right even if it fails.
-        batch = min(_COPY_BYTES, self._room() - self.nbytes)
+        if has_copies:
+            self._evaluate([slab for slab, _ in targets], new_pieces)
+
+    def _evaluate(self, slabs: Sequence[Slab[Cache]], pieces: Sequence[SharedKV]) -> None:
+        batch_bytes = min(_COPY_BYTES, self._room() - self.nbytes)
         pending: list[mx.array] = []
-        for index in range(len(self._layout.leaves) if copies else 0):
-            pending += [array for slab, _ in targets for array in slab.arrays[index]]
-            pending += [part for piece in new for part in piece.leaves.get(index, ())]
-            if sum(array.nbytes for array in pending) * 2 > batch:
+        for index in range(len(self._layout.layers)):
+            pending += [array for slab in slabs for array in slab.arrays[index]]
+            pending += [part for piece in pieces for part in piece.layers.get(index, ())]
+            if 2 * sum(array.nbytes for array in pending) > batch_bytes:
                 mx.eval(pending)
                 pending = []
         mx.eval(pending)
 
-    def _seat(self, cache: Cache, slab: Slab, slot: int) -> None:
+    def _seat(self, cache: Cache, slab: Slab[Cache], slot: int) -> None:
         for piece in slab.prefix.pieces:
             self._count_users(piece, 1)
         self.vacate(cache)
@@ -211,27 +240,29 @@ class Placement:
         slab.slots[slot] = cache
 
     def _count_users(self, piece: SharedKV, change: int) -> None:
-        grown = piece.nbytes * (bool(piece.users + change) - bool(piece.users))
-        self.nbytes += grown
-        self.shared_bytes += grown
+        if not piece.users:
+            self.nbytes += piece.nbytes
+            self.shared_bytes += piece.nbytes
         piece.users += change
         if not piece.users:
-            piece.leaves = {}
+            self.nbytes -= piece.nbytes
+            self.shared_bytes -= piece.nbytes
+            piece.layers = {}
 
 
 def _slots_for(count: int) -> int:
     """1, 2, 4, 6, 8, 12, 16, 24, 32 and so on."""
     step = max(1 << max(count.bit_length() - 2, 0), min(count, 2))
-    return -(-count // step) * step
+    return math.ceil(count / step) * step
 
 
-def _runs(caches: Sequence[Cache]) -> list[list[Cache]]:
+def _runs(caches: Sequence[Cache]) -> list[SlotRun]:
     """`caches`, cut wherever one is not in the slot after the one before."""
-    runs: list[list[Cache]] = []
+    runs: list[SlotRun] = []
     for cache in caches:
-        last = runs[-1][-1] if runs else None
-        if last is not None and last.slab is cache.slab and last.slot + 1 == cache.slot:
-            runs[-1].append(cache)
+        last = runs[-1] if runs else None
+        if last and last.slab is cache.slab and last.first + last.slots == cache.slot:
+            runs[-1] = last._replace(slots=last.slots + 1, length=max(last.length, cache.length))
         else:
-            runs.append([cache])
+            runs.append(SlotRun(cache.slab, cache.slot, 1, cache.length))
     return runs

@@ -17,19 +17,19 @@ Runs = Sequence[mx.array]  # one array; if there are several, its consecutive ce
 
 
 def format_of(layout: KVLayout) -> str:
-    bits = next((f"{leaf.bits}bit" for leaf in layout.leaves if leaf.bits), "plain")
-    return f"kv{VERSION}-{bits}-{len(layout.leaves)}+{len(layout.blank_state)}"
+    bits = next((f"{layer.bits}bit" for layer in layout.layers if layer.bits), "plain")
+    return f"kv{VERSION}-{bits}-{len(layout.layers)}+{len(layout.blank_state)}"
 
 
 def snapshot_of(length: int, reach: int, parts: Parts, state: list[Any]) -> Snapshot:
-    arrays = [*arrays_in(state), *(part for leaf in parts.values() for part in leaf)]
+    arrays = [*arrays_in(state), *(part for layer in parts.values() for part in layer)]
     return Snapshot(length, reach, parts, state, sum(array.nbytes for array in arrays))
 
 
 def export(
     name: str, points: Sequence[Snapshot], cells: Mapping[int, Sequence[Runs]], shifts: Shifts
 ) -> tuple[dict[str, Runs], dict[str, Any]]:
-    """`points` are the snapshots, then the present, whose leaves' parts are in `cells`."""
+    """`points` are the snapshots, then the present, whose layers' parts are in `cells`."""
     arrays: dict[str, Runs] = {}
 
     def keep(*runs: mx.array) -> dict[str, Any]:
@@ -40,12 +40,12 @@ def export(
         return {"array": str(len(arrays) - 1)}
 
     def describe(point: Snapshot) -> dict[str, Any]:
-        own = {i: [[part] for part in leaf] for i, leaf in point.leaves.items()}
-        leaves = cells if point is points[-1] else own
+        own = {i: [[part] for part in layer] for i, layer in point.layers.items()}
+        layers = cells if point is points[-1] else own
         return {
             "length": point.length,
             "reach": point.reach,
-            "leaves": {str(i): [keep(*runs) for runs in leaf] for i, leaf in leaves.items()},
+            "leaves": {str(i): [keep(*runs) for runs in layer] for i, layer in layers.items()},
             "state": [map_arrays(keep, vars(item)) for item in point.state],
         }
 
@@ -65,7 +65,7 @@ def restore(
         _expect(meta["format"] == format_of(layout), f"format {meta['format']!r}")
         *earlier, last = _with_arrays(meta["points"], arrays)
         points = [_point(layout, point, layout.rings) for point in earlier]
-        points.append(_point(layout, last, range(len(layout.leaves))))
+        points.append(_point(layout, last, range(len(layout.layers))))
         lengths = [point.length for point in points]
         _expect(lengths == sorted(lengths), "snapshots")
         return points, [(int(start), int(shift)) for start, shift in meta["shifts"]]
@@ -91,7 +91,7 @@ def _with_arrays(tree: Any, arrays: Mapping[str, mx.array]) -> Any:
     return {key: _with_arrays(value, arrays) for key, value in tree.items()}
 
 
-def _point(layout: KVLayout, saved: Mapping[str, Any], leaves: Iterable[int]) -> Snapshot:
+def _point(layout: KVLayout, saved: Mapping[str, Any], layers: Iterable[int]) -> Snapshot:
     length = saved["length"]
     reach = saved["reach"]
     _expect(type(length) is type(reach) is int and 0 <= length <= reach, "length")
@@ -99,10 +99,10 @@ def _point(layout: KVLayout, saved: Mapping[str, Any], leaves: Iterable[int]) ->
     _expect(ring is None or reach <= max(ring, length + SLACK + 1), "length")
     if not length:
         return snapshot_of(0, 0, {}, [])
-    parts: Parts = {index: saved["leaves"][str(index)] for index in leaves}
+    parts: Parts = {index: saved["leaves"][str(index)] for index in layers}
     for index, found in parts.items():
-        leaf = layout.leaves[index]
-        wanted = [((1, p.heads, leaf.cells(length), p.width), p.dtype) for p in leaf.parts]
+        layer = layout.layers[index]
+        wanted = [((1, p.heads, layer.cells(length), p.width), p.dtype) for p in layer.parts]
         _expect(_shapes(found) == wanted, f"keys or values in layer {index}")
     state = [copy.copy(blank) for blank in layout.blank_state]
     for item, attributes in zip(state, saved["state"], strict=True):

@@ -91,13 +91,14 @@ class PrefixIndex(Generic[T]):
         path: list[tuple[int, _Node[T], bool]] = []
         node = self._root
         depth = 0
-        whole = True
-        while whole and depth < len(keys) and (child := node.children.get(int(keys[depth]))):
-            shared = common_length(child.edge, keys[depth:])
-            node = child
-            depth = depth + shared
-            whole = shared == len(child.edge)
-            path.append((depth, node, whole))
+        while depth < len(keys) and int(keys[depth]) in node.children:
+            node = node.children[int(keys[depth])]
+            shared = common_length(node.edge, keys[depth:])
+            depth += shared
+            is_whole = shared == len(node.edge)
+            path.append((depth, node, is_whole))
+            if not is_whole:
+                break
         return path
 
 

@@ -1,4 +1,4 @@
-"""KV that several caches refer to: the start of their full-attention leaves, never changed."""
+"""KV that several caches refer to: the start of their full-attention layers, never changed."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import mlx.core as mx
 
-Parts = dict[int, Sequence[mx.array]]  # by leaf index, each [1, heads, cells, width]
+Parts = dict[int, Sequence[mx.array]]  # by layer index, each [1, heads, cells, width]
 
 
 @dataclass(eq=False)
@@ -15,7 +15,7 @@ class SharedKV:
     """The cells of the tokens from `start` on. It is freed when its last user leaves."""
 
     start: int
-    leaves: Parts
+    layers: Parts
     nbytes: int
     users: int = 0
 
@@ -33,16 +33,16 @@ class SharedPrefix:
         return SharedPrefix(tuple(each for each in self.pieces if each.start < length), length)
 
     def read(self, index: int) -> list[Sequence[mx.array]]:
-        """A leaf's parts, piece by piece. A ring has none."""
-        if not self.pieces or index not in self.pieces[0].leaves:
+        """A layer's parts, piece by piece. A ring has none."""
+        if not self.pieces or index not in self.pieces[0].layers:
             return []
         ends = [*(piece.start for piece in self.pieces[1:]), self.length]
         return [
-            [part[:, :, : end - piece.start] for part in piece.leaves[index]]
+            [part[:, :, : end - piece.start] for part in piece.layers[index]]
             for piece, end in zip(self.pieces, ends, strict=True)
         ]
 
 
 def joined(pieces: Sequence[Sequence[mx.array]]) -> list[mx.array]:
-    """One leaf's parts, from consecutive runs of its cells."""
+    """One layer's parts, from consecutive runs of its cells."""
     return [mx.concatenate(list(runs), axis=2) for runs in zip(*pieces, strict=True)]

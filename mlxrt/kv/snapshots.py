@@ -28,8 +28,10 @@ class SnapshotCounts:
 def thinned(snapshots: Sequence[Snapshot], length: int) -> list[Snapshot]:
     """All but one. The first, usually a system prompt, stays; gaps widen away from `length`."""
     ends = [*(each.length for each in snapshots), length]
-    dropped = min(
-        range(1, len(snapshots)),
-        key=lambda i: (ends[i + 1] - ends[i - 1]) / (length - ends[i - 1]),
-    )
+
+    def gap_without(index: int) -> float:
+        """As a share of its distance from `length`."""
+        return (ends[index + 1] - ends[index - 1]) / (length - ends[index - 1])
+
+    dropped = min(range(1, len(snapshots)), key=gap_without)
     return [*snapshots[:dropped], *snapshots[dropped + 1 :]]

@@ -15,7 +15,8 @@ from mlxrt.kv.layout import SLACK, KVLayout
 from mlxrt.kv.placement import Placement
 from mlxrt.kv.shared import SharedKV, SharedPrefix
 from mlxrt.kv.snapshots import SnapshotCounts, thinned
-from mlxrt.kv.state import Stacks, arrays_in, detached, state_of
+from mlxrt.kv.state import arrays_in, detached
+from mlxrt.kv.state_batches import StateBatches, state_of
 
 __all__ = ["Cache", "Store"]
 
@@ -23,25 +24,25 @@ MAX_SNAPSHOTS = 4
 
 
 class Store:
-    """With `shares`, sessions that decode together share slabs and stack their state."""
+    """With `batches`, sessions that decode together share slabs and batch their state."""
 
     exportable = True
     keeps_order = False  # of the decoding rows, even where their slots are in another
 
-    def __init__(self, layout: KVLayout, *, shares: bool) -> None:
+    def __init__(self, layout: KVLayout, *, batches: bool) -> None:
         self.layout = layout
-        self.shares = shares
+        self.batches = batches
         self.limit = sys.maxsize
         self.format = portable.format_of(layout)
         self.needs_snapshots = bool(layout.rings or layout.blank_state)
         self.bytes_per_token = layout.slot_bytes(1) + layout.state_bytes_per_token
         self.snapshot_bytes = layout.state_bytes + sum(
-            layout.leaves[index].cell_bytes * ring for index, ring in layout.rings.items()
+            layout.layers[index].cell_bytes * ring for index, ring in layout.rings.items()
         )
         self._ids = itertools.count()
         self._caches: dict[int, Cache] = {}
         # Running totals, so that idle caches cost a step nothing.
-        self._stacks = Stacks()
+        self._state_batches = StateBatches()
         self._tokens = 0
         self._snapshots = SnapshotCounts()
         store = weakref.proxy(self)
@@ -59,7 +60,7 @@ class Store:
         return self.layout.bytes_for(tokens, shared)
 
     def working_bytes(self, lengths: Sequence[int]) -> int:
-        """What a pass may hold twice: one leaf while slabs are rebuilt, and the old state."""
+        """What a pass may hold twice: one layer while slabs are rebuilt, and the old state."""
         layout = self.layout
         state = layout.state_bytes * len(lengths) + layout.state_bytes_per_token * sum(lengths)
         return 2 * sum(map(layout.capacity, lengths)) * layout.widest_cell + state
@@ -82,8 +83,8 @@ class Store:
         child.prefix = cache.prefix.cut(length)
         try:
             if source is cache and self.layout.blank_state:
-                self._stacks.assign(state_of(cache), [child])
-            self._fit_stacks()
+                self._state_batches.assign(state_of(cache), [child])
+            self._fit_state_batches()
             self._placement.copy(cache, child)
             self._return_to(child, length, source)
             self.shrink(child)
@@ -104,8 +105,8 @@ class Store:
         start = cache.prefix.length
         if cache.slab is None or not start < length <= cache.length:
             raise InvalidArgument(f"this cache has no tokens of its own up to {length}")
-        leaves = {i: cache.slab.copy_of(i, cache.slot, length) for i in self.layout.full}
-        piece = SharedKV(start, leaves, self.layout.shared_bytes(length - start))
+        layers = {i: cache.slab.copy_of(i, cache.slot, length) for i in self.layout.full}
+        piece = SharedKV(start, layers, self.layout.shared_bytes(length - start))
         self._set_prefix(cache, SharedPrefix((*cache.prefix.pieces, piece), length))
 
     def refer(self, cache: Cache, other: Cache, length: int) -> None:
@@ -117,7 +118,8 @@ class Store:
 
     def snapshot(self, cache: Cache) -> None:
         kept = cache.snapshots
-        if not self.needs_snapshots or cache.length in (0, *(s.length for s in kept)):
+        is_kept = any(each.length == cache.length for each in kept)
+        if not self.needs_snapshots or not cache.length or is_kept:
             return
         if len(kept) == MAX_SNAPSHOTS:
             self._snapshots.assign(cache, thinned(kept, cache.length))
@@ -141,15 +143,15 @@ class Store:
             self._empty(cache)
             return
         cache.length = start
-        if draft.before.leaves:
-            cache.slab.put_back(cache.slot, draft.before.leaves)
+        if draft.before.layers:
+            cache.slab.put_back(cache.slot, draft.before.layers)
             cache.reach = max(draft.before.reach, start + count)
         if draft.before.state:
-            self._stacks.assign(draft.before.state, [cache])
+            self._state_batches.assign(draft.before.state, [cache])
         if count:
             for replay in draft.replays:
                 replay(count)
-        if count and (draft.before.leaves or path[-1] != count - 1):
+        if count and (draft.before.layers or path[-1] != count - 1):
             rows = mx.array(list(path))
             for index, parts in draft.rows.items():
                 cache.slab.write(index, cache.slot, start, [mx.take(p, rows, 2) for p in parts])
@@ -157,10 +159,10 @@ class Store:
 
     def shrink(self, cache: Cache) -> None:
         """Give `cache` the smallest slab and state that hold it, with no neighbours."""
-        if cache.stack is not None:
-            self._stacks.assign(state_of(cache), [cache])
-            mx.eval(arrays_in(cache.stack.state))
-            self._fit_stacks()
+        if cache.state_batch is not None:
+            self._state_batches.assign(state_of(cache), [cache])
+            mx.eval(arrays_in(cache.state_batch.state))
+            self._fit_state_batches()
         if cache.slab is not None:
             self._placement.isolate(cache)
             mx.eval(cache.slab.arrays)
@@ -170,28 +172,32 @@ class Store:
         self._caches.pop(cache.id, None)
 
     def discard(self, caches: Iterable[Cache]) -> None:
-        spoilt: list[Cache | None] = []
+        """Empty them, and all that share an array with them."""
+        spoilt = []
         for cache in caches:
-            spoilt += [cache, *(cache.slab.slots if cache.slab else ())]
-            spoilt += cache.stack.members if cache.stack else ()
-        for cache in filter(None, spoilt):
+            spoilt.append(cache)
+            if cache.slab:
+                spoilt += cache.slab.members
+            if cache.state_batch:
+                spoilt += filter(None, cache.state_batch.members)
+        for cache in spoilt:
             self._empty(cache)
 
     def fit(self) -> None:
         if self.nbytes > self.limit:
-            self._fit_stacks()
+            self._fit_state_batches()
             self._placement.fit()
 
     def export_views(self, cache: Cache) -> tuple[dict[str, portable.Runs], dict[str, Any]]:
         """The cache, uncopied. If it runs while the views live, MLX copies it then."""
         slab = cache.slab
-        leaves = range(len(self.layout.leaves))
-        cells = {i: slab.runs(i, cache.slot, cache.length) for i in leaves} if slab else {}
+        layers = range(len(self.layout.layers))
+        cells = {i: slab.runs(i, cache.slot, cache.length) for i in layers} if slab else {}
         points = [*cache.snapshots, self._capture(cache, ())]
         return portable.export(self.format, points, cells, cache.shifts)
 
     def restore(self, arrays: Mapping[str, mx.array], meta: Mapping[str, Any]) -> Cache:
-        """Arrays that the caller does not keep are freed as they are copied, a leaf at a time."""
+        """Arrays that the caller does not keep are freed as they are copied, a layer at a time."""
         (*snapshots, whole), shifts = portable.restore(self.layout, arrays, meta)
         del arrays
         cache = self.new()
@@ -203,9 +209,10 @@ class Store:
         try:
             self._placement.isolate(cache)
             self._return_to(cache, whole.length, whole)
-            whole.leaves.clear()
-            for leaf in cache.slab.arrays if cache.slab else ():
-                mx.eval(leaf)
+            whole.layers.clear()
+            assert cache.slab
+            for parts in cache.slab.arrays:
+                mx.eval(parts)
             self.shrink(cache)
         except BaseException:
             self.release(cache)
@@ -218,19 +225,16 @@ class Store:
             raise InvalidArgument("a cache was released, or has a draft to accept first")
         for cache, length in lengths.items():
             self._set_need(cache, cache.length + length)
-            if self.layout.blank_state and cache.stack is None:
-                self._stacks.assign(detached(self.layout.blank_state), [cache])
+            if self.layout.blank_state and cache.state_batch is None:
+                self._state_batches.assign(detached(self.layout.blank_state), [cache])
         for cache in lengths:
             self._placement.grow(cache)
-        if self.shares:
+        if self.batches:
             self._placement.regroup([c for c in decoding if c.length >= c.alone_until])
         self.fit()
-        slabs = {cache.slab: None for cache in decoding}
-        wanted = set(decoding)
-        ordered = [c for slab in slabs if slab for c in slab.slots if c and c in wanted]
-        ordered = list(decoding) if self.keeps_order else ordered
+        ordered = list(decoding) if self.keeps_order else _in_slot_order(decoding)
         if self.layout.blank_state:
-            self._stack(lengths, ordered if self.shares else [])
+            self._batch_states(lengths, ordered if self.batches else [])
         return ordered
 
     def keep_apart(self, cache: Cache, tokens: int) -> None:
@@ -240,23 +244,24 @@ class Store:
             self._placement.isolate(cache)
 
     def begin_draft(self, cache: Cache, length: int) -> None:
-        cache.draft = DraftUndo(self._capture(cache, self.layout.rings if length > SLACK else ()))
+        overwritten_rings = self.layout.rings if length > SLACK else ()
+        cache.draft = DraftUndo(self._capture(cache, overwritten_rings))
 
-    def _stack(self, running: Iterable[Cache], together: list[Cache]) -> None:
+    def _batch_states(self, running: Iterable[Cache], together: list[Cache]) -> None:
         if together:
-            self._stacks.gather(together)
-        stacked = set(together)
+            self._state_batches.join(together)
+        batched = set(together)
         for cache in running:
-            if cache not in stacked:
-                self._stacks.gather([cache])
-        self._stacks.compact()
+            if cache not in batched:
+                self._state_batches.join([cache])
+        self._state_batches.compact()
 
-    def _fit_stacks(self) -> None:
+    def _fit_state_batches(self) -> None:
         if self.nbytes > self.limit:
-            self._stacks.compact()
+            self._state_batches.compact()
 
     def _bytes_outside_slabs(self) -> int:
-        state = self._stacks.rows * self.layout.state_bytes
+        state = self._state_batches.rows * self.layout.state_bytes
         return state + self._tokens * self.layout.state_bytes_per_token + self._snapshots.nbytes
 
     def _set_length(self, cache: Cache, length: int) -> None:
@@ -278,8 +283,8 @@ class Store:
                 self._empty(cache)
                 raise
 
-    def _capture(self, cache: Cache, leaves: Iterable[int]) -> Snapshot:
-        parts = cache.slab.read(leaves, cache.slot, cache.length) if cache.slab and leaves else {}
+    def _capture(self, cache: Cache, layers: Iterable[int]) -> Snapshot:
+        parts = cache.slab.read(layers, cache.slot, cache.length) if cache.slab and layers else {}
         return portable.snapshot_of(cache.length, cache.reach, parts, state_of(cache))
 
     def _source(self, cache: Cache, length: int) -> Cache | Snapshot | None:
@@ -293,20 +298,27 @@ class Store:
         self._set_length(cache, length)
         self._set_prefix(cache, cache.prefix.cut(length))
         if isinstance(source, Snapshot) and cache.slab is not None:
-            cache.slab.put_back(cache.slot, source.leaves)
+            cache.slab.put_back(cache.slot, source.layers)
             cache.reach = source.reach
             if source.state:
-                self._stacks.assign(detached(source.state), [cache])
+                self._state_batches.assign(detached(source.state), [cache])
         cache.alone_until = 0
         cache.shifts = [shift for shift in cache.shifts if shift[0] <= length]
         self._snapshots.assign(cache, [s for s in cache.snapshots if s.length <= length])
 
     def _empty(self, cache: Cache) -> None:
         self._placement.vacate(cache)
-        self._stacks.leave(cache)
+        self._state_batches.leave(cache)
         self._set_length(cache, 0)
         self._snapshots.assign(cache, [])
-        cache.reach = cache.alone_until = 0
+        cache.reach = 0
+        cache.alone_until = 0
         cache.shifts = []
         cache.draft = None
         cache.prefix = SharedPrefix()
+
+
+def _in_slot_order(caches: Sequence[Cache]) -> list[Cache]:
+    slabs = {cache.slab: None for cache in caches if cache.slab}
+    wanted = set(caches)
+    return [member for slab in slabs for member in slab.members if member in wanted]

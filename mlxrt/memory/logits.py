@@ -22,7 +22,7 @@ class Logits:
             mx.eval(self.batch)
 
 
-def gather(rows: Sequence[Logits]) -> mx.array:
+def stack_rows(rows: Sequence[Logits]) -> mx.array:
     """The rows as one array; in steady decoding, the last pass's own."""
     parts = []
     for _, group in itertools.groupby(rows, key=lambda logits: id(logits.batch)):

@@ -410,6 +410,6 @@ def _least_useful(sequence: SequenceState) -> int:
 
 def _arrays_per_sequence(store: Store) -> int:
     layout = store.layout
-    arrays = sum(len(leaf.parts) for leaf in layout.leaves) + len(layout.state_shapes)
+    arrays = sum(len(layer.parts) for layer in layout.layers) + len(layout.state_shapes)
     versions = 1 + MAX_SNAPSHOTS if store.needs_snapshots else 1
     return max(arrays, 1) * versions

@@ -17,7 +17,7 @@ from mlxrt.kv.prefix import Keys
 from mlxrt.kv.store import Cache
 from mlxrt.loading.adapters import Adapter
 from mlxrt.memory.logits import Logits
-from mlxrt.vision.insert import Insert
+from mlxrt.vision.item import MultimodalItem
 
 
 @dataclass(eq=False)
@@ -28,7 +28,7 @@ class SequenceState:
 
     tokens: list[int]
     cache: Cache
-    inserts: list[Insert] = field(default_factory=list)
+    mm_items: list[MultimodalItem] = field(default_factory=list)
     adapter: Adapter | None = None
     logits: Logits | None = None  # from feeding the last token
     snapshot_at: set[int] = field(default_factory=set)  # lengths that others may want to resume at
@@ -45,37 +45,37 @@ class SequenceState:
         return len(self.tokens) - self.cache.length
 
     def keys(self) -> Keys:
-        return prefix_keys(self.tokens, self.inserts, self.adapter)
+        return prefix_keys(self.tokens, self.mm_items, self.adapter)
 
     def chunk(self, limit: int) -> int:
         """How many tokens the next chunk takes: up to a snapshot, and bidirectional spans whole."""
         computed = self.cache.length
         stops = (length for length in self.snapshot_at if length > computed)
         end = min(computed + limit, len(self.tokens), *stops)
-        for insert in self.inserts:
-            if insert.bidirectional and insert.start < end < insert.end:
-                end = insert.start if insert.start > computed else insert.end
+        for item in self.mm_items:
+            if item.bidirectional and item.start < end < item.end:
+                end = item.start if item.start > computed else item.end
         return end - computed
 
     def reusable(self, cache: Cache, length: int) -> int:
         """The longest prefix of `cache`, up to `length`, from which this sequence can go on."""
         length = cache.reusable(min(length, cache.length))
-        for insert in reversed(self.inserts):
-            if insert.bidirectional and insert.start < length < insert.end:
-                length = cache.reusable(insert.start)
+        for item in reversed(self.mm_items):
+            if item.bidirectional and item.start < length < item.end:
+                length = cache.reusable(item.start)
         return length
 
 
 def prefix_keys(
-    tokens: Sequence[int], inserts: Sequence[Insert], adapter: Adapter | None = None
+    tokens: Sequence[int], mm_items: Sequence[MultimodalItem], adapter: Adapter | None = None
 ) -> Keys:
-    """The tokens, with each insert's replaced by a negative number made from its content.
+    """The tokens, with each item's replaced by a negative number made from its content.
 
     An adapter replaces the first key likewise, so that no prefix is common to two adapters.
     """
     keys = np.array(tokens, np.int64)
-    for insert in inserts:
-        keys[insert.start : insert.end] = _negative_key(insert.digest)
+    for item in mm_items:
+        keys[item.start : item.end] = _negative_key(item.digest)
     if adapter and len(keys):
         keys[0] = _negative_key(
             hashlib.sha256(f"{adapter.fingerprint} {keys[0]}".encode()).digest()

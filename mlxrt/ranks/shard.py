@@ -60,8 +60,8 @@ class Shard(PackedModel):
 
     def finish_replay(self, cache: Cache) -> None:
         """In the serial tier `accept` runs the model, and leaves its collectives to be done."""
-        if cache.stack:
-            mx.eval(arrays_in(cache.stack.state), cache.slab.arrays if cache.slab else [])
+        if cache.state_batch:
+            mx.eval(arrays_in(cache.state_batch.state), cache.slab.arrays if cache.slab else [])
 
 
 def pack_shard(link: Link, pack: Callable[..., PackedModel], *, staged: bool) -> Shard:

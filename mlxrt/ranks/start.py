@@ -23,7 +23,7 @@ Reader = Callable[[str, Callable[[Any], None]], Weights]
 
 
 @dataclass(frozen=True)
-class Share:
+class LoadedShard:
     """`room` is what the tightest rank has beside its weights, in terms of rank 0's caches."""
 
     weights: Weights
@@ -43,7 +43,7 @@ def refusing_together(link: Link) -> Iterator[None]:
         raise
 
 
-def load_share(
+def load_shard(
     link: Link,
     checkpoint: Checkpoint,
     read: Reader,
@@ -52,7 +52,7 @@ def load_share(
     options: LoadOptions,
     *,
     with_tower: bool,
-) -> Share:
+) -> LoadedShard:
     """Only rank 0 has a vision tower."""
     adapted = options.adapter is not None
     stored = checkpoint.weight_bytes(checkpoint.stored_dtype)
@@ -89,7 +89,7 @@ def load_share(
     pairs = zip(sizes, link.broadcast(sizes), strict=True)
     scale = max([1.0, *(own / first for own, first in pairs if first)])
     room = min(link.gather(int((limit - weights.nbytes) / scale)))
-    return Share(weights, shard, split.method, room, scale)
+    return LoadedShard(weights, shard, split.method, room, scale)
 
 
 def _require_alike(link: Link, what: str, value: Any) -> None:

@@ -60,7 +60,7 @@ class LocalBackend(EngineHandle):
             context=self.engine.longest_sequence(self.context_length),
             max_tokens=options.max_tokens,
         )
-        keys = prefix_keys(spec.prompt.tokens, spec.inserts, spec.adapter)
+        keys = prefix_keys(spec.prompt.tokens, spec.mm_items, spec.adapter)
         [stream] = self.start([replace(spec, streaming=streaming)])
         return Turn(stream, dropped_turns, keys.tolist())
 
@@ -68,8 +68,8 @@ class LocalBackend(EngineHandle):
         return self._preparer.tokenize(prompt, options, sys.maxsize)[0].tokens
 
     def text_tokens(self, prompt: AnyPrompt, options: Options) -> list[int]:
-        rendered, inserts = self._preparer.tokenize(prompt, options, sys.maxsize)
-        if inserts:
+        rendered, mm_items = self._preparer.tokenize(prompt, options, sys.maxsize)
+        if mm_items:
             raise ImageError("tokens cannot carry an image: give the messages to generate")
         return rendered.tokens
 

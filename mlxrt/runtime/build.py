@@ -23,7 +23,7 @@ from mlxrt.system import device
 
 if TYPE_CHECKING:
     from mlxrt.ranks.link import Link
-    from mlxrt.ranks.start import Share
+    from mlxrt.ranks.start import LoadedShard
 
 
 def build(name: str | Path, options: LoadOptions, loaded: Weights | None = None) -> LocalBackend:
@@ -72,31 +72,33 @@ def _build_on_ranks(name: str | Path, options: LoadOptions) -> LocalBackend:
     pipeline = Pipeline(options)
     limit = pipeline.budget.ceiling
 
-    def load_share(checkpoint: Checkpoint, with_tower: bool) -> "Share":
+    def load_shard(checkpoint: Checkpoint, with_tower: bool) -> "LoadedShard":
         read = partial(read_weights, pipeline, checkpoint)
-        return start.load_share(
+        return start.load_shard(
             link, checkpoint, read, pipeline.pack, limit, options, with_tower=with_tower
         )
 
     with start.refusing_together(link):
         if link.rank:
-            share = load_share(link.together(lambda: pipeline.find(name)), with_tower=False)
-            device.configure(share.weights.nbytes, wire=options.wire_memory, budget=limit)
+            loaded = load_shard(link.together(lambda: pipeline.find(name)), with_tower=False)
+            device.configure(loaded.weights.nbytes, wire=options.wire_memory, budget=limit)
         else:
             model = link.together(lambda: LanguageModel(pipeline, name))
-            share = engine_thread().call(lambda: load_share(model.checkpoint, model.sees))
+            loaded = engine_thread().call(lambda: load_shard(model.checkpoint, model.sees))
     if link.rank:
-        Follower(link, share.shard, share.cache_scale).follow()
+        Follower(link, loaded.shard, loaded.cache_scale).follow()
         raise SystemExit(0)
-    return engine_thread().call(lambda: _lead(link, share, pipeline, model))
+    return engine_thread().call(lambda: _lead(link, loaded, pipeline, model))
 
 
-def _lead(link: "Link", share: "Share", pipeline: Pipeline, model: LanguageModel) -> LocalBackend:
+def _lead(
+    link: "Link", loaded: "LoadedShard", pipeline: Pipeline, model: LanguageModel
+) -> LocalBackend:
     from mlxrt.ranks.leader import Leader
 
-    leader = Leader(link, share.shard)
-    weights = share.weights
-    pipeline.budget = MemoryBudget(weights.nbytes + share.room)  # the tightest rank's
+    leader = Leader(link, loaded.shard)
+    weights = loaded.weights
+    pipeline.budget = MemoryBudget(weights.nbytes + loaded.room)  # the tightest rank's
     try:
         pipeline.hold(model.checkpoint.name, weights.nbytes)
         model.with_tower(weights)  # the share has counted it
@@ -114,6 +116,6 @@ def _lead(link: "Link", share: "Share", pipeline: Pipeline, model: LanguageModel
 
     link.on_failure = halt
     leader.keep_time(engine_thread().call)
-    how = f"rank 0 of {link.size} holds one of the {share.method} shards"
+    how = f"rank 0 of {link.size} holds one of the {loaded.method} shards"
     backend.info = replace(backend.info, tier_reason=f"{backend.info.tier_reason}; {how}")
     return backend

@@ -2,7 +2,6 @@
 
 from bisect import bisect_left
 from collections.abc import Callable
-from contextlib import suppress
 from itertools import accumulate
 from pathlib import Path
 
@@ -29,13 +28,16 @@ def fit(
     room = reply_room(context, max_tokens)
 
     def without(dropped: int, limit: int) -> RequestSpec | None:
-        last_resort = dropped >= len(starts) - 1
-        with suppress(*(() if last_resort else (ContextOverflow, OutOfMemory))):
-            cut = starts[dropped] if dropped else 0
-            spec = prepare([*filter(is_system, messages[:cut]), *messages[cut:]])
-            if last_resort or len(spec.prompt.tokens) <= limit:
-                return spec
-        return None
+        """The request, if it fits `limit`. With only the last turn left, an error is raised."""
+        cut = starts[dropped] if dropped else 0
+        kept = [*filter(is_system, messages[:cut]), *messages[cut:]]
+        if dropped >= len(starts) - 1:
+            return prepare(kept)
+        try:
+            spec = prepare(kept)
+        except (ContextOverflow, OutOfMemory):
+            return None
+        return spec if len(spec.prompt.tokens) <= limit else None
 
     if dropped is None:
         cuts = _lasting_cuts(messages, starts, context // 2)

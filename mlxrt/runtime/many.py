@@ -45,7 +45,8 @@ def generate(
             row, outcome = running.take()
             outcomes[row] = outcome if isinstance(outcome, Reply) else _in_row(outcome, row)
     replies = [outcomes[row] for row in range(len(rows))]
-    if not return_errors and (failed := [e for e in replies if isinstance(e, MlxrtError)]):
+    failed = [each for each in replies if isinstance(each, MlxrtError)]
+    if failed and not return_errors:
         raised = copy.copy(failed[0])
         raised.replies = replies
         raise raised from failed[0].__cause__

@@ -23,7 +23,7 @@ from mlxrt.runtime.constraints import compile_grammar, describe, encode_labels, 
 from mlxrt.sampling.thought import ThoughtBudget, ThoughtMarkers
 from mlxrt.text.codec import Codec
 from mlxrt.text.prompts.prompt import Prompt
-from mlxrt.vision.insert import Insert
+from mlxrt.vision.item import MultimodalItem
 
 if TYPE_CHECKING:
     from mlxrt.vision.model import Vision
@@ -70,7 +70,7 @@ class Preparer:
 
     def tokenize(
         self, prompt: AnyPrompt, options: Options, limit: int
-    ) -> tuple[Prompt, list[Insert]]:
+    ) -> tuple[Prompt, list[MultimodalItem]]:
         codec = self.codec_for(options)
         earlier: Sequence[int] = ()
         truncates = False
@@ -109,7 +109,7 @@ class Preparer:
         """Check everything that can be checked, and make `count` requests for one prompt."""
         sampling = self.settings(options.sampling)
         adapter = adapters.choose(engine.packed.adapters, options.adapter)
-        rendered, inserts = self.tokenize(prompt, options, self.context_length)
+        rendered, mm_items = self.tokenize(prompt, options, self.context_length)
         room = self.context_length - len(rendered.tokens)
         if room < 0:
             raise ContextOverflow(len(rendered.tokens), self.context_length)
@@ -130,7 +130,7 @@ class Preparer:
         specs = [
             RequestSpec(
                 prompt=rendered,
-                inserts=inserts,
+                mm_items=mm_items,
                 options=options,
                 sampling=sampling,
                 max_tokens=max_tokens,
@@ -175,7 +175,8 @@ class Preparer:
     def _after(self, earlier: list[int], prompt: Prompt, truncates: bool) -> Prompt:
         """If the reply would lack room, the oldest tokens go: many, as a cut costs a prefill."""
         start = self.codec.encode("")
-        earlier, own = (t[len(start) * (t[:1] == start) :] for t in (earlier, prompt.tokens))
+        earlier = _without_start(earlier, start)
+        own = _without_start(prompt.tokens, start)
         most = self.context_length - reply_room(self.context_length, None)
         if truncates and len(earlier) + len(own) > most:
             earlier = earlier[len(earlier) + len(own) - self.context_length // 2 :]
@@ -187,6 +188,11 @@ class Preparer:
         if isinstance(self._vision, ImageError):
             raise ImageError(*self._vision.args)
         return self._vision
+
+
+def _without_start(tokens: list[int], start: list[int]) -> list[int]:
+    """`start` is the BOS token, if the tokenizer adds one."""
+    return tokens[1:] if start and tokens[:1] == start else tokens
 
 
 def _with_options(prompt: Any, options: Options, *, templated: bool) -> PromptLike | Gap:
@@ -217,7 +223,8 @@ def _as_messages(prompt: object) -> list[Any]:
 
 def _with_images(messages: list[Any], options: Options) -> list[Any]:
     """Put `images=` in front of the text of the last user message."""
-    if options.raw or not (turns := turn_starts(messages)):
+    turns = turn_starts(messages)
+    if options.raw or not turns:
         raise ImageError("images= needs a user message to go with, not raw text or token ids")
     message = messages[turns[-1]]
     content = with_images(message.get("content"), options.images)

@@ -71,7 +71,8 @@ class LocalRetriever:
         refusal = engine.refusal(job)
         if refusal:
             raise refusal
-        self._started[ticket := next(self._tickets)] = job, work
+        ticket = next(self._tickets)
+        self._started[ticket] = (job, work)
         engine_thread().post(partial(engine.submit, job))
         return ticket
 

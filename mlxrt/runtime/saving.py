@@ -21,7 +21,7 @@ from mlxrt.memory.logits import Logits
 from mlxrt.memory.sequence import SequenceState
 from mlxrt.runtime.chat_file import adapter_in
 from mlxrt.runtime.handle import EngineHandle
-from mlxrt.runtime.spans import Span, SpanInsert
+from mlxrt.runtime.spans import Span, SpanItem
 
 
 def save_session(handle: EngineHandle, state: HeldSession, path: Path) -> None:
@@ -34,11 +34,11 @@ def save_session(handle: EngineHandle, state: HeldSession, path: Path) -> None:
         )
         if state.adapter:
             contents.record["adapter"] = state.adapter.name
-        for index, insert in enumerate(state.inserts):
-            assert isinstance(insert, SpanInsert)
-            arrays = insert.arrays()
+        for index, item in enumerate(state.mm_items):
+            assert isinstance(item, SpanItem)
+            arrays = item.arrays()
             contents.tensors |= {f"span.{index}.{name}": array for name, array in arrays.items()}
-            place = [insert.start, insert.end, insert.bidirectional, list(arrays)]
+            place = [item.start, item.end, item.bidirectional, list(arrays)]
             contents.record["spans"].append(place)
         if state.logits and engine.store.exportable:
             logits = state.logits.batch[state.logits.row]
@@ -59,7 +59,7 @@ def load_session(handle: EngineHandle, path: Path) -> HeldSession:
     if len(checked_tokens(tokens, handle.vocab_size)) > handle.context_length:
         raise ContextOverflow(len(tokens), handle.context_length)
     places = file.entry("spans", list[tuple[int, int, bool, list[str]]])
-    inserts = [_span(file, index, *place) for index, place in enumerate(places)]
+    mm_items = [_span(file, index, *place) for index, place in enumerate(places)]
     reply_start = file.entry("reply_start", int)
     grammar = file.entry("grammar", str | None)
     if not 0 <= reply_start <= len(tokens):
@@ -72,9 +72,9 @@ def load_session(handle: EngineHandle, path: Path) -> HeldSession:
     matcher = handle.grammars.matcher(Constraint(grammar), None) if grammar else None
 
     async def restore(engine: Engine) -> HeldSession:
-        for insert in inserts:
-            engine.packed.check_span(insert.span())
-        state = engine.sessions.open(tokens, inserts, adapter)
+        for item in mm_items:
+            engine.packed.check_span(item.span())
+        state = engine.sessions.open(tokens, mm_items, adapter)
         state.reply_start = reply_start
         state.grammar = grammar
         state.matcher = matcher
@@ -150,14 +150,14 @@ async def _read_cache(
 
 def _span(
     file: StoredFile, index: int, start: int, end: int, bidirectional: bool, names: list[str]
-) -> SpanInsert:
+) -> SpanItem:
     arrays = {name: file.tensor(f"span.{index}.{name}") for name in names}
     embeddings = arrays.pop("embeddings", None)
     if embeddings is None:
         raise file.damaged("a span has no embeddings")
     positions = arrays.pop("positions", None)
     additions = {int(layer): array for layer, array in arrays.items()}
-    return SpanInsert(Span(start, end, embeddings, bidirectional, positions, additions))
+    return SpanItem(Span(start, end, embeddings, bidirectional, positions, additions))
 
 
 def _vocabulary(handle: EngineHandle, tokens: list[int]) -> str:

@@ -48,9 +48,11 @@ def start(
         own = checked_tokens(ids, backend.vocab_size)
         if not own:
             raise InvalidArgument(f"continuation {len(specs)} is empty")
-        if len(tokens := opening + own) > backend.context_length:
+        tokens = opening + own
+        if len(tokens) > backend.context_length:
             raise ContextOverflow(len(tokens), backend.context_length)
-        reader = backend.codec.reader(whole := replace(base.prompt, tokens=tokens))
+        whole = replace(base.prompt, tokens=tokens)
+        reader = backend.codec.reader(whole)
         specs.append(
             replace(base, prompt=whole, scored_from=len(opening), reader=reader, streaming=False)
         )

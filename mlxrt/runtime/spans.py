@@ -46,13 +46,13 @@ class Span:
 
 
 @dataclass(frozen=True)
-class SpanInsert:
+class SpanItem:
     """A caller's span at its place in a session."""
 
     source: Span
 
     @classmethod
-    def at(cls, span: Span, offset: int) -> "SpanInsert":
+    def at(cls, span: Span, offset: int) -> "SpanItem":
         return cls(replace(span, start=span.start + offset, end=span.end + offset))
 
     @property

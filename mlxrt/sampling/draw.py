@@ -12,10 +12,10 @@ from mlxrt.errors import GenerationError
 from mlxrt.sampling.stages import SampleRow, adjust, noise, on_rows, shape, take_rows
 
 __all__ = [
-    "Drawn",
-    "Draws",
     "Logprobs",
+    "Sample",
     "SampleRow",
+    "Samples",
     "draw",
     "guess",
     "score",
@@ -33,13 +33,13 @@ class Logprobs:
 
 
 @dataclass(frozen=True)
-class Drawn:
+class Sample:
     token: int
     logprobs: Logprobs | None = None
     error: GenerationError | None = None
 
 
-class Draws:
+class Samples:
     """Tokens that may still be lazy. Evaluate `arrays`, then `read`."""
 
     def __init__(
@@ -63,18 +63,18 @@ class Draws:
             self._table = _tabulate(take_rows(logits, chosen), take_rows(tokens, chosen), top)
             self.arrays.append(self._table)
 
-    def read(self) -> list[Drawn]:
+    def read(self) -> list[Sample]:
         lines = zip(self._tops.items(), _read(self._table) if self._tops else (), strict=True)
         logprobs = {index: _logprobs(line, top) for (index, top), line in lines}
         drawn = []
         for index, (token, peak) in enumerate(_read(self._report)):
             error = self._errors.get(index) or _fault(peak)
-            drawn.append(Drawn(int(token), None if error else logprobs.get(index), error))
+            drawn.append(Sample(int(token), None if error else logprobs.get(index), error))
         return drawn
 
 
-def draw(logits: mx.array, rows: Sequence[SampleRow]) -> Draws:
-    """Sample `logits[i]` for `rows[i]`. A row's fault is reported in its `Drawn`, never raised."""
+def draw(logits: mx.array, rows: Sequence[SampleRow]) -> Samples:
+    """Sample `logits[i]` for `rows[i]`. A row's fault is reported in its `Sample`, never raised."""
     masks, errors = _masks(rows)
     adjusted = adjust(logits, rows, masks)
     peaks = adjusted.max(axis=1, keepdims=True)
@@ -89,7 +89,7 @@ def draw(logits: mx.array, rows: Sequence[SampleRow]) -> Draws:
                 errors[index] = error
                 picks.append([0])
         tokens[mx.array(hosted)] = mx.array(picks, tokens.dtype)
-    return Draws(logits, rows, tokens, peaks, errors)
+    return Samples(logits, rows, tokens, peaks, errors)
 
 
 def guess(logits: mx.array, rows: Sequence[SampleRow]) -> mx.array:

@@ -151,7 +151,7 @@ class ModelPool:
         served.keep_alive = self._granted(0)
         await self._expire(served)
 
-    def relieve(self) -> None:
+    def unload_idle_if_short(self) -> None:
         """Unloads an idle model once a reply is paused, or KV fills half of what weights leave.
 
         Replies would otherwise wait or be cut short for the sake of a model that nobody uses.

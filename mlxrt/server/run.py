@@ -95,7 +95,7 @@ class _Server(uvicorn.Server):
         if counter % 5 == 0:  # twice a second
             pool = self._service.pool
             status = await pool.refresh()
-            pool.relieve()
+            pool.unload_idle_if_short()
             self._failure = None if pool.loader.recovers else status.failure
         return await super().on_tick(counter) or self._failure is not None
 

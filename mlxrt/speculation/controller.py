@@ -31,7 +31,10 @@ class Timings:
         self._expiry[key] = now + STALE
 
     def expire(self, now: int) -> None:
-        while self._expiry and self._expiry[key := next(iter(self._expiry))] < now:
+        while self._expiry:
+            key = next(iter(self._expiry))
+            if self._expiry[key] >= now:
+                return
             del self._expiry[key], self._samples[key], self.seconds[key]
 
 
@@ -57,12 +60,13 @@ class Acceptance:
 
     def record(self, accepted: int, whole: bool, position: int) -> None:
         weight = self._weight(position)
-        self._misses = self._misses * weight + (not whole)
-        self._expected = self._expected * weight + self._risk * (accepted + (not whole))
+        missed = 0 if whole else 1
+        self._misses = self._misses * weight + missed
+        self._expected = self._expected * weight + self._risk * (accepted + missed)
         retry = position - accepted - 1 > self._position
         slower = min(self._half_life * (2 if retry else 1.1), STALE)
         self._half_life = HALF_LIFE if whole or accepted > 1 else slower
-        self.streak = accepted * whole
+        self.streak = accepted if whole else 0
         self._position = position
         if self.streak > 1:
             self._paid_at = position

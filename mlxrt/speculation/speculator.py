@@ -126,21 +126,33 @@ class Speculator:
         plan = {}
         offers = {}
         for row in rows:
-            room = row.room - (not row.has_next_token)
-            if not (row.drafting and room > 0 and (states := row.drafting.working)):
+            room = row.room - _unread_tokens(row)
+            if not (row.drafting and row.drafting.working and room > 0):
                 continue
             if not row.drafting.automatic:
-                plan[row] = (states[0], min(room, self._longest))
-            elif own := [(state, o) for state in states if (o := self._offer(row, state, room))]:
-                if len(own) > 1:
-                    own.sort(key=lambda each: -self._controller.worth(each[1], self._rows))
-                offers[row] = own[0]
+                plan[row] = (row.drafting.working[0], min(room, self._longest))
+                continue
+            best = self._best_offer(row, row.drafting.working, room)
+            if best:
+                offers[row] = best
         if offers:
             lengths = self._controller.plan([offer for _, offer in offers.values()], self._rows)
             for (row, (state, _)), length in zip(offers.items(), lengths, strict=True):
                 if length:
                     plan[row] = (state, length)
         return plan
+
+    def _best_offer(
+        self, row: DecodingRequest, states: Sequence[StrategyState], room: int
+    ) -> tuple[StrategyState, Offer] | None:
+        offers = []
+        for state in states:
+            offer = self._offer(row, state, room)
+            if offer:
+                offers.append((state, offer))
+        if len(offers) > 1:
+            offers.sort(key=lambda each: -self._controller.worth(each[1], self._rows))
+        return offers[0] if offers else None
 
     def _on_a_roll(self, row: DecodingRequest) -> bool:
         states = row.drafting.working if row.drafting and row.room > 1 else ()
@@ -160,7 +172,7 @@ class Speculator:
             outgrown = state.acceptance.streak >= self._longest
             longest = min(room, 2 * self._longest + 1 if outgrown else self._longest)
             if available is not None:
-                longest = min(longest, int(available) - (not row.has_next_token))
+                longest = min(longest, int(available) - _unread_tokens(row))
             state.on_offer = forecast > 0 and longest > 0
             if state.on_offer and chance >= HOPELESS:
                 return Offer(id(state.entry), chance, longest)
@@ -187,3 +199,8 @@ class Speculator:
             depth = max(len(draft.tokens) for draft in drafts.values())
             self._controller.record_drafting(id(entry), (time.perf_counter() - began) / depth)
         return drafts
+
+
+def _unread_tokens(row: DecodingRequest) -> int:
+    """A token that is yet to be sampled comes before the draft."""
+    return 0 if row.has_next_token else 1

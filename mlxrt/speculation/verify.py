@@ -18,13 +18,13 @@ Check = tuple[DecodingRequest, Draft, int]  # the int is the first of the segmen
 class Verification:
     """The tokens that one draft yields. Commit each before taking the next."""
 
-    def __init__(self, check: Check, logits: mx.array, ready: Mapping[int, draw.Drawn]) -> None:
+    def __init__(self, check: Check, logits: mx.array, ready: Mapping[int, draw.Sample]) -> None:
         self.kept = [0]  # the segment's rows to keep, one for each token taken
         self._check = check
         self._logits = logits
         self._ready = ready
 
-    def __iter__(self) -> Iterator[draw.Drawn]:
+    def __iter__(self) -> Iterator[draw.Sample]:
         row, draft, first = self._check
         assert row.drafting is not None
         state = row.drafting.current
@@ -33,8 +33,9 @@ class Verification:
         rows = {path: index for index, path in enumerate(paths)}
         state.proposed += len(draft.tokens)  # counts come first, as any commit may write the reply
         while True:
-            yield (drawn := self._draw(row, first + kept[-1]))
-            child = rows.get((*paths[kept[-1]], drawn.token))
+            sample = self._draw(row, first + kept[-1])
+            yield sample
+            child = rows.get((*paths[kept[-1]], sample.token))
             if child is None:
                 break
             kept.append(child)
@@ -42,7 +43,7 @@ class Verification:
         whole = kept[-1] not in (draft.parents or range(len(draft.tokens)))  # it reached a leaf
         state.acceptance.record(len(kept) - 1, whole, len(row.tokens))
 
-    def _draw(self, row: DecodingRequest, index: int) -> draw.Drawn:
+    def _draw(self, row: DecodingRequest, index: int) -> draw.Sample:
         if index in self._ready:
             return self._ready[index]
         # A host sampler may have a memory, so it sees only positions that the reply reaches.
@@ -57,10 +58,10 @@ def verify(checks: Sequence[Check], logits: mx.array) -> list[Verification]:
         if not row.sampler.on_host
         for index, ahead in enumerate(draft.paths(), first)
     }
-    ready: dict[int, draw.Drawn] = {}
+    ready: dict[int, draw.Sample] = {}
     order = sorted(positions)
     if order:
-        draws = draw.draw(take_rows(logits, order), [positions[index] for index in order])
-        mx.async_eval(draws.arrays)
-        ready = dict(zip(order, draws.read(), strict=True))
+        lazy_samples = draw.draw(take_rows(logits, order), [positions[index] for index in order])
+        mx.async_eval(lazy_samples.arrays)
+        ready = dict(zip(order, lazy_samples.read(), strict=True))
     return [Verification(check, logits, ready) for check in checks]

@@ -11,7 +11,8 @@ from pillow_heif import HeifImageFile
 
 from mlxrt.checkpoints.files import one_line
 from mlxrt.errors import ImageError
-from mlxrt.vision.images import MAX_PIXELS, check_size
+
+MAX_PIXELS = 100_000_000
 
 # Named one by one: `Image.open` would offer a stranger's bytes to every decoder installed.
 _READERS = (
@@ -21,6 +22,13 @@ _READERS = (
     (8, (b"WEBP",), WebPImageFile),
     (4, (b"ftyphe", b"ftypmif1", b"ftypmsf1"), HeifImageFile),
 )
+
+
+def check_size(width: int, height: int) -> None:
+    if width * height > MAX_PIXELS:
+        raise ImageError(
+            f"an image of {width} x {height} is over {MAX_PIXELS // 10**6} megapixels: shrink it"
+        )
 
 
 def read_header(data: bytes) -> Image.Image:

@@ -13,7 +13,6 @@ from urllib.parse import unquote_to_bytes
 from mlxrt.errors import ImageError, format_bytes
 
 MAX_IMAGES = 64
-MAX_PIXELS = 100_000_000
 # The largest image that is allowed, as an uncompressed 16-bit RGBA PNG, is smaller than this.
 _MAX_FILE_BYTES = 1 << 30
 
@@ -32,13 +31,6 @@ def to_bytes(image: object) -> bytes:
     if pil and isinstance(image, pil.Image):
         return _from_pil(image)
     raise ImageError(f"an image is a path, bytes or a PIL image, not {type(image).__name__}")
-
-
-def check_size(width: int, height: int) -> None:
-    if width * height > MAX_PIXELS:
-        raise ImageError(
-            f"an image of {width} x {height} is over {MAX_PIXELS // 10**6} megapixels: shrink it"
-        )
 
 
 def _from_data_url(url: str) -> bytes:
@@ -68,7 +60,7 @@ def _from_file(name: str) -> bytes:
 
 
 def _from_pil(image: Any) -> bytes:
-    from mlxrt.vision.decoding import flatten
+    from mlxrt.vision.decoding import check_size, flatten
 
     check_size(*image.size)
     file = io.BytesIO()

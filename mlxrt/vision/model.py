@@ -14,7 +14,7 @@ from mlxrt.text.prompts.prompt import Prompt
 from mlxrt.text.vocabulary import Vocabulary
 from mlxrt.vision.encoder import Encoder
 from mlxrt.vision.images import MAX_IMAGES, to_bytes
-from mlxrt.vision.insert import Insert
+from mlxrt.vision.item import MultimodalItem
 from mlxrt.vision.processor import Processed, Processor
 
 _KEPT_LAYOUT_TOKENS = 1 << 20
@@ -44,7 +44,7 @@ class _Layout:
 
 
 @dataclass(frozen=True)
-class _ImageInsert:
+class _ImageItem:
     start: int
     end: int
     bidirectional: bool
@@ -61,7 +61,7 @@ class _ImageInsert:
 
 
 class Vision:
-    """`place` is safe in any thread. The rest, and an insert's `span`, belong to the engine's."""
+    """`place` is safe in any thread. The rest, and an item's `span`, belong to the engine's."""
 
     def __init__(self, processor: Processor, encoder: Encoder) -> None:
         self._processor = processor
@@ -83,7 +83,9 @@ class Vision:
             elif self._spans:
                 self._spans.popitem()
 
-    def place(self, prompt: Prompt, *, splitting: bool = True) -> tuple[Prompt, list[Insert]]:
+    def place(
+        self, prompt: Prompt, *, splitting: bool = True
+    ) -> tuple[Prompt, list[MultimodalItem]]:
         """Replace each of the template's image markers with the tokens of its image."""
         if not prompt.images:
             return prompt, []
@@ -97,23 +99,23 @@ class Vision:
             )
         tokens = prompt.tokens[: markers[0]]
         growth = []
-        inserts: list[Insert] = []
+        mm_items: list[MultimodalItem] = []
         for index, (data, until) in enumerate(zip(files, [*markers[1:], None], strict=True)):
             before = len(tokens)
             text = prompt.tokens[markers[index] + 1 : until]
             with _naming(index, len(files)):
-                inserts.append(self._append(tokens, data, splitting, prompt.vocabulary))
+                mm_items.append(self._append(tokens, data, splitting, prompt.vocabulary))
             _extend(tokens, text, prompt.vocabulary)
             growth.append(len(tokens) - before - len(text) - 1)
         boundaries = tuple(
             boundary + sum(more for at, more in zip(markers, growth, strict=True) if at < boundary)
             for boundary in prompt.boundaries
         )
-        return replace(prompt, tokens=tokens, boundaries=boundaries), inserts
+        return replace(prompt, tokens=tokens, boundaries=boundaries), mm_items
 
     def _append(
         self, tokens: list[int], data: bytes, splitting: bool, vocabulary: Vocabulary
-    ) -> Insert:
+    ) -> MultimodalItem:
         family = self._processor.family
         image = _Image(self._processor.digest(data, splitting), data, splitting)
         layout = self._lay_out(image)
@@ -123,7 +125,7 @@ class Vision:
         end = offset + layout.end
         if family.filler is not None:
             tokens[start:end] = [family.filler] * (end - start)
-        return _ImageInsert(
+        return _ImageItem(
             start, end, family.bidirectional, layout.scratch_bytes, image, weakref.proxy(self)
         )
 

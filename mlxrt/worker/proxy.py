@@ -36,7 +36,8 @@ class Client:
         with self._lock:
             if self.loss:
                 raise self.loss.again()
-            self._calls[number := next(self._numbers)] = answer
+            number = next(self._numbers)
+            self._calls[number] = answer
         try:
             self.channel.send(Call(number, target, method, arguments))
         except BaseException:

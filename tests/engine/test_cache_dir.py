@@ -14,7 +14,7 @@ from safetensors.numpy import load_file
 
 from mlxrt.kv.disk import file_format, folder
 from mlxrt.kv.disk.folder import SUFFIX, CacheFolder
-from mlxrt.kv.layout import KVLayout, Leaf, Part
+from mlxrt.kv.layout import ArraySpec, KVLayout, LayerCache
 from mlxrt.kv.store import Store
 from tests.engine import fuzzing
 from tests.engine.support import (
@@ -116,7 +116,7 @@ def test_streams_go_on_while_a_file_is_read(load, checkpoint, tmp_path, monkeypa
 
 @pytest.mark.parametrize("shared", [0, 1000])
 def test_neither_writing_nor_reading_holds_a_second_copy(tmp_path, shared):
-    store = Store(KVLayout([Leaf((Part(4, 32, mx.bfloat16),) * 2)] * 16), shares=False)
+    store = Store(KVLayout([LayerCache((ArraySpec(4, 32, mx.bfloat16),) * 2)] * 16), batches=False)
     cache, cells = store.new(), mx.random.normal((1, 4, 2000, 32)).astype(mx.bfloat16)
     store.prepare({cache: 2000}, [])
     for index in range(16):

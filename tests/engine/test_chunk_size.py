@@ -63,8 +63,9 @@ def test_slow_prefill_passes_stay_few_and_let_a_short_request_in(load, checkpoin
     runner, prefills = engine_of(model)._runner, []
     report, arrived = runner._report, Barrier(2, timeout=60)
 
-    def slowed(rows, prefill, drafts, seconds, is_typical):
-        report(rows, prefill, drafts, 0.01 + prefill / 2000 + 1.2 * bool(prefill), is_typical)
+    def slowed(size, seconds, is_typical):
+        rows, prefill, _ = size
+        report(size, 0.01 + prefill / 2000 + 1.2 * bool(prefill), is_typical)
         if prefill:
             prefills.append(rows)
         if prefill and len(prefills) == 2:

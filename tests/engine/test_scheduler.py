@@ -13,7 +13,7 @@ from mlxrt.engine.job import Job
 from mlxrt.engine.sessions import HeldSession, SessionJob
 from mlxrt.errors import OutOfMemory
 from mlxrt.forward.segment import Output
-from mlxrt.kv.layout import KVLayout, Leaf, Part
+from mlxrt.kv.layout import ArraySpec, KVLayout, LayerCache
 from mlxrt.kv.store import Store
 from mlxrt.memory.budget import MemoryBudget
 from mlxrt.memory.ledger import Ledger
@@ -33,7 +33,9 @@ class Counter:
     bytes_per_trace = trace_count = 0
 
     def __init__(self, per_token):
-        self.store = Store(KVLayout([Leaf((Part(1, 8, mx.float32),) * 2)]), shares=False)
+        self.store = Store(
+            KVLayout([LayerCache((ArraySpec(1, 8, mx.float32),) * 2)]), batches=False
+        )
         self.scratch_bytes = lambda tokens, *others: per_token * tokens
 
     def run(self, segments, tokens, taps):

@@ -141,10 +141,10 @@ def test_any_history_gives_the_logits_of_its_tokens(architecture):
 @pytest.mark.parametrize(
     ("architecture", "packing"),
     [
-        ("gemma3_text", Packing("split", shares=True)),
-        ("gemma3_text", Packing("serial", shares=False)),
-        ("gemma3_text", Packing("serial", shares=False, slabs=False)),
-        ("lfm2", Packing("serial", shares=False)),
+        ("gemma3_text", Packing("split", batches=True)),
+        ("gemma3_text", Packing("serial", batches=False)),
+        ("gemma3_text", Packing("serial", batches=False, slabs=False)),
+        ("lfm2", Packing("serial", batches=False)),
     ],
 )
 def test_the_slower_tiers_keep_the_same_promise(architecture, packing):

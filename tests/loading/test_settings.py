@@ -137,7 +137,7 @@ def test_tensors_of_another_float_type_do_not_widen_the_pass(tmp_path, stray, na
     mx.eval(stored)
     mx.save_safetensors(str(file), stored)
     with mlxrt.load(tmp_path) as model:
-        leaves = model._backend.engine.store.layout.leaves
+        leaves = model._backend.engine.store.layout.layers
         assert {str(part.dtype) for leaf in leaves for part in leaf.plain} == {
             f"mlx.core.{model.info.dtype}"
         }

@@ -7,7 +7,7 @@ import mlx.core as mx
 import numpy as np
 
 from mlxrt.api.sampling import Sampling
-from mlxrt.sampling.draw import Drawn
+from mlxrt.sampling.draw import Sample
 from mlxrt.sampling.sampler import Sampler
 from mlxrt.speculation.speculator import Speculator
 from mlxrt.speculation.verify import verify
@@ -55,7 +55,7 @@ class ScriptedRow:
         return self.room >= 0
 
     def draw(self):
-        self.commit(Drawn(self.script[len(self.tokens)]))
+        self.commit(Sample(self.script[len(self.tokens)]))
         self.has_next_token = True
 
 

@@ -70,8 +70,10 @@ def test_one_pass_over_three_prompts_gives_all_of_mlx_vlms_logits(sighted, archi
     packed = pack(weights.module, fingerprint=None)
     packed.store.limit = 1 << 30
     segments = [
-        Segment(packed.store.new(), len(p.tokens), len(p.tokens), spans=[i.span() for i in inserts])
-        for p, inserts in prompts
+        Segment(
+            packed.store.new(), len(p.tokens), len(p.tokens), spans=[i.span() for i in mm_items]
+        )
+        for p, mm_items in prompts
     ]
     tokens = [token for prompt, _ in prompts for token in prompt.tokens]
     logits = packed.run(segments, mx.array(tokens)).logits

@@ -7,6 +7,7 @@ import mlx.core as mx
 import pytest
 
 import mlxrt
+from mlxrt.engine import loop
 from mlxrt.system import tasks
 from mlxrt.vision import encoder
 from tests.engine.support import greedy, held_engine, settled, watch_tasks

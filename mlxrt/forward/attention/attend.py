@@ -6,7 +6,7 @@ import mlx.core as mx
 
 from mlxrt.forward.attention.products import attend_alone, attend_together
 from mlxrt.forward.patching.standins import KVStandIn, Mask
-from mlxrt.kv.layout import Leaf
+from mlxrt.kv.layout import LayerCache
 from mlxrt.kv.shared import joined
 from mlxrt.system import device
 
@@ -29,46 +29,46 @@ def attend(
     is_ours = isinstance(keys, KVStandIn) and values is keys
     if not is_ours or not (mask is None or type(mask) is Mask):
         raise TypeError("the model builds its own keys, values or mask")
-    if keys.current.trace:
-        output: mx.array = keys.current.trace.call(
+    if keys.context.trace:
+        output: mx.array = keys.context.trace.call(
             attend, queries, keys, keys, None, scale, mask, sinks
         )
         return output
-    leaf = keys.leaf
+    layer = keys.layer
     fetched = keys.fetch()
-    window = (mask and mask.window) or leaf.window
+    window = (mask and mask.window) or layer.window
     outputs = []
     for group, shared, parts in zip(fetched.groups, fetched.shared, fetched.parts, strict=True):
         own = group.take(queries, 2)
         is_short = group.length <= LONGEST_PRODUCT_QUERY
         if shared and not is_short:
             parts = joined([*shared, parts])
-        if shared and is_short:
-            array_mask = group.mask(leaf, window, True)
+        needs_products = is_short and (bool(shared) or layer.bits is not None)
+        visible = group.mask(layer, window, as_array=needs_products)
+        if needs_products and shared:
             output = attend_together(
-                _scaled(own, scale, leaf), shared, parts, leaf, array_mask, sinks
+                _scaled(own, scale, layer), shared, parts, layer, visible, sinks
             )
-        elif leaf.bits is not None and is_short:
-            array_mask = group.mask(leaf, window, True)
-            output = attend_alone(_scaled(own, scale, leaf), parts, leaf, array_mask, sinks)
-        elif isinstance(visible := group.mask(leaf, window), str):
-            keys, values = leaf.decode(parts)
-            output = _causal(own, keys, values, window, scale=scale, sinks=sinks)
+        elif needs_products:
+            output = attend_alone(_scaled(own, scale, layer), parts, layer, visible, sinks)
+        elif isinstance(visible, str):
+            plain_keys, plain_values = layer.decode(parts)
+            output = _causal(own, plain_keys, plain_values, window, scale=scale, sinks=sinks)
         else:
             output = mx.fast.scaled_dot_product_attention(
-                own, *leaf.decode(parts), scale=scale, mask=visible, sinks=sinks
+                own, *layer.decode(parts), scale=scale, mask=visible, sinks=sinks
             )
         outputs.append(group.give(output, 2))
     return outputs[0] if len(outputs) == 1 else mx.concatenate(outputs)
 
 
-def _scaled(queries: mx.array, scale: float, leaf: Leaf) -> mx.array:
+def _scaled(queries: mx.array, scale: float, layer: LayerCache) -> mx.array:
     """In float32, so that the scores are, as they are inside the fused kernel.
 
     Keys with a large bias give scores in the thousands, of which 16 bits keep no fraction.
     Quantised keys have lost more than that already.
     """
-    if leaf.bits is None:
+    if layer.bits is None:
         queries = queries.astype(mx.float32)
     return queries * scale
 

@@ -75,7 +75,7 @@ class GemmaAssistant(Head):
 
 def _leaf_for(attention: Any, target: Target) -> int:
     """The target's last cache of this layer's kind, sliding or full."""
-    for index, leaf in reversed(list(enumerate(target.leaves))):
+    for index, leaf in reversed(list(enumerate(target.layers))):
         if (leaf.window is not None) == attention.is_sliding:
             heads, width, _ = leaf.plain[0]
             if width == attention.head_dim and not attention.n_heads % heads:

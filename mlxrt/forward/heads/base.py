@@ -38,7 +38,7 @@ class Target:
         self.hidden_size: int = structure.hidden_size
         self.vocab_size: int = structure.vocab_size
         self.layer_count = len(structure.layers)
-        self.leaves = structure.layout(True, None).leaves
+        self.layers = structure.layout(True, None).layers
         self.language = getattr(structure.module, "language_model", structure.module)
         self.trunk = modules[structure.trunk]
         self.embedding = modules[structure.embedding]
@@ -54,7 +54,8 @@ class Target:
     def expect(self, **stated: int | None) -> None:
         """Refuse a head whose config gives other sizes for its target."""
         for name, size in stated.items():
-            if size not in (None, actual := getattr(self, name)):
+            actual = getattr(self, name)
+            if size not in (None, actual):
                 raise Mismatch(f"its target's {name} is {size}, and this model's is {actual}")
 
     def checked_taps(self, layers: Sequence[int]) -> tuple[int, ...]:

@@ -1,9 +1,9 @@
-"""Runs a head over the target's own caches, which hold its state as further leaves.
+"""Runs a head over the target's own caches, which hold its state as further layers.
 
 So that state is counted, forked, cut, evicted and saved with the target's, and by the same code.
 A head that drafts a token at a time keeps, in cell t, the keys of token t with the features at
 t - 1. Nothing in a cell then depends on later tokens, and any prefix can be reused. Cell 0 has no
-such pair, and is never read. The features themselves are one more leaf.
+such pair, and is never read. The features themselves are one more layer.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -17,11 +17,10 @@ from mlxrt.forward.attention.attend import attend
 from mlxrt.forward.batch import ForwardBatch
 from mlxrt.forward.heads.base import Head
 from mlxrt.forward.patching.shadow import replace_helper
-from mlxrt.forward.patching.standins import Current, Fetched, KVStandIn
+from mlxrt.forward.patching.standins import Fetched, ForwardContext, KVStandIn
 from mlxrt.forward.segment import EmbeddedSpan, Segment
-from mlxrt.kv.cache import Cache
-from mlxrt.kv.layout import KVLayout, Leaf, Part
-from mlxrt.kv.slab import cells_before
+from mlxrt.kv.cache import Cache, cells_before
+from mlxrt.kv.layout import ArraySpec, KVLayout, LayerCache
 from mlxrt.kv.store import Store
 
 # Given rows of logits and the index of the cache that each is for, draws their tokens.
@@ -39,18 +38,20 @@ class HeadRunner:
             (2 * len(head.taps) + 4) * head.target.hidden_size * self._dtype.size
         )
         base = target.layout
-        leaves = list(base.leaves)
+        layers = list(base.layers)
         for heads, width, window in head.attention:
-            part = Part(heads, width, self._dtype)
+            part = ArraySpec(heads, width, self._dtype)
             bits = None if width % 32 else kv_bits
-            leaves.append(Leaf((part, part), _kept_window(target, window), bits))
-        self._keys = {index: leaves[index] for index in range(len(base.leaves), len(leaves))}
-        self._features = len(leaves)
+            layers.append(LayerCache((part, part), _kept_window(target, window), bits))
+        self._keys = {index: layers[index] for index in range(len(base.layers), len(layers))}
+        self._features = len(layers)
         if head.feature_size:
-            leaves.append(Leaf((Part(1, head.feature_size, self._dtype),), _kept_window(target, 1)))
-        self._written = range(len(base.leaves), len(leaves))
+            layers.append(
+                LayerCache((ArraySpec(1, head.feature_size, self._dtype),), _kept_window(target, 1))
+            )
+        self._written = range(len(base.layers), len(layers))
         state = base.blank_state, base.state_shapes, base.state_bytes, base.state_bytes_per_token
-        self.store = Store(KVLayout(leaves, *state), shares=target.shares)
+        self.store = Store(KVLayout(layers, *state), batches=target.batches)
 
     def taps(self, step: ForwardBatch) -> Sequence[int]:
         """The layers whose output `record` needs, for every row of this pass."""
@@ -59,14 +60,14 @@ class HeadRunner:
         return self.head.taps if self._keys or step.chosen else ()
 
     def record(self, step: ForwardBatch, tokens: mx.array) -> list[mx.array]:
-        """Bring the head's leaves up to date with a pass. Returns what must be evaluated."""
+        """Bring the head's layers up to date with a pass. Returns what must be evaluated."""
         hidden = [step.hidden[i].reshape(step.size, 1, -1) for i in self.head.taps]
         features = self.head.features([rows.astype(self._dtype) for rows in hidden])
         features = features.astype(self._dtype)
         if self.head.feature_size:
             features = self._shift(step, features)
         if self._keys:
-            writers = [_Writer(step, index, leaf) for index, leaf in self._keys.items()]
+            writers = [_Writer(step, index, layer) for index, layer in self._keys.items()]
             self.head.write(tokens.reshape(-1, 1), features, writers)
         slabs = {group.slab: None for group in step.groups}
         return [array for slab in slabs for index in self._written for array in slab.arrays[index]]
@@ -79,8 +80,9 @@ class HeadRunner:
         tokens = list(roots)
         with self._ahead(caches, limits):
             features = _joined([cells_before([cache], self._features) for cache in caches])
-            for cache in caches if self.head.borrowed else ():
-                cache.length -= 1  # every query sees what the target's last token saw
+            if self.head.borrowed:
+                for cache in caches:
+                    cache.length -= 1  # every query sees what the target's last token saw
             for depth in range(1, max(limits) + 1):
                 segments = [Segment(caches[row], 1) for row in rows]
                 hidden, features = self._run(segments, tokens, features)
@@ -90,7 +92,7 @@ class HeadRunner:
                     features = features[mx.array(going)]
                 rows = [rows[p] for p in going]
                 tokens = [tokens[p] for p in going]
-                mx.synchronize()  # a pass in flight would make the next write copy the leaf
+                mx.synchronize()  # a pass in flight would make the next write copy the layer
 
     def block(
         self, caches: Sequence[Cache], roots: Sequence[int], limits: Sequence[int]
@@ -120,30 +122,31 @@ class HeadRunner:
                 cache.length = length
 
     def _run(self, segments: list[Segment], tokens: list[int], features: Any) -> tuple[Any, Any]:
-        current = Current()
-        leaves = self.store.layout.leaves
-        current.step = ForwardBatch(segments, (), "routed", stacked=False)
+        context = ForwardContext()
+        layers = self.store.layout.layers
+        context.step = ForwardBatch(segments, (), "routed", stacked=False)
         kind = _FromSecondCell if self.head.feature_size else KVStandIn
-        caches = [kind(current, index, leaf) for index, leaf in self._keys.items()]
-        caches += [_Reader(current, index, leaves[index]) for index in self.head.borrowed]
+        caches = [kind(context, index, layer) for index, layer in self._keys.items()]
+        caches += [_Reader(context, index, layers[index]) for index in self.head.borrowed]
         result = self.head(mx.array(tokens)[:, None], features, caches)
-        for segment in segments if self._keys else ():
-            segment.cache.length += segment.length
-            segment.cache.reach = max(segment.cache.reach, segment.cache.length)
+        if self._keys:
+            for segment in segments:
+                segment.cache.length += segment.length
+                segment.cache.reach = max(segment.cache.reach, segment.cache.length)
         return result
 
     def _shift(self, step: ForwardBatch, features: mx.array) -> mx.array:
         """Store each row's features, and return those of the token before it."""
         index = self._features
-        leaf = self.store.layout.leaves[self._features]
+        layer = self.store.layout.layers[self._features]
 
         def read() -> list[mx.array]:
             return [cells_before(group.caches, index) for group in step.groups]
 
         # A long chunk goes round a ring. Any other array is too large to be read before it is
         # written, which copies it.
-        before = read() if leaf.ring else []
-        _Writer(step, index, leaf).write([features[:, None]])
+        before = read() if layer.ring else []
+        _Writer(step, index, layer).write([features[:, None]])
         before = before or read()
         if not step.runs:
             return _joined(before)
@@ -159,18 +162,18 @@ class HeadRunner:
 class _Writer:
     """A cache that only stores. The attention that follows is never evaluated."""
 
-    def __init__(self, step: ForwardBatch, index: int, leaf: Leaf) -> None:
+    def __init__(self, step: ForwardBatch, index: int, layer: LayerCache) -> None:
         self._step = step
         self._index = index
-        self._leaf = leaf
+        self._layer = layer
         self.offset = mx.array(step.positions[0]) if step.axis else step.offset
 
     def write(self, parts: Sequence[mx.array]) -> None:
         for group in self._step.groups:
-            group.write(self._index, self._leaf, [group.cut(part, 2) for part in parts])
+            group.write(self._index, self._layer, [group.cut(part, 2) for part in parts])
 
     def update_and_fetch(self, keys: mx.array, values: mx.array) -> tuple[None, None]:
-        self.write(self._leaf.encode(keys, values))
+        self.write(self._layer.encode(keys, values))
         return None, None
 
 
@@ -179,13 +182,15 @@ class _FromSecondCell(KVStandIn):
         super().update(keys, values)
         fetched = self.fetch()
         for group, shared in enumerate(fetched.shared):
-            pieces, first = (shared, 0) if shared else (fetched.parts, group)
-            pieces[first] = [part[:, :, 1:] for part in pieces[first]]
+            if shared:
+                shared[0] = [part[:, :, 1:] for part in shared[0]]
+            else:
+                fetched.parts[group] = [part[:, :, 1:] for part in fetched.parts[group]]
 
 
 class _Reader(KVStandIn):
     def fetch(self) -> Fetched:
-        return Fetched.read(self.current.step.groups, self.index, self.leaf)
+        return Fetched.read(self.context.step.groups, self.index, self.layer)
 
 
 def _attend(queries: mx.array, keys: Any, *args: Any, **kwargs: Any) -> mx.array:
@@ -193,10 +198,12 @@ def _attend(queries: mx.array, keys: Any, *args: Any, **kwargs: Any) -> mx.array
 
 
 def _kept_window(target: Store, window: int | None) -> int | None:
-    """How far back a leaf is kept. It must not stop a cut that the target's own leaves allow."""
+    """How far back a layer is kept. It must not stop a cut that the target's own layers allow."""
     if window is None or not target.needs_snapshots:
         return None
-    return max(window, min(filter(None, (leaf.window for leaf in target.layout.leaves)), default=0))
+    return max(
+        window, min(filter(None, (layer.window for layer in target.layout.layers)), default=0)
+    )
 
 
 def _joined(arrays: list[mx.array]) -> mx.array:

@@ -18,14 +18,16 @@ from cachetools import LRUCache
 from mlxrt.forward.batch import ForwardBatch
 from mlxrt.forward.optimise.fusion import FEW_TOKENS
 from mlxrt.forward.patching.shadow import Switch
-from mlxrt.forward.patching.standins import Current, Mask, StandIn
+from mlxrt.forward.patching.standins import ForwardContext, Mask, StandIn
 from mlxrt.forward.structure import is_list
 from mlxrt.loading.adapters import Adapter
 
 LAYER_TRACE_BYTES = 100_000  # of the host's memory, roughly, for one layer and one shape of pass
 _KEPT_SHAPES = FEW_TOKENS
 _CONSTANTS = (type(None), bool, int, float, str, Mask, StandIn)
-_Shape = tuple[int, frozenset[Adapter | None], bool]  # a pass's size, adapters and `is_one_stack`
+_Shape = tuple[
+    int, frozenset[Adapter | None], bool
+]  # a pass's size, adapters and `is_one_state_batch`
 _Form = tuple[Any, ...]  # nested values, in which each array is a `_Slot`
 
 
@@ -62,8 +64,8 @@ class _Untraceable(Exception):
 class Compiler:
     """The compiled layers of one shadow."""
 
-    def __init__(self, current: Current) -> None:
-        self.current = current
+    def __init__(self, context: ForwardContext) -> None:
+        self.context = context
         self.gave_up = False
         self._shapes = LRUCache[_Shape, dict[int, _Layer]](_KEPT_SHAPES)
         self._layers: dict[int, _Layer] | None = None  # of this pass, if it is compiled
@@ -88,7 +90,7 @@ class Compiler:
                     _close(self._shapes.pop(key))
         self._layers = None
         if len(step.chosen) == step.size <= FEW_TOKENS and not (step.spans or self.gave_up):
-            shape = (step.size, adapters, step.is_one_stack)
+            shape = (step.size, adapters, step.is_one_state_batch)
             if shape not in self._shapes and len(self._shapes) == _KEPT_SHAPES:
                 self.evict_trace()
             self._layers = self._shapes.setdefault(shape, {})
@@ -98,8 +100,8 @@ class Compiler:
         """The hook on a layer."""
         if self._layers is None:
             return method(module, *args, **kwargs)
-        current = self.current
-        arrays: list[Any] = [current.step.offset, *current.lora.inputs]
+        context = self.context
+        arrays: list[Any] = [context.step.offset, *context.lora.inputs]
         try:
             inputs = _Arguments.of(args, kwargs, arrays)
         except _Untraceable:
@@ -112,28 +114,28 @@ class Compiler:
     @contextmanager
     def tracing(self, trace: "_Trace", module: Any) -> Iterator[None]:
         """Meanwhile the layer's parts and cache calls go to `trace`, and it gives the positions."""
-        current = self.current
-        step = self.current.step
+        context = self.context
+        step = self.context.step
         if id(module) not in self._parts:
             leaves = [part for part in module.modules()[1:] if len(part.modules()) == 1]
             self._parts[id(module)] = [Switch(x, self._part) for x in leaves if callable(x)]
         offset = step.offset
         step.offset = trace.arrays[0]
-        current.trace = trace
+        context.trace = trace
         step.was_traced = True
         try:
             for switch in self._parts[id(module)]:
                 switch.turn(on=True)
-            with current.lora.reading(trace.arrays[1:]):
+            with context.lora.reading(trace.arrays[1:]):
                 yield
         finally:
             step.offset = offset
-            current.trace = None
+            context.trace = None
             for switch in self._parts[id(module)]:
                 switch.turn(on=False)
 
     def _part(self, method: Callable[..., Any], module: Any, *args: Any, **kwargs: Any) -> Any:
-        return self.current.trace.part(id(module), partial(method, module, *args, **kwargs))
+        return self.context.trace.part(id(module), partial(method, module, *args, **kwargs))
 
 
 class _Layer:
@@ -160,7 +162,8 @@ class _Layer:
             if stretch.is_last:
                 return _fill(stretch.result, arrays)[0]
             index += 1
-            if stretch.result != (form := _form((result,), arrays)):
+            form = _form((result,), arrays)
+            if stretch.result != form:
                 self.compiler.gave_up |= bool(stretch.result)  # what follows took it for constant
                 stretch.result = form
                 self.stretches[index:] = []
@@ -249,9 +252,11 @@ def _form(values: Iterable[Any], arrays: list[mx.array]) -> _Form:
     form: list[Any] = []
     for value in values:
         if type(value) is mx.array:
-            if id(value) not in (known := [*map(id, arrays)]):
+            known = [id(array) for array in arrays]
+            if id(value) not in known:
                 arrays.append(value)
-            form.append(_Slot([*known, id(value)].index(id(value))))
+                known.append(id(value))
+            form.append(_Slot(known.index(id(value))))
         elif type(value) is tuple:
             form.append(_form(value, arrays))
         elif isinstance(value, _CONSTANTS) or is_list(value):
@@ -262,8 +267,12 @@ def _form(values: Iterable[Any], arrays: list[mx.array]) -> _Form:
 
 
 def _fill(form: _Form, arrays: Sequence[mx.array]) -> tuple[Any, ...]:
-    values = [
-        arrays[x.at] if type(x) is _Slot else _fill(x, arrays) if type(x) is tuple else x
-        for x in form
-    ]
+    values: list[Any] = []
+    for item in form:
+        if type(item) is _Slot:
+            values.append(arrays[item.at])
+        elif type(item) is tuple:
+            values.append(_fill(item, arrays))
+        else:
+            values.append(item)
     return tuple(values)

@@ -13,7 +13,7 @@ from mlxrt.forward.optimise.compiled import Compiler
 from mlxrt.forward.patching import mixers
 from mlxrt.forward.patching.mixers import Method
 from mlxrt.forward.patching.shadow import Switch, hook, replace_helper, shadow
-from mlxrt.forward.patching.standins import Current
+from mlxrt.forward.patching.standins import ForwardContext
 from mlxrt.forward.structure import ModelStructure
 from mlxrt.loading.adapters import Adapter
 
@@ -22,7 +22,7 @@ class Packing(NamedTuple):
     """One way to run a model."""
 
     tier: str
-    shares: bool  # decoding sessions share slabs and stack their state
+    batches: bool  # decoding sessions share slabs and batch their state
     slabs: bool = True  # or else the model runs untouched, on its own cache objects
     compiles: bool = False  # decode steps run as compiled stretches
 
@@ -34,24 +34,24 @@ class Shadow:
         self,
         structure: ModelStructure,
         packing: Packing,
-        current: Current,
+        context: ForwardContext,
         adapters: Sequence[Adapter] = (),
     ) -> None:
         copies = shadow(structure.module)
         if structure.fusion and packing.slabs:
             structure.fusion.install(copies)
         # Before the other hooks, so that they take a projection and its adapters as one.
-        current.lora.install(copies[id(structure.module)], adapters)
-        _add_hooks(copies, structure, packing, current)
+        context.lora.install(copies[id(structure.module)], adapters)
+        _add_hooks(copies, structure, packing, context)
         self._module = copies[id(structure.module)]
-        self._current = current
-        self.compiler = Compiler(current) if packing.compiles else None
+        self._context = context
+        self.compiler = Compiler(context) if packing.compiles else None
         for layer in set(structure.layers):
             if self.compiler and layer is not None and callable(copies[layer]):
                 hook(copies[layer], self.compiler.call)
-        self._ropes = [Switch(copies[rope], partial(_rope, current)) for rope in structure.ropes]
+        self._ropes = [Switch(copies[rope], partial(_rope, context)) for rope in structure.ropes]
         self._layers = {
-            index: Switch(copies[layer], partial(_layer, current, index))
+            index: Switch(copies[layer], partial(_layer, context, index))
             for index, layer in enumerate(structure.layers)
             if layer is not None and callable(copies[layer])
         }
@@ -60,11 +60,11 @@ class Shadow:
         layers = {*step.taps, *step.hidden, *(i for _, span in step.spans for i in span.additions)}
         switches = [self._layers[index] for index in layers if index in self._layers]
         switches += self._ropes if step.axes else ()
-        self._current.step = step
+        self._context.step = step
         try:
             if self.compiler:
                 self.compiler.begin(step)
-            self._current.lora.begin(step.adapters)
+            self._context.lora.begin(step.adapters)
             for switch in switches:
                 switch.turn(on=True)
             return self._module(tokens, cache=caches)
@@ -72,38 +72,38 @@ class Shadow:
             for switch in switches:
                 switch.turn(on=False)
             # A view of a slab that outlived the step would make the next write copy that slab.
-            del self._current.step
-            self._current.hoist = None
-            self._current.lora.begin(())
+            del self._context.step
+            self._context.hoist = None
+            self._context.lora.begin(())
 
 
 def _add_hooks(
-    copies: dict[int, Any], structure: ModelStructure, packing: Packing, current: Current
+    copies: dict[int, Any], structure: ModelStructure, packing: Packing, context: ForwardContext
 ) -> None:
     if packing.tier in ("routed", "hybrid"):
         for module in copies.values():
             replace_helper(module, attend)
     for key, recurrent in structure.mixers.items():
         if packing.tier == "split" or (packing.tier == "hybrid" and recurrent):
-            hook(copies[key], partial(mixers.split, current, recurrent))
+            hook(copies[key], partial(mixers.split, context, recurrent))
             for linear in structure.projections(key):
-                hook(copies[linear], partial(mixers.project, current))
+                hook(copies[linear], partial(mixers.project, context))
     if structure.embedding is not None:
-        hook(copies[structure.embedding], partial(_embed, current))
+        hook(copies[structure.embedding], partial(_embed, context))
         if packing.slabs and hasattr(copies[structure.embedding], "as_linear"):
-            hook(copies[structure.embedding], partial(_head, current), "as_linear")
+            hook(copies[structure.embedding], partial(_head, context), "as_linear")
     for part, wrapper in (
         (structure.trunk, _trunk),
         (structure.head, _head),
         (structure.last_mlp, partial(_mlp, len(structure.layers) - 1)),
     ):
         if packing.slabs and part is not None:
-            hook(copies[part], partial(wrapper, current))
+            hook(copies[part], partial(wrapper, context))
 
 
-def _rope(current: Current, method: Method, module: Any, x: mx.array, offset: Any) -> Any:
+def _rope(context: ForwardContext, method: Method, module: Any, x: mx.array, offset: Any) -> Any:
     """Rotate by each axis in turn, and take every channel from the axis that turns it."""
-    step = current.step
+    step = context.step
     owners = np.pad(step.axes * 2, (0, x.shape[-1] - 2 * len(step.axes)))
     output = method(module, x, offset)
     for axis in range(1, len(step.positions)):
@@ -112,19 +112,19 @@ def _rope(current: Current, method: Method, module: Any, x: mx.array, offset: An
     return output
 
 
-def _embed(current: Current, method: Method, *args: Any, **kwargs: Any) -> Any:
+def _embed(context: ForwardContext, method: Method, *args: Any, **kwargs: Any) -> Any:
     output = method(*args, **kwargs)
-    if not current.step.spans:
+    if not context.step.spans:
         return output
-    rows = output.reshape(current.step.size, -1)
-    for span, covered, inside in current.step.overlaps():
+    rows = output.reshape(context.step.size, -1)
+    for span, covered, inside in context.step.overlaps():
         rows[covered] = span.embeddings[inside].astype(rows.dtype)
     return rows.reshape(output.shape)
 
 
-def _layer(current: Current, index: int, method: Method, *args: Any, **kwargs: Any) -> Any:
+def _layer(context: ForwardContext, index: int, method: Method, *args: Any, **kwargs: Any) -> Any:
     result = method(*args, **kwargs)
-    step = current.step
+    step = context.step
     hidden = result[0] if isinstance(result, tuple) else result
     for span, covered, inside in step.overlaps():
         if index in span.additions:
@@ -145,29 +145,29 @@ def _first_stream(hidden: mx.array, size: int) -> mx.array:
     return hidden[:, :, 0] if hidden.shape[0] * hidden.shape[1] == size else hidden[0]
 
 
-def _trunk(current: Current, method: Method, *args: Any, **kwargs: Any) -> Any:
-    return _narrow(current, method(*args, **kwargs))
+def _trunk(context: ForwardContext, method: Method, *args: Any, **kwargs: Any) -> Any:
+    return _narrow(context, method(*args, **kwargs))
 
 
-def _head(current: Current, method: Method, module: Any, x: mx.array) -> Any:
-    return method(module, _narrow(current, x))
+def _head(context: ForwardContext, method: Method, module: Any, x: mx.array) -> Any:
+    return method(module, _narrow(context, x))
 
 
-def _narrow(current: Current, x: Any) -> Any:
-    x = current.step.narrow(x)
-    if current.step.narrowed:
-        current.lora.select(current.step.chosen)
+def _narrow(context: ForwardContext, x: Any) -> Any:
+    x = context.step.narrow(x)
+    if context.step.narrowed:
+        context.lora.select(context.step.chosen)
     return x
 
 
-def _mlp(layer: int, current: Current, method: Method, module: Any, x: mx.array) -> Any:
+def _mlp(layer: int, context: ForwardContext, method: Method, module: Any, x: mx.array) -> Any:
     """The last layer's MLP, on the rows that need logits. The others get values nobody reads."""
-    step = current.step
+    step = context.step
     if not step.narrows or len(step.chosen) == step.size or layer in step.hidden:
         return method(module, x)
     places = np.zeros(step.size, np.int32)
     places[step.chosen] = np.arange(len(step.chosen))
-    current.lora.select(step.chosen)
+    context.lora.select(step.chosen)
     output = method(module, step.choose(x))
-    current.lora.select(None)
+    context.lora.select(None)
     return mx.take(output, mx.array(places), step.axis)

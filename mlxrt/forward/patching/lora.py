@@ -57,12 +57,15 @@ class Lora:
         """Start a pass. With no rows, end it."""
         self.rows = self._pass = RowAdapters(rows) if any(rows) else None
         self._parts = {}
-        mixed = self.rows.distinct if self.rows else ()
-        if len(mixed) > 1 and (adapters := set(filter(None, mixed))) != self._stacked:
+        if self.rows is None or len(self.rows.distinct) == 1:
+            return
+        adapters = {adapter for adapter in self.rows.distinct if adapter}
+        if adapters != self._stacked:
+            # The old stacks go first, so that two sets are never held.
             self._stacked = set()
-            self._stacks = {}  # so that two are never held
-            self._stacked = adapters
+            self._stacks = {}
             self._stacks = _stacked(adapters)
+            self._stacked = adapters
 
     @property
     def inputs(self) -> list[mx.array]:
@@ -106,9 +109,9 @@ class Lora:
         gate = None
         if len(rows.distinct) == 1:
             factors = rows.rows[0].factors.get(path) if rows.rows[0] else None
-        elif stack := self._stacks.get(path):
-            factors = stack[0]
-            gate = rows.gate(stack[1])
+        elif path in self._stacks:
+            factors, columns = self._stacks[path]
+            gate = rows.gate(columns)
         else:
             return y
         if factors is None:

@@ -4,13 +4,13 @@ from collections.abc import Callable, Sequence
 from copy import copy
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import mlx.core as mx
 
 from mlxrt.forward.attention.groups import Group, Rows, SegmentGroup
 from mlxrt.forward.patching.lora import Lora
-from mlxrt.forward.patching.standins import Current, KVStandIn, Mask, StateStandIn, View
+from mlxrt.forward.patching.standins import ForwardContext, KVStandIn, Mask, StateStandIn, View
 from mlxrt.forward.segment import Segment
 from mlxrt.forward.structure import is_list
 
@@ -52,7 +52,7 @@ class _Call:
         if isinstance(value, StateStandIn):
             return group.state[value.index]
         if isinstance(value, Mask) and isinstance(group, Group):
-            return group.mask(value.leaf, value.window, value.as_array)
+            return group.mask(value.layer, value.window, value.as_array)
         if isinstance(value, KVStandIn):
             if not isinstance(group, Group):
                 raise TypeError("one module has both attention and recurrent state")
@@ -73,6 +73,13 @@ class _Call:
         return own
 
 
+class _Projection(NamedTuple):
+    method: Method
+    module: Any
+    input: mx.array
+    output: mx.array
+
+
 @dataclass
 class _Hoist:
     """What the projections of the mixer that is running have been asked for."""
@@ -80,43 +87,49 @@ class _Hoist:
     call: _Call
     group: Rows
     packed: dict[tuple[int, int], mx.array] = field(default_factory=dict)
-    last: tuple[Method, Any, mx.array, mx.array] | None = None  # method, module, input, output
+    last: _Projection | None = None
 
 
 def split(
-    current: Current, recurrent: bool, method: Method, mixer: Any, *args: Any, **kwargs: Any
+    context: ForwardContext, recurrent: bool, method: Method, mixer: Any, *args: Any, **kwargs: Any
 ) -> Any:
-    step = current.step
-    if current.trace:
-        if recurrent and step.is_one_stack and not any(map(is_list, (*args, *kwargs.values()))):
-            return _trace_recurrent(current, partial(method, mixer), args, kwargs)
-        again = partial(split, current, recurrent, method, mixer)
-        return current.trace.call(again, *args, **kwargs)
+    step = context.step
+    if context.trace:
+        if (
+            recurrent
+            and step.is_one_state_batch
+            and not any(map(is_list, (*args, *kwargs.values())))
+        ):
+            return _trace_recurrent(context, partial(method, mixer), args, kwargs)
+        again = partial(split, context, recurrent, method, mixer)
+        return context.trace.call(again, *args, **kwargs)
     groups = step.state_groups if recurrent else step.groups
-    call = _Call(method, mixer, args, kwargs, step.size, step.offset, current.lora)
-    for run in step.runs if recurrent else ():
+    call = _Call(method, mixer, args, kwargs, step.size, step.offset, context.lora)
+    for run in step.runs:
         draft = run.segment.cache.draft
-        if draft is not None:
+        if recurrent and draft is not None:
             draft.replays.append(partial(call.replay, run.segment, run.first))
     if len(groups) == 1:
         return _join(groups, [call.run(groups[0])])
-    hoist = current.hoist = _Hoist(call, groups[0])
+    hoist = _Hoist(call, groups[0])
+    context.hoist = hoist
     outputs = []
     endings = []
-    for hoist.group in groups:
-        outputs.append(call.run(hoist.group))
-        if hoist.last is not None and hoist.last[3] is outputs[-1]:
+    for group in groups:
+        hoist.group = group
+        outputs.append(call.run(group))
+        if hoist.last is not None and hoist.last.output is outputs[-1]:
             endings.append(hoist.last)
-    current.hoist = None
-    if len(endings) == len(groups) and len({id(ending[1]) for ending in endings}) == 1:
+    context.hoist = None
+    if len(endings) == len(groups) and len({id(ending.module) for ending in endings}) == 1:
         # Each group's own output projection is dropped before it is ever evaluated.
-        project, module = endings[0][:2]
-        return project(module, _join(groups, [ending[2] for ending in endings]))
+        inputs = _join(groups, [ending.input for ending in endings])
+        return endings[0].method(endings[0].module, inputs)
     return _join(groups, outputs)
 
 
 def _trace_recurrent(
-    current: Current, mixer: Method, args: tuple[Any, ...], kwargs: dict[str, Any]
+    context: ForwardContext, mixer: Method, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Any:
     """Compile the mixer too: only reading and writing its state are left out of the trace."""
     copies = {}
@@ -125,30 +138,30 @@ def _trace_recurrent(
         if not isinstance(value, StateStandIn):
             return value
         copies[value] = copy(value.real)
-        copies[value].cache = list(current.trace.call(value.read))
+        copies[value].cache = list(context.trace.call(value.read))
         return copies[value]
 
     output = mixer(*map(localise, args), **{key: localise(x) for key, x in kwargs.items()})
     for stand_in, cache in copies.items():
-        current.trace.defer(stand_in.write, *cache.cache)
+        context.trace.defer(stand_in.write, *cache.cache)
     return output
 
 
-def project(current: Current, method: Method, module: Any, *args: Any, **kwargs: Any) -> Any:
+def project(context: ForwardContext, method: Method, module: Any, *args: Any, **kwargs: Any) -> Any:
     """A mixer's Linear. Given a group's cut of the mixer's input, it runs on the whole."""
-    hoist: _Hoist | None = current.hoist
+    hoist: _Hoist | None = context.hoist
     if hoist is None or kwargs or len(args) != 1 or args[0].ndim != 3:
         return method(module, *args, **kwargs)
     source = hoist.call.sources.get(id(args[0]))
     if source is None:
         output = method(module, *args)
-        hoist.last = (method, module, args[0], output)
+        hoist.last = _Projection(method, module, args[0], output)
         return output
     key = (id(module), id(source))
     if key not in hoist.packed:
-        current.lora.select(None)
+        context.lora.select(None)
         hoist.packed[key] = method(module, source)
-        current.lora.select(hoist.group.taken)
+        context.lora.select(hoist.group.taken)
     return hoist.group.take(hoist.packed[key], 1)
 
 

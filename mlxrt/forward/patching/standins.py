@@ -10,10 +10,10 @@ import mlx.core as mx
 from mlxrt.forward.attention.groups import Group, MaskValue
 from mlxrt.forward.batch import ForwardBatch
 from mlxrt.forward.patching.lora import Lora
-from mlxrt.kv.layout import Leaf
+from mlxrt.kv.layout import LayerCache
 
 
-class Current:
+class ForwardContext:
     """How hooks and stand-ins find the step being built. It holds nothing between steps."""
 
     step: ForwardBatch
@@ -28,7 +28,7 @@ class Current:
 class Mask:
     """A request for a mask, which each group then makes for itself."""
 
-    leaf: Leaf
+    layer: LayerCache
     window: int | None
     as_array: bool
 
@@ -42,16 +42,16 @@ class Fetched:
     parts: list[Sequence[mx.array]]
 
     @classmethod
-    def read(cls, groups: Sequence[Group], index: int, leaf: Leaf) -> "Fetched":
+    def read(cls, groups: Sequence[Group], index: int, layer: LayerCache) -> "Fetched":
         shared = [group.slab.prefix.read(index) for group in groups]
-        return cls(groups, shared, [group.read(index, leaf) for group in groups])
+        return cls(groups, shared, [group.read(index, layer) for group in groups])
 
 
 class StandIn:
     """Models tie work that must run, such as a pipeline's send, to `cache.keys` or `cache[0]`."""
 
-    def __init__(self, current: Current, index: int) -> None:
-        self.current = current
+    def __init__(self, context: ForwardContext, index: int) -> None:
+        self.context = context
         self.index = index
 
     @property
@@ -60,10 +60,10 @@ class StandIn:
 
     @keys.setter
     def keys(self, value: mx.array) -> None:
-        if self.current.trace:
-            self.current.trace.defer(partial(setattr, self, "keys"), value)
-        elif hasattr(self.current, "step"):
-            self.current.step.kept.append(value)
+        if self.context.trace:
+            self.context.trace.defer(partial(setattr, self, "keys"), value)
+        elif hasattr(self.context, "step"):
+            self.context.step.kept.append(value)
 
     values = keys
 
@@ -73,8 +73,8 @@ class StateStandIn(StandIn):
 
     @property
     def real(self) -> Any:
-        """The model's own cache object, in a step that `is_one_stack`."""
-        return self.current.step.state_groups[0].state[self.index]
+        """The model's own cache object, in a step that `is_one_state_batch`."""
+        return self.context.step.state_groups[0].state[self.index]
 
     def read(self) -> tuple[mx.array | None, ...]:
         return tuple(self.real.cache)
@@ -98,20 +98,20 @@ class KVStandIn(StandIn):
     It is no array, so a model that touches those raises.
     """
 
-    def __init__(self, current: Current, index: int, leaf: Leaf) -> None:
-        super().__init__(current, index)
-        self.leaf = leaf
+    def __init__(self, context: ForwardContext, index: int, layer: LayerCache) -> None:
+        super().__init__(context, index)
+        self.layer = layer
 
     @property
     def offset(self) -> int | mx.array:
-        return self.current.step.offset
+        return self.context.step.offset
 
     def make_mask(self, n: int, return_array: bool = False, window_size: int | None = None) -> Mask:
-        return Mask(self.leaf, window_size, return_array)
+        return Mask(self.layer, window_size, return_array)
 
     def update_and_fetch(self, keys: mx.array, values: mx.array) -> tuple[Self, Self]:
-        if self.current.trace:
-            self.current.trace.defer(self.update, keys, values)
+        if self.context.trace:
+            self.context.trace.defer(self.update, keys, values)
         else:
             self.update(keys, values)
         return self, self
@@ -120,21 +120,21 @@ class KVStandIn(StandIn):
         return self, self
 
     def update(self, keys: mx.array, values: mx.array) -> None:
-        step = self.current.step
+        step = self.context.step
         index = self.index
-        leaf = self.leaf
+        layer = self.layer
         groups = step.groups
-        parts = leaf.encode(keys, values)
+        parts = layer.encode(keys, values)
         if len(groups) == 1 and not step.runs:
-            groups[0].write(index, leaf, parts)
+            groups[0].write(index, layer, parts)
         else:
             # All writes come before any read: a write to an array that is being read copies it.
             for group in groups:
-                group.write(index, leaf, [group.cut(part, 2) for part in parts])
-        step.fetched[index] = Fetched.read(groups, index, leaf)
+                group.write(index, layer, [group.cut(part, 2) for part in parts])
+        step.fetched[index] = Fetched.read(groups, index, layer)
 
     def fetch(self) -> Fetched:
-        fetched: Fetched = self.current.step.fetched[self.index]
+        fetched: Fetched = self.context.step.fetched[self.index]
         return fetched
 
 
@@ -142,8 +142,8 @@ class View(StandIn):
     """One attention cache of one group, behaving as mlx-lm's own does."""
 
     def __init__(self, stand_in: KVStandIn, group: Group) -> None:
-        super().__init__(stand_in.current, stand_in.index)
-        self._leaf = stand_in.leaf
+        super().__init__(stand_in.context, stand_in.index)
+        self._layer = stand_in.layer
         self._group = group
 
     @property
@@ -154,14 +154,14 @@ class View(StandIn):
     def make_mask(
         self, n: int, return_array: bool = False, window_size: int | None = None
     ) -> MaskValue:
-        return self._group.mask(self._leaf, window_size, return_array)
+        return self._group.mask(self._layer, window_size, return_array)
 
     def update_and_fetch(self, keys: mx.array, values: mx.array) -> tuple[mx.array, mx.array]:
         group = self._group
         index = self.index
-        leaf = self._leaf
-        group.write(index, leaf, leaf.encode(keys, values))
-        group.fetched[index] = leaf.decode(group.read(index, leaf))
+        layer = self._layer
+        group.write(index, layer, layer.encode(keys, values))
+        group.fetched[index] = layer.decode(group.read(index, layer))
         return group.fetched[index]
 
     def keys_and_values(self) -> tuple[mx.array, mx.array]:

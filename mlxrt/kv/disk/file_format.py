@@ -120,10 +120,12 @@ def _entries(tensors: Mapping[str, Runs]) -> dict[str, Any]:
         shape = list(runs[0].shape)
         if len(runs) > 1:
             shape[2] = sum(run.shape[2] for run in runs)
+        start = end
+        end += sum(run.nbytes for run in runs)
         entries[name] = {
             "dtype": "BOOL" if dtype.kind == "b" else f"{dtype.kind.upper()}{8 * dtype.itemsize}",
             "shape": shape,
-            "data_offsets": [end, end := end + sum(run.nbytes for run in runs)],
+            "data_offsets": [start, end],
         }
     return entries
 

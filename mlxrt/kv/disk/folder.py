@@ -90,7 +90,8 @@ class CacheFolder:
         for name in names - self._sizes.keys():
             if not name.endswith(SUFFIX):
                 continue
-            if not is_partial(path := self.path / name):
+            path = self.path / name
+            if not is_partial(path):
                 self._note(name)
             elif not remove_if_abandoned(path):
                 self._partials.append(path)
@@ -118,7 +119,7 @@ class CacheFolder:
             self._forget(name)
 
     def _trim(self) -> None:
-        while name := self._next_beyond_limit():
+        for name in iter(self._next_beyond_limit, None):
             self._delete(name)
 
     def _next_beyond_limit(self) -> str | None:
@@ -145,4 +146,5 @@ def _stat(path: Path) -> os.stat_result | None:
 
 
 def _modified(path: Path) -> int:
-    return stat.st_mtime_ns if (stat := _stat(path)) else 0
+    stat = _stat(path)
+    return stat.st_mtime_ns if stat else 0

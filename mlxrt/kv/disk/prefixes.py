@@ -96,10 +96,12 @@ class DiskPrefixes:
     def read(self, file: PrefixFile) -> Cache | None:
         """The file's KV. One that is gone, damaged or foreign is a miss, and is forgotten."""
         with contextlib.suppress(StorageError, OSError):
-            stored = StoredFile(path := self._folder.path / file.name, "prefix")
+            path = self._folder.path / file.name
+            stored = StoredFile(path, "prefix")
             with contextlib.suppress(OSError):
                 os.utime(path)
-            if stored.has_cache(self._identity) and (cache := stored.cache(self._store)):
+            cache = stored.cache(self._store) if stored.has_cache(self._identity) else None
+            if cache:
                 return cache
         self._forget(file.name)
         return None
@@ -131,10 +133,10 @@ class DiskPrefixes:
                 self._forget(name)
             elif name.startswith(self._stem) and name not in self._files:
                 with contextlib.suppress(StorageError):
-                    self._adopt(StoredFile(self._folder.path / name, "prefix"))
+                    self._index_file(StoredFile(self._folder.path / name, "prefix"))
                 give_way()
 
-    def _adopt(self, stored: StoredFile) -> None:
+    def _index_file(self, stored: StoredFile) -> None:
         if stored.has_cache(self._identity):
             keys = stored.vector("keys", np.int64)
             cuts = stored.entry("cuts", list[int] | None)
@@ -166,7 +168,10 @@ class DiskPrefixes:
 
 
 def _cuts(cache: Cache) -> list[int]:
-    cuts = [cache.length + 1]
-    while cut := cache.reusable(cuts[-1] - 1):
+    """Every length that the cache can be cut to, longest first."""
+    cuts = []
+    cut = cache.length
+    while cut:
         cuts.append(cut)
-    return cuts[1:]
+        cut = cache.reusable(cut - 1)
+    return cuts

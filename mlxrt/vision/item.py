@@ -5,7 +5,7 @@ from typing import Protocol
 from mlxrt.forward.segment import EmbeddedSpan
 
 
-class Insert(Protocol):
+class MultimodalItem(Protocol):
     """What a session keeps so that it can make the span again whenever its KV is rebuilt."""
 
     @property
