@@ -126,7 +126,7 @@ def test_files_that_cannot_be_opened_say_why(load, model, tmp_path):
 KILLED_WHILE_SAVING = """
 import os, signal, sys
 import mlxrt
-from mlxrt.kv import files
+from mlxrt.kv.disk import file_format as files
 
 def die_half_way():
     os.kill(os.getpid(), signal.SIGKILL)

@@ -86,7 +86,7 @@ def compare(model, packed, script=SCRIPT):
     for step in script:
         tokens = {s: random.integers(3, 90, count).tolist() for s, count in step.items()}
         logits = feed(packed, {ours[s]: ids for s, ids in tokens.items()})
-        errors.append(distance(logits, np.state_batch([solo(s, ids) for s, ids in tokens.items()])))
+        errors.append(distance(logits, np.stack([solo(s, ids) for s, ids in tokens.items()])))
         # What the pass was not asked to evaluate must not be left to pile up.
         assert not ops(mx.array(0), *(a for c in ours for leaf in c.slab.arrays for a in leaf))
     control = distance(feed(packed, {ours[0]: [7]})[0], solo(1, [7]))

@@ -52,7 +52,7 @@ def test_each_row_gets_its_own_adapters_logits(tmp_path, architecture, bits, key
                 packed.store.accept(ours[session], [0, 1])
                 solo(session, kept)
         tokens = {s: random.integers(3, 90, count).tolist() for s, count in step.items()}
-        assert distance(run(tokens), np.state_batch([solo(*row) for row in tokens.items()])) < 2e-3
+        assert distance(run(tokens), np.stack([solo(*row) for row in tokens.items()])) < 2e-3
     plain, *adapted = (to_numpy(model(mx.array([[5, 6]]))) for model in (base, first, second))
     assert min(distance(plain, each) for each in adapted) > 0.1
 
@@ -73,5 +73,5 @@ def test_rows_keep_their_adapters_around_an_empty_slot(tmp_path):
     packed.store.release(gone := [*rows][2])
     del rows[gone]
     expected = [model(mx.array([[5, 6, 7, 8, 9]]))[0, -1] for model in (adapted, base)]
-    assert distance(run([9]), to_numpy(mx.state_batch(expected * 2))) < 2e-3
+    assert distance(run([9]), to_numpy(mx.stack(expected * 2))) < 2e-3
     assert [cache.slot for cache in rows] == [0, 1, 3, 4]

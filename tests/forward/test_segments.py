@@ -84,8 +84,8 @@ def test_the_last_layers_tap_leads_to_the_logits(architecture):
         norm, embedding = model.transformer.ln_f, model.transformer.wte
     head = model.get("lm_head") or embedding.as_linear
     expected = [*cache_free(model, TOKENS[:4])[2:], cache_free(model, [5, 6, TOKENS[7]])[-1]]
-    assert distance(to_numpy(head(norm(output.taps[1]))), np.state_batch(expected)) < 1e-4
-    assert distance(to_numpy(output.logits), np.state_batch(expected)) < 1e-4
+    assert distance(to_numpy(head(norm(output.taps[1]))), np.stack(expected)) < 1e-4
+    assert distance(to_numpy(output.logits), np.stack(expected)) < 1e-4
 
 
 @pytest.mark.parametrize("architecture", ["gemma3_text", "qwen3_5", "deepseek_v3", "gpt_bigcode"])
@@ -181,5 +181,5 @@ def test_a_refused_pass_changes_nothing(options, span, message):
         options = {"spans": [EmbeddedSpan(**fields)]}
     with pytest.raises(InvalidArgument, match=message):
         packed.run([Segment(a, 1), Segment(b, 4, **options)], mx.array(TOKENS[:5]))
-    expected = np.state_batch([cache_free(model, ids)[-1] for ids in ([5, 6, 9], [7, 8, 9])])
+    expected = np.stack([cache_free(model, ids)[-1] for ids in ([5, 6, 9], [7, 8, 9])])
     assert distance(feed(packed, {a: [9], b: [9]}), expected) < 1e-4

@@ -10,7 +10,7 @@ from mlxrt.system import blas
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="a Mac has Accelerate")
 
-REPORT = "from mlxrt.loading import blas; blas.bind(); blas.warn_if_slow(); print(blas.describe())"
+REPORT = "from mlxrt.system import blas; blas.bind(); blas.warn_if_slow(); print(blas.describe())"
 MULTIPLY = "import mlx.core as mx; assert (mx.ones((1, 8)) @ mx.ones((8, 2))).tolist() == [[8, 8]]"
 
 

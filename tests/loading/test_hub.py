@@ -121,7 +121,7 @@ def test_only_what_is_needed_is_downloaded_and_only_once(hub, capfd):
 def test_progress_goes_to_stderr_and_the_download_then_works_offline(hub, tmp_path):
     script = f"""
 from huggingface_hub import constants
-from mlxrt.loading import hub
+from mlxrt.checkpoints import hub
 folder = hub.download({REPOSITORY!r}, progress=True, budget=None, check=id)
 constants.HF_HUB_OFFLINE = True
 assert hub.cached({REPOSITORY!r}) == folder
