@@ -21,6 +21,7 @@ from mlxrt.errors import (
     StorageError,
 )
 from mlxrt.system import blas as _blas
+from mlxrt.system import open_files as _open_files
 
 if TYPE_CHECKING:
     from mlxrt.api.reply import Chunk, Reply
@@ -94,6 +95,7 @@ __all__ = [
 ]
 
 _blas.bind()  # has no effect once MLX is imported
+_open_files.spare_mlx_lm()
 
 if not TYPE_CHECKING:
 

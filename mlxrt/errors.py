@@ -77,6 +77,17 @@ class OutOfMemory(MlxrtError):
         self.available = available
 
 
+class BeyondMemory(ContextOverflow, OutOfMemory):
+    """An overflow of a context that memory has shortened. `note` says what would help."""
+
+    def __init__(self, tokens: int, limit: int, needed: int, available: int, note: str) -> None:
+        MlxrtError.__init__(self, f"prompt is too long: {tokens} tokens > {limit} maximum; {note}")
+        self.tokens = tokens
+        self.limit = limit
+        self.needed = needed
+        self.available = available
+
+
 class GenerationError(MlxrtError):
     """A request failed while it ran. No other request was harmed."""
 

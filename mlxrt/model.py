@@ -98,7 +98,8 @@ class Model:
     ) -> list[Stream]:
         """Start `n` replies to one prompt, which is prefilled once."""
         prompt = _under(system, prompt, options)
-        return self._backend.submit([prompt], Options.of(options), checked_count("n", n, 1))
+        specs = self._backend.prepare(prompt, Options.of(options), checked_count("n", n, 1))
+        return self._backend.start(specs)
 
     @overload
     def generate_many(

@@ -18,7 +18,6 @@ from mlxrt.engine.calls import Call
 from mlxrt.engine.loop import Engine
 from mlxrt.engine.sessions import HeldSession, Sessions
 from mlxrt.errors import (
-    ContextOverflow,
     InvalidArgument,
     InvalidDecodeBatch,
     NoPendingDecode,
@@ -211,7 +210,7 @@ def _states(backend: LocalBackend, sessions: Iterable[Session]) -> list[HeldSess
 def _check_context(backend: LocalBackend, state: HeldSession, added: int) -> None:
     length = len(state.tokens) + added
     if length > backend.context_length:
-        raise ContextOverflow(length, backend.context_length)
+        raise backend.context.overflow(length)
 
 
 def _mm_items(

@@ -18,7 +18,12 @@ has() {
 check_machine() {
     case $(uname -s) in
     Linux) ;;
-    Darwin) [ "$(sysctl -n hw.optional.arm64 2>/dev/null)" = 1 ] || die "MLX needs Apple silicon" ;;
+    Darwin)
+        [ "$(sysctl -n hw.optional.arm64 2>/dev/null)" = 1 ] || die "MLX needs Apple silicon"
+        local release
+        release=$(sw_vers -productVersion)
+        [ "${release%%.*}" -ge 14 ] || die "MLX needs macOS 14 or later, and this is $release"
+        ;;
     *) die "MLX runs on macOS and Linux only" ;;
     esac
 }
@@ -65,6 +70,15 @@ install_package() {
     fi
 }
 
+# An editable install is found through a .pth file. In an iCloud folder that gets marked as hidden,
+# and Python then skips it.
+link_package() {
+    local packages
+    for packages in "$venv"/lib/python*/site-packages; do
+        [ -e "$packages/mlxrt" ] || ln -sfn "$root/mlxrt" "$packages/mlxrt"
+    done
+}
+
 # An environment's launchers hold its old path.
 has_moved() {
     [ -f "$venv/.installed" ] && [ "$(cut -d ' ' -f 3- "$venv/.installed")" != "$root" ]
@@ -75,6 +89,7 @@ set_up() {
     stamp=$venv/.installed${extra:+-$extra}
     wanted="$(cksum <"$root/pyproject.toml") $root"
     if [ -x "$venv/bin/python" ] && [ -f "$stamp" ] && [ "$(cat "$stamp")" = "$wanted" ]; then
+        link_package
         return
     fi
     # The caller's stdin and stdout belong to mlxrt.
@@ -87,5 +102,6 @@ set_up() {
         (cd "$root" && install_package ".${extra:+[$extra]}") ||
             die "the install failed: see above, then run this again"
     } </dev/null >&2
+    link_package
     echo "$wanted" | tee "$venv/.installed" >"$stamp"
 }

@@ -10,13 +10,15 @@ import pytest
 # Set before mlxrt is imported, which compiles the BLAS bridge into this folder.
 _home = tempfile.TemporaryDirectory(prefix="mlxrt-test-")
 os.environ["MLXRT_HOME"] = _home.name
+# On an M5 it is on, and float32 products then err by more than the tests allow.
+os.environ["MLX_ENABLE_TF32"] = "0"
 
 # Tiny models wake MLX's worker thread for every op. Under this Linux policy it waits its turn,
 # instead of preempting the thread that feeds it, which saves a fifth of the suite's time.
 with contextlib.suppress(AttributeError, OSError):
     os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
-from mlxrt.system import blas  # noqa: E402
+from mlxrt.system import blas, pressure  # noqa: E402
 
 blas.bind()  # Before anything imports MLX.
 
@@ -49,6 +51,12 @@ def _quick_collections():
     """Closing a model collects garbage, which need not scan all that earlier files imported."""
     gc.collect()
     gc.freeze()
+
+
+@pytest.fixture(autouse=True)
+def _calm_system(monkeypatch):
+    """What else runs on this machine must not evict a test's caches."""
+    monkeypatch.setattr(pressure, "read", lambda: None)
 
 
 @pytest.fixture(scope="session")

@@ -85,7 +85,9 @@ def _stacked_zeros(weights: Sequence[mx.array]) -> mx.array:
 
 
 def ours(structure: ModelStructure, tier: str, case: Case) -> Pass:
-    packed = PackedModel(structure, Packing(tier, batches=True, compiles=True), kv_bits=case.kv_bits)
+    packed = PackedModel(
+        structure, Packing(tier, batches=True, compiles=True), kv_bits=case.kv_bits
+    )
     caches = [packed.store.new() for _ in case.lengths]
     for cache, length in zip(caches, case.lengths, strict=True):
         packed.run([Segment(cache, length, logits=0)], mx.zeros(length, mx.int32))

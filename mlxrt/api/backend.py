@@ -11,11 +11,12 @@ from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 from mlxrt.api.options import Options
+from mlxrt.api.reply import Begun
 from mlxrt.api.sampling import Sampling
 from mlxrt.api.stats import Stats
 from mlxrt.api.stream import Stream
 from mlxrt.api.types import Gap
-from mlxrt.errors import EngineFailure
+from mlxrt.errors import EngineFailure, ModelClosed
 
 Message = dict[str, Any]
 PromptLike = str | Sequence[Mapping[str, Any]] | Sequence[int]
@@ -48,6 +49,7 @@ class ModelInfo:
     reasoning: bool
     has_template: bool
     shares_prefixes: bool = False
+    context_note: str | None = None  # if memory holds less than the model's own context
     drafter: str | None = None  # the trained drafter, or why one that the config lists is not run
     adapters: tuple[str, ...] = ()  # the names that a request may choose
     content_id: str = ""  # changes with the files of the weights, and of an adapter with no name
@@ -80,20 +82,37 @@ class BackendLost(EngineFailure):
         return BackendLost(str(self), self.worker)
 
 
+class Unloaded(ModelClosed):
+    """The model has made room for others. Load it again, and go on."""
+
+    def __init__(self) -> None:
+        super().__init__("the model was unloaded to make room")
+
+
 class Backend(Protocol):
     """One loaded model."""
 
     name: str
     info: ModelInfo
-    context_length: int
     defaults: Sampling  # the checkpoint's own, for `Sampling.completed`
 
+    @property
+    def context_length(self) -> int:
+        """As much of the model's context as the memory budget holds."""
+
     def submit(
-        self, prompts: Sequence[AnyPrompt], options: Options, n: int = 1, streaming: bool = True
+        self,
+        prompts: Sequence[AnyPrompt],
+        options: Options,
+        n: int = 1,
+        streaming: bool = True,
+        begun: Sequence[Begun] = (),
     ) -> list[Stream]:
         """Start `n` replies to each prompt, in that order; if any is refused, none starts.
 
         Closing a stream cancels its request. `streaming` is false when only the end is awaited.
+        Replies that were interrupted go on from what each has `begun`. A prompt's logprobs come
+        with its first reply alone.
         """
 
     def submit_turn(
@@ -102,6 +121,7 @@ class Backend(Protocol):
         options: Options,
         dropped_turns: int | None,
         streaming: bool = True,
+        begun: Sequence[Begun] = (),
     ) -> Turn:
         """Start a reply without the oldest `dropped_turns` turns, or more if it needs the room.
 

@@ -34,6 +34,11 @@ class Abilities(NamedTuple):
     reasoning: bool
 
 
+class FittedContext(NamedTuple):
+    length: int
+    note: str | None = None  # if memory holds less than the model's own context
+
+
 @dataclass(frozen=True)
 class LoaderStatus:
     models: dict[str, Stats] = field(default_factory=dict)  # the loaded ones, by name
@@ -41,6 +46,7 @@ class LoaderStatus:
     free_pool_bytes: int = 0
     seconds_since_progress: float = 0.0  # 0 with no work to do
     failure: str | None = None  # why nothing can be served
+    unloaded: frozenset[int] = frozenset()  # the tickets of backends that have made room
 
 
 class Loader(Protocol):
@@ -56,8 +62,23 @@ class Loader(Protocol):
 
     def abilities(self, listing: Listing) -> Abilities: ...
 
-    def load(self, listing: Listing, options: Mapping[str, Any]) -> Backend:
-        """`options` are those of `mlxrt.load`. To embed or rerank, it gives a `Retriever`."""
+    def context(self, listing: Listing, options: Mapping[str, Any]) -> FittedContext:
+        """The context that `load` would give, as nearly as can be told without reading weights."""
+
+    def expect(self, ticket: int, priority: int | None) -> None:
+        """Say how urgent the requests are that wait for a load. The caller picks its `ticket`.
+
+        None means that none wait any more. A load that has no room yet then raises `Unloaded`.
+        """
+
+    def load(
+        self, listing: Listing, options: Mapping[str, Any], ticket: int | None = None
+    ) -> Backend:
+        """Wait for room, and load. To embed or rerank, it gives a `Retriever`.
+
+        `options` are those of `mlxrt.load`. With a `ticket`, the model may be unloaded for others
+        as soon as no request is expected. Its calls and its replies then raise `Unloaded`.
+        """
 
     def has_lost(self, backend: Backend) -> bool:
         """Whether it went with its process, and must be loaded again. Never blocks."""

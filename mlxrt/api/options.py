@@ -13,6 +13,7 @@ from mlxrt.api.table import Option, check_names, rows_of
 from mlxrt.errors import InvalidArgument
 
 PRIORITIES = ("interactive", "default", "batch")
+DEFAULT_PRIORITY = PRIORITIES.index("default")  # lower is more urgent
 MAX_TOP_LOGPROBS = 20
 
 

@@ -60,6 +60,7 @@ class Reply:
     prompt_logprobs: list[TokenLogprob | None] | None = None
     speculation: Speculation | None = None
     unenforced: tuple[str, ...] = ()  # keywords of schemas that are not strict
+    repeated: bool = False  # it was ended, as `length`, because it kept repeating itself
 
     @property
     def message(self) -> dict[str, Any]:
@@ -84,3 +85,17 @@ class Chunk:
     prompt_logprobs: list[TokenLogprob | None] | None = None
     reply: Reply | None = None
     progress: Progress | None = None  # only with `return_progress`, in a chunk of its own
+
+
+@dataclass
+class Begun:
+    """What a reader has had of a reply. A model that is loaded anew can go on from there."""
+
+    tokens: list[int] = field(default_factory=list)
+    logprobs: list[TokenLogprob] = field(default_factory=list)
+    prompt_logprobs: list[TokenLogprob | None] | None = None
+
+    def add(self, chunk: Chunk) -> None:
+        self.tokens += chunk.tokens
+        self.logprobs += chunk.logprobs
+        self.prompt_logprobs = self.prompt_logprobs or chunk.prompt_logprobs

@@ -7,7 +7,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from mlxrt.api.backend import ModelInfo
+from mlxrt.api.backend import ModelInfo, Unloaded
 from mlxrt.api.stats import Stats
 
 
@@ -53,6 +53,15 @@ class Outputs(NamedTuple):
         return [Ranked(int(position), float(scores[position])) for position in order]
 
 
+class PartlyDone(Unloaded):
+    """Work whose model was unloaded. `values` has the rows of all inputs but those `left`."""
+
+    def __init__(self, values: NDArray[np.float32], left: list[int]) -> None:
+        super().__init__()
+        self.values = values
+        self.left = left
+
+
 class Retriever(Protocol):
     """One loaded embedding model or reranker."""
 
@@ -60,7 +69,7 @@ class Retriever(Protocol):
     info: ModelInfo
     context_length: int
 
-    def start(self, work: Embedding | Reranking) -> int:
+    def start(self, work: Embedding | Reranking, begun: PartlyDone | None = None) -> int:
         """Queue the work, unless any input is refused. The ticket must be given to `release`."""
 
     def wait(self, ticket: int) -> Outputs: ...

@@ -34,6 +34,8 @@ class Stats(Totals):
     waiting: int
     sessions: int
     memory_limit: int
+    memory_target: int  # as much of the limit as the system can spare just now
+    memory_pressure: str  # the system's: normal, warning or critical
     weight_bytes: int
     kv_bytes: int
     prefix_bytes: int

@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import platform
 import shutil
 from collections.abc import Callable, Collection, Iterator
 from fnmatch import fnmatchcase
@@ -14,6 +15,8 @@ from huggingface_hub.utils.tqdm import tqdm
 
 from mlxrt.checkpoints import files, heads, recipe, recipe_files
 from mlxrt.errors import LoadError, MlxrtError, OutOfMemory, format_bytes
+from mlxrt.system import terminal
+from mlxrt.system.awake import Wakefulness
 
 _TRAINING_LOGS = ("trainer_state.json", "*_results.json")
 _LISTING_TIMEOUT = 30
@@ -68,22 +71,29 @@ def _folder(repository: str) -> Path:
     return Path(constants.HF_HUB_CACHE, f"models--{repository.replace('/', '--')}")
 
 
-def _check_disk(repository: str, size: int) -> None:
+def _check_disk(repository: str, size: int, *, may_ask: bool) -> None:
     nearest = next(folder for folder in _folder(repository).absolute().parents if folder.exists())
     needed = size - cached_bytes(repository)
     free = shutil.disk_usage(nearest).free
-    if needed > free:
-        raise LoadError(
-            f"{repository} needs {format_bytes(needed)} of disk, but {nearest} has "
-            f"{format_bytes(free)}: make room, or point HF_HOME at another disk"
-        )
+    if needed <= free:
+        return
+    shortage = (
+        f"{repository} needs {format_bytes(needed)} of disk, but {nearest} has {format_bytes(free)}"
+    )
+    cure = "make room, or point HF_HOME at another disk"
+    if platform.system() == "Darwin":  # its count leaves out tens of GB that it can purge
+        question = f"{shortage}, beside what macOS can purge. Download it anyway?"
+        if may_ask and terminal.can_ask() and terminal.agrees(question):
+            return
+        cure += ", or run mlxrt pull at a terminal to count on what macOS can purge"
+    raise LoadError(f"{shortage}: {cure}")
 
 
 def download(
     repository: str, *, progress: bool, budget: int | None, check: Callable[[Path], None]
 ) -> Path:
     """Fetch a checkpoint. `check` sees its settings, and may raise before the weights come."""
-    with _explained(repository):
+    with _explained(repository), Wakefulness():
         api = huggingface_hub.HfApi()
         info = api.model_info(repository, files_metadata=True, timeout=_LISTING_TIMEOUT)
         sizes = {file.rfilename: file.size or 0 for file in info.siblings or ()}
@@ -96,7 +106,7 @@ def download(
         needed = sum(sizes.get(name, 0) for name in weights)
         if budget is not None and needed > budget:
             raise OutOfMemory(repository, needed, budget)
-        _check_disk(repository, needed)
+        _check_disk(repository, needed, may_ask=progress)
         settings = [name for name in sizes if _is_setting(name)]
         # Weights come last, so their presence shows that a download was completed.
         folder = _fetch(repository, settings, progress=False)

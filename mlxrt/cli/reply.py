@@ -71,15 +71,19 @@ def describe_sampling(backend: "Backend", keywords: dict[str, Any]) -> str:
     return " · ".join(f"{name} {value:g}" for name, value in values.items() if value is not None)
 
 
-def summarise(reply: "Reply", context_length: int, max_tokens: int | None) -> None:
+def summarise(reply: "Reply", backend: "Backend", max_tokens: int | None) -> None:
     """Say why a reply was cut and, to a person at a terminal, how fast it came."""
+    context_length = backend.context_length
     count = reply.usage.completion_tokens
     used = reply.usage.prompt_tokens + count
     if reply.finish_reason == "length":
-        if max_tokens is not None and count >= max_tokens:
+        if reply.repeated:
+            notice("The reply was ended, as it kept repeating itself.")
+        elif max_tokens is not None and count >= max_tokens:
             notice(f"The reply was cut at the limit of {max_tokens} tokens (--max-tokens).")
         elif used >= context_length:
-            notice(f"The reply was cut at the context limit of {context_length:,} tokens.")
+            note = f": {backend.info.context_note}" if backend.info.context_note else ""
+            notice(f"The reply was cut at the context limit of {context_length:,} tokens{note}.")
         else:
             notice("The reply was cut at the memory limit (--memory-limit).")
     if sys.stderr.isatty():

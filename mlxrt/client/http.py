@@ -11,12 +11,13 @@ from urllib.parse import urlsplit
 from mlxrt.client.running import Server
 from mlxrt.errors import EngineFailure, InvalidArgument, MlxrtError
 
+STARTING = "the server is starting; try again shortly"
 _CONNECT_SECONDS = 5
 _ANSWER_SECONDS = 20
 
 
 class Unreachable(EngineFailure):
-    """Nothing accepts connections at the server's address."""
+    """Nothing accepts connections at the server's address, or it is still starting."""
 
 
 class NoSuchRoute(MlxrtError):
@@ -89,6 +90,8 @@ class Response:
         with suppress(ValueError, KeyError, TypeError):
             error = json.load(self._response)["error"]
             reason, code = (error, 0) if type(error) is str else (error["message"], error["code"])
+        if reason == STARTING:
+            return Unreachable(f"the server at {self._url} is still starting")
         if status == 401:
             return InvalidArgument(f"the server at {self._url} needs its key in MLXRT_API_KEY")
         if status in (404, 405) and code is None:

@@ -11,7 +11,7 @@ from pydantic import ValidationError
 
 from mlxrt.api.backend import AnyPrompt, Message, SavedChat, Turn
 from mlxrt.api.options import Options
-from mlxrt.api.reply import Chunk, Reply, Timing, Usage
+from mlxrt.api.reply import Begun, Chunk, Reply, Timing, Usage
 from mlxrt.api.sampling import Sampling
 from mlxrt.api.stats import Stats, StepRecord
 from mlxrt.api.stream import Mailbox, Stream
@@ -87,8 +87,14 @@ class ServerBackend:
         self.defaults = Sampling(**found.defaults)
 
     def submit(
-        self, prompts: Sequence[AnyPrompt], options: Options, n: int = 1, streaming: bool = True
+        self,
+        prompts: Sequence[AnyPrompt],
+        options: Options,
+        n: int = 1,
+        streaming: bool = True,
+        begun: Sequence[Begun] = (),
     ) -> list[Stream]:
+        assert not begun, "the server itself goes on with an interrupted reply"
         streams: list[Stream] = []
         with ExitStack() as unless_all_start:
             for prompt in prompts:
@@ -104,7 +110,9 @@ class ServerBackend:
         options: Options,
         dropped_turns: int | None,
         streaming: bool = True,
+        begun: Sequence[Begun] = (),
     ) -> Turn:
+        assert not begun
         turn = {"turn": {"dropped_turns": dropped_turns}, "streaming": streaming}
         replies = _Replies(self._server, self._model | wire.request(messages, options) | turn, 1)
         return Turn(replies.start()[0], replies.accepted.dropped_turns, [])

@@ -3,9 +3,10 @@
 When a job does not fit although all that is idle has been evicted:
 
 1. memory that is held twice is reclaimed;
-2. a newcomer waits, unless a lower priority is running;
-3. a running request is preempted. It keeps its tokens and its sampler, and so its reply;
-4. a lone request goes on without drafts, and at last ends.
+2. the arbiter has another model unloaded, if one can be;
+3. a newcomer waits, unless a lower priority is running;
+4. a running request is preempted. It keeps its tokens and its sampler, and so its reply;
+5. a lone request goes on without drafts, and at last ends.
 """
 
 from collections.abc import Sequence
@@ -35,16 +36,25 @@ class Admission:
         self._given_up: set[Job] = set()  # ended before they could start
         self._starting: Job | None = None  # the one to blame if starting raises
 
-    def before_step(self) -> None:
-        """Give the running jobs room for their next tokens, then start those that wait."""
+    def before_step(self) -> bool:
+        """Give the running jobs room for their next tokens, then start those that wait.
+
+        Returns False if there can be no step until another model has been unloaded.
+        """
         for job in self._running:
             if job.task and job.task.done:
                 job.finish_task()
+        outranked = self._scheduler.victim_for_other_models()
+        if outranked:
+            self._preempt(outranked)
         for job in [job for job in self._running if job.is_full]:
-            self._grow(job)
+            is_settled = self._grow(job)
+            if not is_settled:
+                return False
         self._start_waiting()
         sequences = [job.sequence for job in self._running if not job.ended]
         self._prefix_cache.give_copies(sequences, crowded=self._scheduler.is_crowded)
+        return True
 
     def after_step(self, plan: Plan) -> None:
         """Give back the step's scratch, and only then take snapshots, which may need that room."""
@@ -132,6 +142,9 @@ class Admission:
             has_more_room = self._reclaim()
             if has_more_room:
                 continue
+            is_making_way = self._scheduler.make_way(job)
+            if is_making_way:
+                return False
             victim = self._scheduler.victim_for_newcomer(job)
             if victim:
                 self._preempt(victim)
@@ -179,15 +192,21 @@ class Admission:
             job.on_start()
         return True
 
-    def _grow(self, job: Job) -> None:
-        """Make room for a running job's next tokens, or take it out of the running."""
+    def _grow(self, job: Job) -> bool:
+        """Make room for a running job's next tokens, or take it out of the running.
+
+        Returns False if it must wait for another model to be unloaded.
+        """
         while job in self._running and not job.ended:
             fits = self._reserver.extend(job)
             if fits:
-                return
+                break
             has_more_room = self._reclaim()
             if has_more_room:
                 continue
+            is_making_way = self._scheduler.make_way(job)
+            if is_making_way:
+                return False
             victim = self._scheduler.victim_for_growth(job)
             if victim:
                 self._preempt(victim)
@@ -195,6 +214,7 @@ class Admission:
                 job.shed_drafts()
             else:
                 self._end_for_memory(job)
+        return True
 
     def _reclaim(self) -> bool:
         return self._prefix_cache.reclaim([job.sequence for job in self._running])

@@ -6,6 +6,7 @@ multiply it, so the two are told apart by comparing steps of different sizes.
 """
 
 import math
+import time
 from collections import deque
 
 from mlxrt.api.stats import StepRecord
@@ -25,6 +26,10 @@ STREAMING_SECONDS = 0.1
 IDLE_WORK = 3
 STREAMING_WORK = 1
 
+# After the device has failed on a chunk, they are this many times smaller for this long.
+BACK_OFF = 4
+BACK_OFF_SECONDS = 300.0
+
 
 class ChunkSizer:
     """`least` is the smallest chunk that takes the model's fast kernels."""
@@ -38,6 +43,8 @@ class ChunkSizer:
         self._fixed_seconds = 0.0
         self._token_seconds = 0.0
         self._fitted = False  # whether recent steps differed enough in size
+        self._cap = MAX_CHUNK
+        self._capped_until = 0.0
 
     def observe(self, step: StepRecord) -> None:
         if step.prefill_tokens >= MIN_CHUNK:
@@ -46,12 +53,18 @@ class ChunkSizer:
             average = self._decode_seconds or step.seconds
             self._decode_seconds = 0.7 * average + 0.3 * step.seconds
 
+    def back_off(self, failed_chunk: int) -> None:
+        if failed_chunk > MIN_CHUNK:
+            self._cap = max(failed_chunk // BACK_OFF, MIN_CHUNK)
+            self._capped_until = time.monotonic() + BACK_OFF_SECONDS
+
     @property
     def idle(self) -> int:
         """The chunk for a step that no stream waits for."""
-        if self._fixed_chunk or not self._recent:
-            return self._fixed_chunk or self.efficient
-        return self._size(max(IDLE_SECONDS, self._streaming_seconds), IDLE_WORK, MAX_CHUNK)
+        size = self._fixed_chunk or self.efficient
+        if self._recent and not self._fixed_chunk:
+            size = self._size(max(IDLE_SECONDS, self._streaming_seconds), IDLE_WORK, MAX_CHUNK)
+        return min(size, self._cap) if time.monotonic() < self._capped_until else size
 
     @property
     def streaming(self) -> int:

@@ -2,17 +2,19 @@
 
 from abc import ABC, abstractmethod
 
-from mlxrt.api.options import PRIORITIES
+from mlxrt.api.options import DEFAULT_PRIORITY
 from mlxrt.api.reply import FinishReason
 from mlxrt.engine.footprint import Footprint
 from mlxrt.errors import GenerationError, MlxrtError
 from mlxrt.forward.segment import EmbeddedSpan
 from mlxrt.grammar.labels import LabelSearch
 from mlxrt.kv.store import Cache
+from mlxrt.memory import arbiter
 from mlxrt.memory.sequence import SequenceState
 from mlxrt.sampling.draw import Sample
 from mlxrt.sampling.sampler import Sampler
 from mlxrt.speculation.drafting import Drafting
+from mlxrt.system import gpu_errors
 from mlxrt.system.tasks import Task
 from mlxrt.vision.item import MultimodalItem
 
@@ -23,7 +25,7 @@ class Job(ABC):
     """Its backlog is prefilled, and then it decodes until it has no `tokens_left`, or ends."""
 
     sampler: Sampler  # from when it first starts
-    priority = PRIORITIES.index("default")  # lower is more urgent
+    priority = DEFAULT_PRIORITY
     streaming = False  # somebody waits for each of its tokens
     keeps_sequence = False  # it outlives the job: it is not preempted, and its last token is fed
     end_tokens: frozenset[int] = frozenset()
@@ -32,6 +34,7 @@ class Job(ABC):
 
     def __init__(self, sequence: SequenceState, *, scored: bool = False) -> None:
         self.sequence = sequence
+        self.arrival = arbiter.clock()
         mm_items = [each for each in sequence.mm_items if each.end > sequence.cache.length]
         self.footprint = Footprint.of(mm_items, scored)
         self.spans: dict[int, EmbeddedSpan] = {}  # made for its next chunk, by where they start
@@ -63,6 +66,10 @@ class Job(ABC):
     @abstractmethod
     def on_token(self, sample: Sample) -> None:
         """A token has been committed."""
+
+    @property
+    def claim(self) -> arbiter.Claim:
+        return arbiter.Claim(self.priority, self.arrival)
 
     @property
     def tokens(self) -> list[int]:
@@ -147,12 +154,18 @@ class Job(ABC):
             self.task = Task(make_spans, lane)
 
     def finish_task(self) -> None:
-        """Go on after its task. A fault there touched no KV, so it is this job's alone."""
+        """Go on after its task. A fault there touched no KV, so it is this job's alone.
+
+        The device's errors are raised, to be dealt with like a step's.
+        """
         assert self.task
         error = self.task.outcome.exception()
         self.task = None
         if error is None:
             self.on_start()
+        elif gpu_errors.kind_of(error):
+            self.on_start()
+            raise error
         elif isinstance(error, MlxrtError):
             self.fail(error)
         else:

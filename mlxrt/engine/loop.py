@@ -10,13 +10,14 @@ from typing import Any
 
 import mlx.core as mx
 
+from mlxrt.api.backend import Unloaded
 from mlxrt.api.stats import Stats, StepRecord, Totals
 from mlxrt.api.stream import Mailbox
-from mlxrt.engine import footprint
 from mlxrt.engine.admission import Admission
 from mlxrt.engine.calls import Call, Calls
 from mlxrt.engine.chunk_size import ChunkSizer
 from mlxrt.engine.commit import Committer
+from mlxrt.engine.device_faults import DeviceFaults
 from mlxrt.engine.job import Job
 from mlxrt.engine.plan import Plan
 from mlxrt.engine.request import Request
@@ -28,6 +29,7 @@ from mlxrt.engine.thread import engine_thread
 from mlxrt.errors import EngineFailure, GenerationError, MlxrtError, ModelClosed, OutOfMemory
 from mlxrt.forward.packed import PackedModel
 from mlxrt.kv.disk.prefixes import DiskPrefixes
+from mlxrt.memory import arbiter
 from mlxrt.memory.budget import MemoryBudget
 from mlxrt.memory.ledger import Ledger
 from mlxrt.memory.manager import MemoryManager
@@ -52,6 +54,7 @@ class Engine:
         budget: MemoryBudget,
         ledger: Ledger,
         speculator: Speculator,
+        place: arbiter.Place,
         *,
         sizer: ChunkSizer,
         overlap: bool = False,
@@ -63,6 +66,7 @@ class Engine:
         self.store = packed.store
         self.budget = budget
         self.ledger = ledger
+        self.place = place
         self.speculator = speculator
         self.failure: EngineFailure | None = None
         self._codec = codec
@@ -72,12 +76,14 @@ class Engine:
         self._progressed = time.monotonic()
         self._requests: dict[Mailbox, Request] = {}  # waiting and running
         self._retired = 0
+        self._chunk = 0  # the prompt tokens of the step under way
+        self._device_faults = DeviceFaults(budget)
         self._calls = Calls(self._recover)
         self._samplers = SamplerPool(codec.end_tokens)
 
         self.memory = MemoryManager(budget, ledger, turn=self)
         self.prefix_cache = PrefixCache(self.memory, prefix_cache_limit, disk, shares_prefixes)
-        self._scheduler = Scheduler(self.memory, self.prefix_cache, sizer)
+        self._scheduler = Scheduler(self.memory, self.prefix_cache, sizer, place)
         self._admission = Admission(self._scheduler, self.memory, self.prefix_cache, self._totals)
         self._runner = Runner(packed, overlap, self._record)
         self._committer = Committer(
@@ -92,6 +98,7 @@ class Engine:
         )
         ledger.draft_weights = speculator.reserved_bytes
         budget.join(ledger, self.prefix_cache, self.memory)
+        place.occupant = self
         engine_thread().engines.append(self)
 
     # The loop
@@ -100,10 +107,12 @@ class Engine:
     def busy(self) -> bool:
         if self.failure:
             return False
-        return bool(self._scheduler or self._calls) or self._needs_trim
+        return self.has_work or self._needs_trim
 
     def advance(self) -> bool:
         """One turn of the loop. False if every job had to wait."""
+        if self.has_work:
+            self.place.last_used = arbiter.clock()
         alone = self._scheduler.alone
         stepped = True
         try:
@@ -118,15 +127,21 @@ class Engine:
         return stepped
 
     def _step(self) -> bool:
-        self._admission.before_step()
+        has_room = self._admission.before_step()
+        if not has_room:
+            return False
         plan = self._scheduler.schedule()
         if not plan:
             return False
+        self._chunk = plan.prefill_tokens
         plan = self._draft(plan)
         self.memory.fit()
         result = self._runner.run(plan, self.speculator.taps)
         self._committer.commit(plan, result)
         self._admission.after_step(plan)
+        self._chunk = 0
+        if result.samples or plan.drafts:
+            self._device_faults.note_success()
         return True
 
     def _draft(self, plan: Plan) -> Plan:
@@ -197,6 +212,23 @@ class Engine:
 
     # Taking turns with other models
 
+    @property
+    def has_work(self) -> bool:
+        return not self.failure and bool(self._scheduler or self._calls)
+
+    @property
+    def is_running(self) -> bool:
+        return not self.failure and self.ledger.scratch > 0
+
+    @property
+    def weight_bytes(self) -> int:
+        return self.ledger.weights
+
+    def hand_back(self) -> None:
+        """It is about to be unloaded. Whoever sent its requests will send them again."""
+        for request in self._requests.values():
+            request.mailbox.put(Unloaded())
+
     def wait_for_pass(self) -> None:
         self._runner.wait_for_pass()
 
@@ -230,25 +262,10 @@ class Engine:
     def halt(self, failure: EngineFailure) -> None:
         """End all work, now and later, even during a step."""
         self.failure = failure
+        self.place.claim = None
         for request in list(self._requests.values()):
             request.fail(failure)
         self._calls.abandon(failure)
-
-    def refusal(self, spec: RequestSpec) -> OutOfMemory | None:
-        """Why the prompt would not fit even alone, if so."""
-        length = len(spec.prompt.tokens)
-        job = footprint.Footprint.of(spec.mm_items, spec.options.prompt_logprobs is not None)
-        needed = footprint.least_bytes(self.ledger, job, length + 1)
-        available = self._room_alone
-        if spec.drafting and not spec.drafting.automatic:
-            needed += spec.drafting.bytes_for(length + 1)
-        if needed <= available:
-            return None
-        return OutOfMemory(f"beside the weights, a prompt of {length} tokens", needed, available)
-
-    def longest_sequence(self, context: int) -> int:
-        """How much of `context` the budget holds for a lone text request."""
-        return footprint.longest_sequence(self.ledger, context, self._room_alone)
 
     def stats(self) -> Stats:
         running = self._scheduler.running[:]
@@ -261,6 +278,8 @@ class Engine:
             waiting=max(jobs - len(running), 0),
             sessions=len(self.sessions),
             memory_limit=self.budget.ceiling,
+            memory_target=self.budget.target,
+            memory_pressure=self.budget.pressure.name.lower(),
             weight_bytes=self.ledger.weights,
             kv_bytes=max(self.ledger.kv - prefix_bytes, 0),
             prefix_bytes=prefix_bytes,
@@ -287,10 +306,7 @@ class Engine:
         finally:
             self.speculator.close()
             self.budget.leave(self.ledger, self.prefix_cache, self.memory)
-
-    @property
-    def _room_alone(self) -> int:
-        return self.budget.ceiling - self.budget.weights
+            self.budget.arbiter.leave(self.place)
 
     def _retire(self, jobs: Sequence[Job]) -> None:
         if not jobs:
@@ -308,7 +324,7 @@ class Engine:
         """Drop the KV that a fault may have touched. It is rebuilt from the tokens.
 
         Nothing says which job caused the fault, so each then runs alone until it has decoded a
-        token, and only one that fails `alone` is given up.
+        token, and only one that fails `alone` is given up. The device's errors get more tries.
         """
         self._totals.faults += 1
         log.warning("a step failed: %r", error, exc_info=log.isEnabledFor(logging.DEBUG))
@@ -318,6 +334,11 @@ class Engine:
             if isinstance(error, EngineFailure):
                 raise error
             self._runner.abandon()
+            should_retry = self._device_faults.is_worth_a_retry(error)
+            if should_retry:
+                self._sizer.back_off(self._chunk)
+                alone = None
+            self._chunk = 0
             self._admission.recover(alone, error if isinstance(error, MlxrtError) else fault)
             requests = [request for request in self._requests.values() if request.ended]
             self._retire(list(dict.fromkeys([*self._admission.ended(), *requests])))

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Sequence
 
-from mlxrt.api.reply import Chunk, FinishReason, Progress, Reply, Timing, TokenLogprob, Usage
+from mlxrt.api.reply import Begun, Chunk, FinishReason, Progress, Reply, Timing, TokenLogprob, Usage
 from mlxrt.api.stream import Mailbox
 from mlxrt.engine.spec import RequestSpec
 from mlxrt.errors import MlxrtError
@@ -27,6 +27,8 @@ class ReplyWriter:
         self._logprobs: list[TokenLogprob] = []
         self._first_token: float | None = None
         self._prefill_began: float | None = None
+        if spec.begun.tokens:
+            self._catch_up(spec.begun)
 
     @property
     def stopped(self) -> bool:
@@ -56,7 +58,7 @@ class ReplyWriter:
         self.tokens.append(token)
         self._mailbox.put(chunk)
 
-    def finish(self, reason: FinishReason, cached_tokens: int) -> None:
+    def finish(self, reason: FinishReason, cached_tokens: int, *, repeated: bool = False) -> None:
         spec = self._spec
         reader = self._reader
         delta = reader.finish(cut=reason != "stop")
@@ -87,9 +89,21 @@ class ReplyWriter:
             prompt_logprobs=self.prompt_logprobs,
             speculation=spec.drafting.report() if spec.drafting else None,
             unenforced=spec.unenforced,
+            repeated=repeated,
         )
         last = Chunk(delta.text, delta.reasoning, delta.tool_calls, (), (), opening, reply)
         self._mailbox.put(last)
+
+    def _catch_up(self, begun: Begun) -> None:
+        """Take in what the reader has had already, and send none of it."""
+        self._opening()
+        self.prompt_logprobs = begun.prompt_logprobs
+        self.tokens += begun.tokens
+        self._logprobs += begun.logprobs
+        for token in begun.tokens:
+            delta = self._reader.feed(token)
+            self._text.append(delta.text)
+            self._reasoning.append(delta.reasoning)
 
     def _opening(self) -> list[TokenLogprob | None] | None:
         """What only the first chunk carries."""

@@ -7,6 +7,7 @@ from mlxrt.api.options import PRIORITIES
 from mlxrt.api.reply import FinishReason
 from mlxrt.api.stats import Totals
 from mlxrt.api.stream import Mailbox
+from mlxrt.engine import repetition
 from mlxrt.engine.job import Job
 from mlxrt.engine.output import ReplyWriter
 from mlxrt.engine.spec import RequestSpec
@@ -35,6 +36,7 @@ class Request(Job):
         super().__init__(_sequence(spec, store), scored=spec.options.prompt_logprobs is not None)
         self.spec = spec
         self.mailbox = mailbox
+        self.generated = len(spec.begun.tokens)
         self.drafting = spec.drafting
         self.priority = PRIORITIES.index(spec.options.priority)
         self.streaming = spec.streaming
@@ -42,6 +44,7 @@ class Request(Job):
             self.end_tokens = spec.prompt.end_tokens
         self._writer = ReplyWriter(spec, codec, mailbox)
         self._cached_tokens: int | None = None  # set when it first starts
+        self._has_no_limit = spec.options.max_tokens is None and not spec.options.ignore_eos
         self._answer_start = 0  # of a search, in its tokens
         self._path_scores: dict[Path, Logprobs] = {}  # of each path's last token
         self._needs_snapshots = store.needs_snapshots
@@ -86,6 +89,7 @@ class Request(Job):
             self.sampler = self._samplers.take(spec.sampling)
             self.sampler.begin(
                 self.tokens,
+                generated=self.generated,
                 images=(item.digest for item in spec.mm_items),
                 matcher=spec.matcher,
                 thought=spec.thought,
@@ -95,11 +99,13 @@ class Request(Job):
         except Exception as error:  # a host sampler is the user's code
             self.fail(GenerationError(f"the request could not start: {error!r:.300}"))
             return
-        self._cached_tokens = self.num_computed
-        self._totals.prompt_tokens += len(self.tokens)
-        self._totals.cached_tokens += self.num_computed
+        self._cached_tokens = min(self.num_computed, len(spec.prompt.tokens))
+        self._totals.prompt_tokens += len(spec.prompt.tokens)
+        self._totals.cached_tokens += self._cached_tokens
         self.report_progress()
-        if spec.labels and spec.labels.open_reply and self.tokens_left:
+        if self.generated:  # it may have been interrupted after its last token
+            self._finish_if_done()
+        elif spec.labels and spec.labels.open_reply and self.tokens_left:
             self.start_search()
 
     def begins_search(self, token: int) -> bool:
@@ -158,9 +164,16 @@ class Request(Job):
     def on_token(self, sample: Sample) -> None:
         self._totals.completion_tokens += 1
         self._writer.write(sample.token, sample.logprobs)
+        self._finish_if_done()
+
+    def _finish_if_done(self) -> None:
         matcher = self.sampler.matcher
         if self._writer.stopped or (matcher and matcher.finished):
             self.finish("stop")
+        elif not self.tokens_left:
+            self.finish("length")
+        elif self._has_no_limit and repetition.is_stuck(self._writer.tokens):
+            self._writer.finish("length", self._cached_tokens or 0, repeated=True)
 
     def score_prompt(self, logits: mx.array, rows: range) -> None:
         """Note the logprobs of the prompt tokens that its last chunk's `rows` predict."""
@@ -189,11 +202,10 @@ class Request(Job):
 
 
 def _sequence(spec: RequestSpec, store: Store) -> SequenceState:
-    sequence = SequenceState(
-        list(spec.prompt.tokens), store.new(), list(spec.mm_items), spec.adapter
-    )
+    tokens = [*spec.prompt.tokens, *spec.begun.tokens]
+    sequence = SequenceState(tokens, store.new(), list(spec.mm_items), spec.adapter)
     boundaries = spec.prompt.boundaries
-    last = (spec.scored_from or len(sequence.tokens)) - 1
+    last = (spec.scored_from or len(spec.prompt.tokens)) - 1
     sequence.history_length = last
     if boundaries:
         sequence.history_length = max(boundaries[-1], last - MAX_CUE)

@@ -8,6 +8,7 @@ from mlxrt.errors import OutOfMemory
 from mlxrt.memory.budget import Idle
 from mlxrt.memory.ledger import Reservation
 from mlxrt.memory.manager import MemoryManager
+from mlxrt.system.pressure import Pressure
 
 
 class Reserver:
@@ -75,17 +76,16 @@ class Reserver:
         """Would the job fit if it let go of its shared prefix, and had only its own KV?"""
         shared_bytes = sum(piece.nbytes for piece in job.cache.prefix.pieces)
         freed = job.sequence.reserved_bytes + shared_bytes
-        return self._least_bytes(job) <= self._budget.obtainable + freed
+        return self.least_bytes(job) <= self._budget.obtainable + freed
 
     def shortage(self, job: Job) -> OutOfMemory:
         what = "a session" if job.keeps_sequence else "a prompt"
         available = self._budget.obtainable + job.sequence.reserved_bytes
-        return OutOfMemory(f"{what} of {len(job.tokens)} tokens", self._least_bytes(job), available)
+        return OutOfMemory(f"{what} of {len(job.tokens)} tokens", self.least_bytes(job), available)
 
-    def others_will_free_memory(self) -> bool:
-        """Whether another model on the budget is at work."""
-        others = (each for each in self._budget.tenants if each is not self._ledger)
-        return any(each.scratch for each in others)
+    def least_bytes(self, job: Job) -> int:
+        """What the job takes for its next token, alone and without drafts."""
+        return least_bytes(self._ledger, job.footprint, len(job.tokens) + 1)
 
     # For a step
 
@@ -94,10 +94,16 @@ class Reserver:
 
         A large chunk at a long context takes gigabytes, which are not worth a conversation's KV.
         """
+        budget = self._budget
+        if budget.pressure is not Pressure.NORMAL:
+            wanted = min(wanted, efficient)
         chunk = max(wanted, MIN_CHUNK)
         efficient_bytes = self._step_bytes(self._footprints, min(chunk, efficient))
-        self._budget.evict(efficient_bytes - self._ledger.scratch, up_to=Idle.STALE_PREFIXES)
-        room = self._budget.free + self._ledger.scratch
+        budget.evict(efficient_bytes - self._ledger.scratch, up_to=Idle.STALE_PREFIXES)
+        within_target = budget.free + self._ledger.scratch
+        within_ceiling = within_target + budget.ceiling - budget.target
+        # A smaller chunk than the efficient one would only prolong the system's shortage.
+        room = max(within_target, min(efficient_bytes, within_ceiling))
         needed = self._step_bytes(self._footprints, chunk)
         while needed > room and chunk > MIN_CHUNK:
             chunk = max(_power_of_two_below(chunk), MIN_CHUNK)
@@ -123,9 +129,6 @@ class Reserver:
     @property
     def _footprints(self) -> list[Footprint]:
         return [job.footprint for job in self._running]
-
-    def _least_bytes(self, job: Job) -> int:
-        return least_bytes(self._ledger, job.footprint, len(job.tokens) + 1)
 
     def _step_bytes(
         self, footprints: Sequence[Footprint], chunk: int = MIN_CHUNK, draft_tokens: int = 0

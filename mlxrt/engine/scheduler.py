@@ -13,6 +13,7 @@ from mlxrt.engine.plan import Plan, ScheduledChunk
 from mlxrt.engine.queue import JobQueue
 from mlxrt.engine.reserver import Reserver
 from mlxrt.kv.prefix import Keys
+from mlxrt.memory.arbiter import Place
 from mlxrt.memory.manager import MemoryManager
 from mlxrt.memory.prefix_cache import PrefixCache
 from mlxrt.speculation.draft import Draft
@@ -33,14 +34,19 @@ class _Blockage(NamedTuple):
     target: int
     running: int
     writes: int
+    other_models: object
 
 
 class Scheduler:
-    def __init__(self, memory: MemoryManager, prefix_cache: PrefixCache, sizer: ChunkSizer) -> None:
+    def __init__(
+        self, memory: MemoryManager, prefix_cache: PrefixCache, sizer: ChunkSizer, place: Place
+    ) -> None:
         self._queue = JobQueue()
         self.running = self._queue.running
         self.reserver = Reserver(memory, self.running)
         self._budget = memory.budget
+        self._arbiter = memory.budget.arbiter
+        self._place = place
         self._prefix_cache = prefix_cache
         self._sizer = sizer
         self._waiting: dict[Job, Keys] = {}
@@ -72,17 +78,21 @@ class Scheduler:
         self._queue.remove(job)
         self._waiting.pop(job, None)
         self._blockage = None
+        if not self._waiting:
+            self._place.claim = None
 
     # Who starts
 
     def next_to_start(self) -> tuple[Job, Keys] | None:
         """The caller must `start` this job, `hold` it back, or `remove` it."""
+        self._place.claim = None
         while self._waiting and not self.alone:
             job = self._queue.pop_next(self._sizer.idle)
             if job is None:
                 return None
-            if self._blockage == self._blockage_of(job):
-                self._queue.put_back(job)
+            is_blocked = self._blockage == self._blockage_of(job)
+            if is_blocked or self._arbiter.is_behind(self._place, job.claim):
+                self._keep_waiting(job)
                 return None
             keys = self._waiting[job]
             leader = self.leader_for(job, keys)
@@ -99,7 +109,8 @@ class Scheduler:
 
     def should_wait(self, job: Job, keys: Keys) -> bool:
         """Whether starting now would pass a lowered target, or hold up the steps for the disk."""
-        if self.will_free_memory and self.reserver.exceeds_target(job):
+        is_any_running = any(tenant.scratch for tenant in self._budget.tenants)
+        if is_any_running and self.reserver.exceeds_target(job):
             return True
         if not self._prefix_cache.writes_under_way:
             return False
@@ -112,6 +123,7 @@ class Scheduler:
         if job in self._waiting:
             del self._waiting[job]
             self._queue.start(job)
+            self._arbiter.note_start(self._place, job.priority)
         else:
             self._queue.add_running(job)
 
@@ -121,26 +133,38 @@ class Scheduler:
         Otherwise small jobs would take every byte that is freed, and a large one would never run.
         """
         self._blockage = self._blockage_of(job) if self.running else None
+        self._keep_waiting(job)
+
+    def _keep_waiting(self, job: Job) -> None:
+        self._place.claim = job.claim
         self._queue.put_back(job)
 
     def _blockage_of(self, job: Job) -> _Blockage:
         budget = self._budget
         writes = self._prefix_cache.writes_under_way
-        return _Blockage(job, budget.obtainable, budget.target, len(self.running), writes)
+        others = self._arbiter.outlook(self._place)
+        return _Blockage(job, budget.obtainable, budget.target, len(self.running), writes, others)
 
     # Who gives way
 
     @property
     def will_free_memory(self) -> bool:
-        """Whether any work is under way whose end a newcomer could wait for."""
-        return bool(self.running) or self.reserver.others_will_free_memory()
+        """Whether a newcomer could wait for some work to end, or for a model to be unloaded."""
+        return bool(self.running) or self._arbiter.will_free_memory(self._place)
+
+    def make_way(self, job: Job) -> bool:
+        """Have another model unloaded for the job, if one can be. It goes before the next step."""
+        return self._arbiter.make_way(self._place, self.reserver.least_bytes(job))
+
+    def victim_for_other_models(self) -> Job | None:
+        return self._queue.victim(below=self._arbiter.outranked_by(self._place))
 
     def victim_for_newcomer(self, job: Job) -> Job | None:
         return self._queue.victim(below=job.priority)
 
     def victim_for_growth(self, job: Job) -> Job | None:
         """It may be the job itself, if that can start again with more room than it has now."""
-        has_company = len(self.running) > 1 or self.reserver.others_will_free_memory()
+        has_company = len(self.running) > 1 or self._arbiter.will_free_memory(self._place)
         # Started anew, it can do without a shared prefix that it only partly uses.
         has_shared_prefix = job.cache.prefix.length > 0
         return self._queue.victim() if has_company or has_shared_prefix else None

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from mlxrt.api.options import Options
+from mlxrt.api.reply import Begun
 from mlxrt.api.sampling import Sampling
 from mlxrt.grammar.labels import Labels
 from mlxrt.grammar.matcher import Constraint, Matcher
@@ -34,4 +35,5 @@ class RequestSpec:
     scored_from: int | None = None  # prompt logprobs start at this token, not at the second
     choice: int = 0
     streaming: bool = True
+    begun: Begun = field(default_factory=Begun)
     created: float = field(default_factory=time.perf_counter)

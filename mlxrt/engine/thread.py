@@ -11,13 +11,12 @@ from collections.abc import Callable
 from concurrent.futures import Future, InvalidStateError
 from typing import Any, Protocol, TypeVar
 
-import mlx.core as mx
-
+from mlxrt.engine.housekeeping import Housekeeping
 from mlxrt.errors import ModelClosed
+from mlxrt.memory.budget import MemoryBudget
 from mlxrt.system import tasks
 
 PAUSE_SECONDS = 0.02  # a caller who decodes in a loop is back sooner, and overlaps the last pass
-IDLE_SECONDS = 5
 clock = time.perf_counter
 T = TypeVar("T")
 log = logging.getLogger("mlxrt")
@@ -25,6 +24,8 @@ log = logging.getLogger("mlxrt")
 
 class AnyEngine(Protocol):
     """A language model's engine, or a retrieval model's."""
+
+    budget: MemoryBudget
 
     @property
     def busy(self) -> bool: ...
@@ -55,6 +56,7 @@ class EngineThread:
         self._gone: str | None = None  # why no call will be answered any more
         self._answer: Future[Any] | None = None  # of the call that is running
         self.is_stuck = False  # then MLX's allocator would wait for ever too, holding the GIL
+        self._housekeeping = Housekeeping()
         self._start()
         atexit.register(self._shut_down)
         os.register_at_fork(after_in_child=self._lose_thread)
@@ -135,8 +137,12 @@ class EngineThread:
 
     def _serve(self) -> None:
         while self.is_current:
-            if not (tasks.pending() or self._has_busy_engine()):
+            if tasks.pending() or self._has_busy_engine():
+                self._housekeeping.note_work()
+            else:
                 _survive(self._wait_for_call())
+            if not self._housekeeping.seconds_until_due and not self.is_stuck:
+                _survive(self._keep_house)
             # Only the calls already here: a stream of new ones must not hold up the step.
             for _ in range(self._calls.qsize()):
                 _survive(self._calls.get())
@@ -147,12 +153,15 @@ class EngineThread:
         with contextlib.suppress(queue.Empty):
             return self._calls.get(timeout=PAUSE_SECONDS)
         _survive(lambda: self.turn_to(None))  # or the wait would count as the last pass's time
+        has_chores = bool(self.engines) or not self._housekeeping.has_tidied_up
+        timeout = self._housekeeping.seconds_until_due if has_chores and not self.is_stuck else None
         try:
-            return self._calls.get(timeout=IDLE_SECONDS)
+            return self._calls.get(timeout=timeout)
         except queue.Empty:
-            if not self.is_stuck:
-                mx.clear_cache()  # MLX's pool of free buffers can hold gigabytes
-            return self._calls.get()
+            return lambda: None
+
+    def _keep_house(self) -> None:
+        self._housekeeping.run({engine.budget for engine in self.engines})
 
     def _has_busy_engine(self) -> bool:
         return any(engine.busy for engine in self.engines)
@@ -167,20 +176,28 @@ class EngineThread:
             if engine.busy:
                 self.turn_to(engine)
                 stepped |= bool(_survive(engine.advance))
-        if not tasks.pending():
-            if not stepped and self._has_busy_engine():
-                time.sleep(0.001)  # the memory that the jobs wait for is held elsewhere
-            return
-        self.turn_to(None)
-        if stepped:
-            self._owed_to_tasks += clock() - start
-        else:
+        if tasks.pending():
+            self.turn_to(None)
+            stepped |= self._run_tasks(clock() - start if stepped else None)
+        if not stepped and (tasks.pending() or self._has_busy_engine()):
+            time.sleep(0.001)  # the memory that they wait for is held elsewhere
+
+    def _run_tasks(self, step_seconds: float | None) -> bool:
+        """Returns False if all of them only wait."""
+        if step_seconds is None:
             self._owed_to_tasks = 0.0
-        while tasks.pending() and self._owed_to_tasks >= 0 and self.is_current:
+        else:
+            self._owed_to_tasks += step_seconds
+        before = tasks.last_progress()
+        tasks.wake_all()
+        while tasks.can_resume() and self._owed_to_tasks >= 0 and self.is_current:
             _survive(self.fit_slabs)  # the task allocates what it, or its job, has claimed
             start = clock()
             _survive(tasks.resume_next)
             self._owed_to_tasks -= clock() - start
+        if not tasks.can_resume():
+            self._owed_to_tasks = min(self._owed_to_tasks, 0.0)  # waiting saves up no time
+        return tasks.last_progress() != before
 
     def _shut_down(self) -> None:
         """Close the engines, then leave the thread asleep.

@@ -1,7 +1,7 @@
 """A model that runs the segments of many sessions in one pass."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from itertools import compress
 from typing import Any
@@ -82,6 +82,19 @@ def pack(
     return build(structure, packing, reason, kv_bits)
 
 
+def pack_unprobed(module: Any, kv_bits: int | None, may_compile: bool) -> "PackedModel":
+    """In the first tier whose graph can be built. It is good for its sizes, not for its logits."""
+    with _blaming_the_model():
+        structure = ModelStructure(module)
+    for packing in probe.candidates_for(structure):
+        model = PackedModel(structure, packing, kv_bits=kv_bits)
+        with suppress(Exception):  # as in the probe, a tier may fail in any way
+            model.rehearse()
+            compiles = may_compile and packing.tier != "serial"
+            return PackedModel(structure, packing._replace(compiles=compiles), kv_bits=kv_bits)
+    return PackedModel(structure, probe.UNTOUCHED)
+
+
 class PackedModel:
     """A shadow of one model, with the store that holds its sessions' caches."""
 
@@ -155,16 +168,21 @@ class PackedModel:
         self.adapters = {adapter.name: adapter for adapter in adapters}
         self._shadow = Shadow(self.structure, self._packing, self._context, adapters)
         for adapter in adapters:
-            caches = [self.store.new() for _ in range(2)]
-            try:  # built, and never evaluated
-                segments = [Segment(caches[0], 6, adapter=adapter), Segment(caches[1], 5)]
-                self.run(segments, mx.zeros(11, mx.int32))
+            try:
+                self.rehearse(adapter)
             except TypeError as error:
                 raise LoadError(
                     f"the adapter {adapter.name} cannot share a pass: {error}"
                 ) from None
-            finally:
-                self.store.discard(caches)
+
+    def rehearse(self, adapter: Adapter | None = None) -> None:
+        """Build a pass over two sessions, and never evaluate it."""
+        caches = [self.store.new() for _ in range(2)]
+        try:
+            segments = [Segment(caches[0], 6, adapter=adapter), Segment(caches[1], 5)]
+            self.run(segments, mx.zeros(11, mx.int32))
+        finally:
+            self.store.discard(caches)
 
     def run(
         self, segments: Sequence[Segment], tokens: mx.array, taps: Sequence[int] = ()

@@ -23,13 +23,14 @@ from mlxrt.system import device, paths
 log = logging.getLogger("mlxrt")
 
 VERSION = 3
+UNTOUCHED = Packing("serial", False, False)
 PACKINGS = {
     Packing("routed", True): "attention is routed to each session's keys",
     Packing("hybrid", True): "attention is routed, and recurrent layers are split",
     Packing("split", True): "mixers run once for each group of sessions",
     Packing("split", False): "mixers run once for each session",
     Packing("serial", False): "the model runs once for each session",
-    Packing("serial", False, False): "the model runs once for each session, on its own caches",
+    UNTOUCHED: "the model runs once for each session, on its own caches",
 }
 # Tokens by session: a prefill, a mixed step, and decode steps. Each size of those comes twice, to
 # show what a trace has wrongly taken for a constant. Each session's last token is the same, so the
@@ -105,6 +106,15 @@ def verdict_path(fingerprint: str) -> Path:
     return paths.cache_dir() / "probes" / f"{hashlib.sha256(repr(key).encode()).hexdigest()}.json"
 
 
+def candidates_for(structure: ModelStructure) -> list[Packing]:
+    """The packings that are worth a try, fastest first."""
+    unsuited = "routed" if not all(structure.slabbed) else "hybrid"
+    candidates = [each for each in PACKINGS if each.tier != unsuited and each != UNTOUCHED]
+    if any(structure.is_index):  # padding could change what it picks
+        candidates.remove(Packing("split", True))
+    return candidates if structure.packable else candidates[-1:]
+
+
 def _probe(
     structure: ModelStructure,
     build: Callable[[Packing], _Runner],
@@ -113,15 +123,10 @@ def _probe(
 ) -> _Verdict:
     is_certain = True
     mismatched: set[str] = set()
-    *candidates, untouched = PACKINGS
-    unsuited = "routed" if not all(structure.slabbed) else "hybrid"
-    candidates = [packing for packing in candidates if packing.tier != unsuited]
-    if any(structure.is_index):  # padding could change what it picks
-        candidates = [packing for packing in candidates if packing != Packing("split", True)]
+    candidates = candidates_for(structure)
     faults: dict[str, str] = {}
     far = max(min(_FAR, (structure.context or _FAR) - 16), 0)
     if not structure.packable:
-        candidates = candidates[-1:]
         far = 0
         faults["packed"] = "it has a kind of cache of its own"
     try:
@@ -152,7 +157,7 @@ def _probe(
             f"logits are off by {error:.2g}, and a wrong context by {control:.2g}"
         )
     else:
-        packing = untouched
+        packing = UNTOUCHED
     rejected = [f"not {tier} ({why})" for tier, why in faults.items() if tier != packing.tier]
     reason = "; ".join([PACKINGS[packing._replace(compiles=False)], *rejected])
     return _Verdict(packing, reason, bool(mismatched - {packing.tier}), is_certain)

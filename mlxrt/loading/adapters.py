@@ -18,6 +18,7 @@ from mlxrt.checkpoints import files
 from mlxrt.checkpoints.keys import KnownKeys
 from mlxrt.errors import InvalidArgument, LoadError
 from mlxrt.loading.corrections import Module
+from mlxrt.system import device
 
 log = logging.getLogger("mlxrt")
 
@@ -161,7 +162,9 @@ def read(name: str, folder: Path, model: Module, model_name: str, dtype: str) ->
         except (LookupError, TypeError, ValueError, AttributeError, re.error) as error:
             raise LoadError(f"{folder / CONFIG} gives no scale: {files.one_line(error)}") from None
         scaled = (a, b.astype(mx.float32) * scale)
-        factors[path] = Factors(*(mx.contiguous(x.astype(getattr(mx, dtype))) for x in scaled))
+        # On a CPU, MLX has the experts' product in float32 only.
+        held = mx.float32 if a.ndim == 3 and device.is_cpu() else getattr(mx, dtype)
+        factors[path] = Factors(*(mx.contiguous(x.astype(held)) for x in scaled))
         if not all(mx.isfinite(x).all() for x in factors[path]):  # it would reach other rows
             raise LoadError(f"{what} has values in {target} that are not finite in {dtype}")
     identity = files.identity(folder / CONFIG) + files.identity(file)

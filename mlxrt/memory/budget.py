@@ -5,8 +5,8 @@
                 └─────── free ───────┘
 
 The ceiling is fixed, and decides all that users see: the dtype, refusals and the context that
-fits. The target may move below it. Idle memory is evicted down to the target, and new requests
-wait for it, but work that has begun may use everything up to the ceiling.
+fits. The target follows the system (`yielding.py`). Idle memory is evicted down to the target, and
+new requests wait for it, but work that has begun may use everything up to the ceiling.
 """
 
 from collections.abc import Iterator
@@ -15,6 +15,8 @@ from enum import IntEnum, auto
 from typing import Protocol
 
 from mlxrt.errors import InvalidArgument
+from mlxrt.memory.arbiter import Arbiter
+from mlxrt.system.pressure import Pressure
 
 
 class Idle(IntEnum):
@@ -54,9 +56,12 @@ class MemoryBudget:
         if isinstance(limit, bool) or not isinstance(limit, int) or limit <= 0:
             raise InvalidArgument(f"memory_limit must be a positive count of bytes, not {limit!r}")
         self.ceiling = limit
+        self.arbiter = Arbiter(self)
         # Both are replaced whole, so any thread may read them.
         self.tenants: tuple[Tenant, ...] = ()
         self._evictables: tuple[Evictable, ...] = ()
+        self.pressure = Pressure.NORMAL
+        self.device_is_short_until = 0.0
         self._held_back = 0
         self._loading = 0
 

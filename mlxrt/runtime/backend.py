@@ -1,14 +1,16 @@
 """The `Backend` in this process."""
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import zip_longest
 from pathlib import Path
 
 from mlxrt.api.backend import AnyPrompt, Message, ModelInfo, SavedChat, Turn
 from mlxrt.api.checks import checked_tokens
 from mlxrt.api.options import Options
+from mlxrt.api.reply import Begun
 from mlxrt.api.stats import Stats
 from mlxrt.api.stream import Mailbox, Stream
 from mlxrt.engine.loop import Engine
@@ -17,7 +19,8 @@ from mlxrt.engine.thread import engine_thread
 from mlxrt.errors import GenerationError, ImageError, ModelClosed
 from mlxrt.memory.sequence import prefix_keys
 from mlxrt.runtime import chats
-from mlxrt.runtime.handle import EngineHandle, refuse_on_engine_thread
+from mlxrt.runtime.handle import EngineHandle
+from mlxrt.runtime.lifetime import Lifetime, refuse_on_engine_thread
 from mlxrt.runtime.prepare import Preparer
 
 
@@ -26,25 +29,26 @@ class LocalBackend(EngineHandle):
         self,
         name: str,
         info: ModelInfo,
-        engine: Engine,
+        lifetime: Lifetime[Engine],
         preparer: Preparer,
         identity: str,
-        shut_down: Callable[[], None],
     ) -> None:
-        super().__init__(engine, preparer, identity, shut_down)
+        super().__init__(lifetime, preparer, identity)
         self.name = name
         self.info = info
         self.defaults = preparer.defaults
 
     def submit(
-        self, prompts: Sequence[AnyPrompt], options: Options, n: int = 1, streaming: bool = True
+        self,
+        prompts: Sequence[AnyPrompt],
+        options: Options,
+        n: int = 1,
+        streaming: bool = True,
+        begun: Sequence[Begun] = (),
     ) -> list[Stream]:
-        specs = [
-            replace(spec, streaming=streaming)
-            for prompt in prompts
-            for spec in self.prepare(prompt, options, n)
-        ]
-        return self.start(specs)
+        with self.lifetime.in_use():
+            specs = [spec for prompt in prompts for spec in self.prepare(prompt, options, n)]
+            return self.start(_as_submitted(specs, streaming, begun))
 
     def submit_turn(
         self,
@@ -52,20 +56,23 @@ class LocalBackend(EngineHandle):
         options: Options,
         dropped_turns: int | None,
         streaming: bool = True,
+        begun: Sequence[Begun] = (),
     ) -> Turn:
-        spec, dropped_turns = chats.fit(
-            messages,
-            lambda kept: self.prepare(kept, options)[0],
-            dropped=dropped_turns,
-            context=self.engine.longest_sequence(self.context_length),
-            max_tokens=options.max_tokens,
-        )
-        keys = prefix_keys(spec.prompt.tokens, spec.mm_items, spec.adapter)
-        [stream] = self.start([replace(spec, streaming=streaming)])
-        return Turn(stream, dropped_turns, keys.tolist())
+        with self.lifetime.in_use():
+            spec, dropped_turns = chats.fit(
+                messages,
+                lambda kept: self.prepare(kept, options)[0],
+                dropped=dropped_turns,
+                context=self.context_length,
+                max_tokens=options.max_tokens,
+            )
+            keys = prefix_keys(spec.prompt.tokens, spec.mm_items, spec.adapter)
+            [stream] = self.start(_as_submitted([spec], streaming, begun))
+            return Turn(stream, dropped_turns, keys.tolist())
 
     def tokenize(self, prompt: AnyPrompt, options: Options) -> list[int]:
-        return self._preparer.tokenize(prompt, options, sys.maxsize)[0].tokens
+        with self.lifetime.in_use():
+            return self._preparer.tokenize(prompt, options, sys.maxsize)[0].tokens
 
     def text_tokens(self, prompt: AnyPrompt, options: Options) -> list[int]:
         rendered, mm_items = self._preparer.tokenize(prompt, options, sys.maxsize)
@@ -86,7 +93,8 @@ class LocalBackend(EngineHandle):
         return chats.load(self, path)
 
     def stats(self) -> Stats:
-        return self.engine.stats()
+        with self.lifetime.in_use():
+            return self.engine.stats()
 
     def prepare(self, prompt: AnyPrompt, options: Options, n: int = 1) -> list[RequestSpec]:
         return self._preparer.prepare(self.engine, prompt, options, n)
@@ -115,3 +123,15 @@ class LocalBackend(EngineHandle):
 
     def _cancel(self, mailbox: Mailbox) -> None:
         self.post(lambda engine: engine.cancel(mailbox))
+
+
+def _as_submitted(
+    specs: Sequence[RequestSpec], streaming: bool, begun: Sequence[Begun]
+) -> list[RequestSpec]:
+    submitted = []
+    for spec, own in zip_longest(specs, begun):
+        options = spec.options
+        if spec.choice:  # it starts from the KV of the first, which is scored
+            options = replace(options, prompt_logprobs=None)
+        submitted.append(replace(spec, options=options, streaming=streaming, begun=own or Begun()))
+    return submitted

@@ -13,6 +13,7 @@ from mlxrt.errors import EngineFailure, InvalidArgument
 from mlxrt.forward.packed import PackedModel
 from mlxrt.loading import adapters
 from mlxrt.loading.weights import Weights
+from mlxrt.memory.arbiter import Demand
 from mlxrt.memory.budget import MemoryBudget
 from mlxrt.ranks.launch import is_launched
 from mlxrt.runtime.backend import LocalBackend
@@ -26,12 +27,17 @@ if TYPE_CHECKING:
     from mlxrt.ranks.start import LoadedShard
 
 
-def build(name: str | Path, options: LoadOptions, loaded: Weights | None = None) -> LocalBackend:
+def build(
+    name: str | Path,
+    options: LoadOptions,
+    loaded: Weights | None = None,
+    demand: Demand | None = None,
+) -> LocalBackend:
     """`loaded` are the checkpoint's weights, if the caller has read them already."""
     _check(options)
     if is_launched():
         return _build_on_ranks(name, options)
-    pipeline = Pipeline(options)
+    pipeline = Pipeline(options, demand)
     model = LanguageModel(pipeline, name)
 
     def read(dtype: str) -> Weights:

@@ -1,7 +1,5 @@
 """The engine as seen from any thread."""
 
-import threading
-import weakref
 from collections.abc import Callable, Coroutine, Sequence
 from concurrent.futures import wait
 from contextlib import suppress
@@ -12,7 +10,8 @@ from mlxrt.engine.calls import Call
 from mlxrt.engine.loop import Engine
 from mlxrt.engine.sessions import HeldSession
 from mlxrt.engine.thread import engine_thread
-from mlxrt.errors import EngineFailure, InvalidArgument, ModelClosed
+from mlxrt.errors import EngineFailure, ModelClosed
+from mlxrt.runtime.lifetime import Lifetime, refuse_on_engine_thread
 from mlxrt.runtime.prepare import Preparer
 
 T = TypeVar("T")
@@ -24,26 +23,22 @@ class EngineHandle:
     `identity` names everything that KV depends on besides its tokens.
     """
 
-    def __init__(
-        self, engine: Engine, preparer: Preparer, identity: str, shut_down: Callable[[], None]
-    ) -> None:
+    def __init__(self, lifetime: Lifetime[Engine], preparer: Preparer, identity: str) -> None:
         self.identity = identity
-        self.context_length = preparer.context_length
+        self.context = preparer.context
         self.vocab_size = preparer.vocab_size
         self.codec = preparer.codec
         self.grammars = preparer.grammars
         self._preparer = preparer
-        self._engine: Engine | None = engine
-        self._closing = threading.Lock()
-        self._shut_down = weakref.finalize(self, engine_thread().post, shut_down)
-        self._shut_down.atexit = False
+        self.lifetime = lifetime
 
     @property
     def engine(self) -> Engine:
-        engine = self._engine
-        if engine is None:
-            raise ModelClosed("the model is closed")
-        return engine
+        return self.lifetime.engine
+
+    @property
+    def context_length(self) -> int:
+        return self.context.length
 
     def call(self, work: Callable[[Engine], T]) -> T:
         """Run `work` on the engine's thread, between steps, and wait for it."""
@@ -89,27 +84,10 @@ class EngineHandle:
                 self.call_with([session], nothing)
 
     def post(self, work: Callable[[Engine], object]) -> None:
-        """Queue `work`, unless the model closes first."""
-        engine_thread().post(lambda: self._engine and work(self._engine))
+        self.lifetime.post(work)
 
     def close(self) -> None:
-        refuse_on_engine_thread()
-        with self._closing:
-            if self._engine:
-                engine_thread().call_unless_exiting(self._let_go)
-                self._shut_down()
-                engine_thread().call_unless_exiting(lambda: None)  # wait for it
+        self.lifetime.close()
 
     def settings(self, sampling: Sampling) -> Sampling:
         return self._preparer.settings(sampling)
-
-    def _let_go(self) -> None:
-        self._engine = None
-        self._preparer.close()
-
-
-def refuse_on_engine_thread() -> None:
-    if engine_thread().is_current:
-        raise InvalidArgument(
-            "a sampler or strategy cannot call the model: it would wait for itself"
-        )

@@ -20,6 +20,7 @@ from mlxrt.loading.tokenizer import load_tokenizer
 from mlxrt.loading.weights import Module, Weights, content_id, load_weights
 from mlxrt.memory.ledger import Ledger
 from mlxrt.runtime.backend import LocalBackend
+from mlxrt.runtime.context import Context
 from mlxrt.runtime.drafter import Drafter, find_drafter, load_drafter
 from mlxrt.runtime.pipeline import Pipeline
 from mlxrt.runtime.prepare import Preparer
@@ -91,17 +92,22 @@ class LanguageModel:
         if drafter.stored_with_model:
             identity += f" {drafter.stored_with_model}"
         engine = self._start_engine(weights, packed, drafter, identity)
+        context = Context(
+            self._options.max_context or checkpoint.context_length,
+            engine.ledger,
+            partial(engine.budget.arbiter.room_for, engine.place),
+        )
         preparer = Preparer(
             self._codec,
             self._adapter_codecs,
             self._vision or tower.refusal(checkpoint),
             checkpoint.generation_config,
-            self._options.max_context or checkpoint.context_length,
+            context,
             packed.vocab_size,
         )
-        info = self._describe(weights, packed, drafter)
-        close = self._pipeline.closer(engine, after_closing)
-        return LocalBackend(checkpoint.name, info, engine, preparer, identity, close)
+        info = replace(self._describe(weights, packed, drafter), context_note=context.fitted.note)
+        lifetime = self._pipeline.lifetime(engine, preparer.close, after_closing)
+        return LocalBackend(checkpoint.name, info, lifetime, preparer, identity)
 
     def _start_engine(
         self, weights: Weights, packed: PackedModel, drafter: Drafter, identity: str
@@ -119,12 +125,13 @@ class LanguageModel:
         if overlap is None:
             overlap = not device.has_cpu_settings()
         return self._pipeline.start(
-            lambda: Engine(
+            lambda place: Engine(
                 packed,
                 self._codec,
                 self._pipeline.budget,
                 Ledger(packed, weights.nbytes, self._vision, drafter.model),
                 speculator,
+                place,
                 sizer=ChunkSizer(options.prefill_chunk, least=packed.min_prefill_chunk),
                 overlap=overlap,
                 prefix_cache_limit=options.prefix_cache_limit,

@@ -8,18 +8,21 @@ from typing import Any, cast
 
 import mlx.core as mx
 
-from mlxrt.api.backend import Backend
+from mlxrt.api.backend import Backend, Unloaded
 from mlxrt.api.load_options import LoadOptions
-from mlxrt.api.loader import Abilities, Listing, LoaderStatus
+from mlxrt.api.loader import Abilities, FittedContext, Listing, LoaderStatus
 from mlxrt.api.sampling import Sampling
 from mlxrt.checkpoints import finding
 from mlxrt.checkpoints.checkpoint import Checkpoint
+from mlxrt.engine.thread import engine_thread
 from mlxrt.errors import ModelClosed
 from mlxrt.loading.tokenizer import load_tokenizer
+from mlxrt.memory.arbiter import Demand
 from mlxrt.memory.budget import MemoryBudget
 from mlxrt.ranks.launch import is_launched
 from mlxrt.runtime.backend import LocalBackend
 from mlxrt.runtime.build import build
+from mlxrt.runtime.foresight import foresee_context
 from mlxrt.runtime.retriever import LocalRetriever, load_retriever
 from mlxrt.system import device
 from mlxrt.text.codec import Codec
@@ -34,6 +37,8 @@ class LocalLoader:
         self._budget = MemoryBudget(device.memory_limit() if limit is None else limit)
         self._options = options
         self._loaded = weakref.WeakValueDictionary[str, LocalBackend | LocalRetriever]()
+        self._by_ticket = weakref.WeakValueDictionary[int, LocalBackend | LocalRetriever]()
+        self._demands: dict[int, Demand] = {}
         self._memory = (0, 0)
         self._memory_moved = time.monotonic()
 
@@ -57,14 +62,33 @@ class LocalLoader:
         codec = Codec(tokenizer, found.config, found.generation_config)
         return Abilities(codec.has_template, codec.can_reason)
 
-    def load(self, listing: Listing, options: Mapping[str, Any]) -> Backend:
+    def context(self, listing: Listing, options: Mapping[str, Any]) -> FittedContext:
         checked = LoadOptions(**{**options, "memory_limit": self._budget})
+        return foresee_context(listing.path, checked)
+
+    def expect(self, ticket: int, priority: int | None) -> None:
+        if priority is not None:
+            self._demands.setdefault(ticket, Demand()).priority = priority
+        elif ticket in self._demands:
+            # Behind the requests that were submitted, or the model would look idle.
+            engine_thread().post(self._demands.pop(ticket).end)
+
+    def load(
+        self, listing: Listing, options: Mapping[str, Any], ticket: int | None = None
+    ) -> Backend:
+        checked = LoadOptions(**{**options, "memory_limit": self._budget})
+        demand = None if ticket is None else self._demands.get(ticket)
+        if ticket is not None and demand is None:
+            raise Unloaded()
         backend: LocalBackend | LocalRetriever
+        # By path, so that a request fetches nothing.
         if listing.task == "generate":
-            backend = build(listing.path, checked)  # by path, so that a request fetches nothing
+            backend = build(listing.path, checked, demand=demand)
         else:
-            backend = load_retriever(listing.path, listing.task, checked)
+            backend = load_retriever(listing.path, listing.task, checked, demand)
         self._loaded[listing.name] = backend
+        if ticket is not None:
+            self._by_ticket[ticket] = backend
         return cast(Backend, backend)
 
     def has_lost(self, backend: Backend) -> bool:
@@ -82,9 +106,14 @@ class LocalLoader:
         if memory != self._memory:
             self._memory = memory
             self._memory_moved = now
-        since_step = max((each.seconds_since_progress for each in models.values()), default=0.0)
+        # One model may wait for long while another works.
+        busy = [each for each in models.values() if each.running or each.waiting]
+        since_step = min((each.seconds_since_progress for each in busy), default=0.0)
         failure = next((each.failure for each in models.values() if each.failure), None)
-        return LoaderStatus(models, *memory, min(since_step, now - self._memory_moved), failure)
+        tickets = self._by_ticket.copy().items()
+        unloaded = frozenset(ticket for ticket, each in tickets if each.lifetime.was_unloaded)
+        silence = min(since_step, now - self._memory_moved)
+        return LoaderStatus(models, *memory, silence, failure, unloaded)
 
     def close(self) -> None:
         for backend in self._loaded.copy().values():

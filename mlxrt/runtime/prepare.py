@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import cache
 from typing import TYPE_CHECKING, Any, cast
 
-from mlxrt.api.backend import AnyPrompt, PromptLike, Resumed
+from mlxrt.api.backend import AnyPrompt, PromptLike, Resumed, Unloaded
 from mlxrt.api.checks import checked_tokens
 from mlxrt.api.messages import reply_room, turn_starts, with_images, with_instruction
 from mlxrt.api.options import Options
@@ -20,6 +20,7 @@ from mlxrt.errors import ContextOverflow, ImageError, InvalidArgument
 from mlxrt.grammar.matcher import Grammars
 from mlxrt.loading import adapters
 from mlxrt.runtime.constraints import compile_grammar, describe, encode_labels, shows_schema
+from mlxrt.runtime.context import Context
 from mlxrt.sampling.thought import ThoughtBudget, ThoughtMarkers
 from mlxrt.text.codec import Codec
 from mlxrt.text.prompts.prompt import Prompt
@@ -38,17 +39,17 @@ class Preparer:
         adapter_codecs: Mapping[str, Codec],
         vision: "Vision | ImageError",
         generation_config: Config,
-        context_length: int,
+        context: Context,
         vocab_size: int,
     ) -> None:
         self.codec = codec
         self.defaults = Sampling.from_generation_config(generation_config)
-        self.context_length = context_length
+        self.context = context
         self.vocab_size = vocab_size
         self._grammars = cache(lambda own: Grammars(own.hf_tokenizer, vocab_size, own.end_tokens))
         self.grammars = self._grammars(codec)
         self._adapter_codecs = adapter_codecs
-        self._vision = vision
+        self._vision: Vision | ImageError | Unloaded = vision
         banned = generation.banned_tokens(generation_config)
         self._bans = {token: -math.inf for token in banned if 0 <= token < vocab_size}
         self._stops = generation.stop_strings(generation_config)
@@ -109,12 +110,16 @@ class Preparer:
         """Check everything that can be checked, and make `count` requests for one prompt."""
         sampling = self.settings(options.sampling)
         adapter = adapters.choose(engine.packed.adapters, options.adapter)
-        rendered, mm_items = self.tokenize(prompt, options, self.context_length)
-        room = self.context_length - len(rendered.tokens)
+        context_length = self.context.length
+        try:
+            rendered, mm_items = self.tokenize(prompt, options, context_length)
+        except ContextOverflow as overflow:
+            raise self.context.overflow(overflow.tokens) from None
+        room = context_length - len(rendered.tokens)
         if room < 0:
-            raise ContextOverflow(len(rendered.tokens), self.context_length)
+            raise self.context.overflow(len(rendered.tokens))
         if room == 0 and options.max_tokens != 0:  # a reply needs a token too
-            raise ContextOverflow(len(rendered.tokens), self.context_length - 1)
+            raise self.context.overflow(len(rendered.tokens), context_length - 1)
         codec = self.codec_for(options)
         tokens = checked_tokens(rendered.tokens, self.vocab_size)
         end_tokens = rendered.end_tokens | codec.end_tokens
@@ -152,14 +157,13 @@ class Preparer:
             )
             for choice in range(count)
         ]
-        refusal = engine.refusal(specs[0])
-        if refusal:
-            raise refusal
+        self.context.check_memory(specs[0])
         return specs
 
     def close(self) -> None:
-        """Let go of the vision tower's weights."""
-        self._vision = ImageError("the model is closed")
+        """Let go of all weights."""
+        self.context.close()
+        self._vision = Unloaded()
 
     def _thought(
         self, prompt: Prompt, options: Options, *, constrained: bool
@@ -177,9 +181,10 @@ class Preparer:
         start = self.codec.encode("")
         earlier = _without_start(earlier, start)
         own = _without_start(prompt.tokens, start)
-        most = self.context_length - reply_room(self.context_length, None)
+        context_length = self.context.length
+        most = context_length - reply_room(context_length, None)
         if truncates and len(earlier) + len(own) > most:
-            earlier = earlier[len(earlier) + len(own) - self.context_length // 2 :]
+            earlier = earlier[len(earlier) + len(own) - context_length // 2 :]
         tokens = start + earlier + own
         boundaries = tuple(end + len(tokens) - len(prompt.tokens) for end in prompt.boundaries)
         return replace(prompt, tokens=tokens, boundaries=boundaries)
@@ -187,6 +192,8 @@ class Preparer:
     def _require_vision(self) -> "Vision":
         if isinstance(self._vision, ImageError):
             raise ImageError(*self._vision.args)
+        if isinstance(self._vision, Unloaded):
+            raise Unloaded()
         return self._vision
 
 

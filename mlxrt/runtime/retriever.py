@@ -1,7 +1,5 @@
 """The `Retriever` in this process: loading and tokenising, on the caller's thread."""
 
-import weakref
-from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from itertools import count
@@ -13,7 +11,7 @@ from numpy.typing import NDArray
 from mlxrt.api.backend import ModelInfo
 from mlxrt.api.checks import checked_count
 from mlxrt.api.load_options import LoadOptions
-from mlxrt.api.retrieval import Embedding, Outputs, Reranking
+from mlxrt.api.retrieval import Embedding, Outputs, PartlyDone, Reranking
 from mlxrt.api.stats import Stats
 from mlxrt.checkpoints import hub
 from mlxrt.checkpoints import recipe as recipes
@@ -23,11 +21,12 @@ from mlxrt.engine.thread import engine_thread, fail_future
 from mlxrt.errors import InvalidArgument, LoadError, ModelClosed, wrong_task
 from mlxrt.loading.tokenizer import load_tokenizer
 from mlxrt.loading.weights import Weights, load_weights
+from mlxrt.memory.arbiter import Demand
 from mlxrt.ranks.launch import is_launched
 from mlxrt.retrieval import modules
 from mlxrt.retrieval.network import Network
 from mlxrt.retrieval.rows import RowMaker
-from mlxrt.runtime.handle import refuse_on_engine_thread
+from mlxrt.runtime.lifetime import Lifetime, refuse_on_engine_thread
 from mlxrt.runtime.pipeline import Pipeline
 
 
@@ -40,40 +39,36 @@ class LocalRetriever:
         info: ModelInfo,
         recipe: recipes.Recipe,
         rows: RowMaker,
-        engine: RetrievalEngine,
-        shut_down: Callable[[], None],
+        lifetime: Lifetime[RetrievalEngine],
     ) -> None:
         self.name = name
         self.info = info
         self.context_length = recipe.max_tokens
         self.recipe = recipe
-        self.width = engine.network.width
-        self.dimensions = min(
-            self.width, recipe.dimensions or self.width
-        )  # unless others are asked
+        self.width = lifetime.engine.network.width
+        self.dimensions = min(self.width, recipe.dimensions or self.width)  # by default
         self._rows = rows
-        self._engine = weakref.ref(engine)  # The engine's thread holds it until it is closed.
+        self.lifetime = lifetime
         self._tickets = count()
         self._started: dict[int, tuple[RowJob, Embedding | Reranking]] = {}
-        self._shut_down = weakref.finalize(self, engine_thread().post, shut_down)
-        self._shut_down.atexit = False
 
-    def start(self, work: Embedding | Reranking) -> int:
+    def start(self, work: Embedding | Reranking, begun: PartlyDone | None = None) -> int:
         refuse_on_engine_thread()
         engine_thread().check_serving()
         if isinstance(work, Reranking):
-            job = RowJob(self._rows.for_reranking(work), self.width)
+            rows = self._rows.for_reranking(work)
         else:
             if work.dimensions is not None:
                 checked_count("dimensions", work.dimensions, 1, self.width)
-            job = RowJob(self._rows.for_embedding(work), self.width)
-        engine = self._open_engine()
-        refusal = engine.refusal(job)
-        if refusal:
-            raise refusal
-        ticket = next(self._tickets)
-        self._started[ticket] = (job, work)
-        engine_thread().post(partial(engine.submit, job))
+            rows = self._rows.for_embedding(work)
+        job = RowJob(rows, self.width, begun)
+        with self.lifetime.in_use():
+            refusal = self.lifetime.engine.refusal(job)
+            if refusal:
+                raise refusal
+            ticket = next(self._tickets)
+            self._started[ticket] = (job, work)
+            engine_thread().post(partial(self._submit, job))
         return ticket
 
     def wait(self, ticket: int) -> Outputs:
@@ -89,12 +84,17 @@ class LocalRetriever:
         engine_thread().post(partial(fail_future, job.outcome, ModelClosed("it was cancelled")))
 
     def stats(self) -> Stats:
-        return self._open_engine().stats()
+        with self.lifetime.in_use():
+            return self.lifetime.engine.stats()
 
     def close(self) -> None:
-        refuse_on_engine_thread()
-        self._shut_down()
-        engine_thread().call_unless_exiting(lambda: None)  # wait for it
+        self.lifetime.close()
+
+    def _submit(self, job: RowJob) -> None:
+        try:
+            self.lifetime.engine.submit(job)
+        except ModelClosed as error:
+            fail_future(job.outcome, error)
 
     def _finish(self, vectors: NDArray[np.float32], work: Embedding) -> NDArray[np.float32]:
         normalize = self.recipe.normalize if work.normalize is None else work.normalize
@@ -105,24 +105,20 @@ class LocalRetriever:
         kept = vectors[:, : work.dimensions or self.dimensions]
         return _normalized(kept) if normalize else kept
 
-    def _open_engine(self) -> RetrievalEngine:
-        engine = self._engine()
-        if engine is None or not self._shut_down.alive:
-            raise ModelClosed("the model is closed")
-        return engine
-
 
 def _normalized(vectors: NDArray[np.float32]) -> NDArray[np.float32]:
     lengths = np.linalg.norm(vectors, axis=1, keepdims=True)
     return np.asarray(vectors / np.maximum(lengths, 1e-12), np.float32)
 
 
-def load_retriever(name: str | Path, task: str, options: LoadOptions) -> LocalRetriever:
+def load_retriever(
+    name: str | Path, task: str, options: LoadOptions, demand: Demand | None = None
+) -> LocalRetriever:
     """The options for KV, drafts and prefixes have nothing to act on here."""
     modules.require_extra()
     if is_launched() or options.adapter is not None or options.adapters:
         raise InvalidArgument("an embedding model or reranker takes no adapter, and has no ranks")
-    pipeline = Pipeline(options)
+    pipeline = Pipeline(options, demand)
     checkpoint = pipeline.find(name, retrieval=True)
     has_grown = hub.fetch_modules(checkpoint.name, checkpoint.path, progress=options.progress)
     if has_grown:
@@ -143,7 +139,7 @@ def load_retriever(name: str | Path, task: str, options: LoadOptions) -> LocalRe
     def load() -> LocalRetriever:
         weights = pipeline.load(checkpoint, read)
         network = Network(checkpoint, recipe, weights)
-        engine = pipeline.start(lambda: RetrievalEngine(network, pipeline.budget))
+        engine = pipeline.start(partial(RetrievalEngine, network, pipeline.budget))
         info = ModelInfo(
             architecture=checkpoint.architecture,
             tier="padded",
@@ -158,6 +154,6 @@ def load_retriever(name: str | Path, task: str, options: LoadOptions) -> LocalRe
             reasoning=False,
             has_template=False,
         )
-        return LocalRetriever(checkpoint.name, info, recipe, rows, engine, pipeline.closer(engine))
+        return LocalRetriever(checkpoint.name, info, recipe, rows, pipeline.lifetime(engine))
 
     return pipeline.run(load)

@@ -11,7 +11,7 @@ from mlxrt.api.options import Options
 from mlxrt.api.reply import Reply
 from mlxrt.api.stream import Stream
 from mlxrt.engine.spec import RequestSpec
-from mlxrt.errors import ContextOverflow, InvalidArgument
+from mlxrt.errors import InvalidArgument
 from mlxrt.runtime.backend import LocalBackend
 
 Continuation = str | Sequence[int]
@@ -50,7 +50,7 @@ def start(
             raise InvalidArgument(f"continuation {len(specs)} is empty")
         tokens = opening + own
         if len(tokens) > backend.context_length:
-            raise ContextOverflow(len(tokens), backend.context_length)
+            raise backend.context.overflow(len(tokens))
         whole = replace(base.prompt, tokens=tokens)
         reader = backend.codec.reader(whole)
         specs.append(

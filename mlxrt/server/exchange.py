@@ -8,7 +8,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from mlxrt.api.backend import BackendLost
+from mlxrt.api.backend import Backend, BackendLost, Unloaded
 from mlxrt.server.refusal import Refusal
 from mlxrt.server.service import service_of
 
@@ -30,13 +30,13 @@ class Exchange(Response, ABC):
         self._news = asyncio.Event()  # there is something to deliver
         self._probation = AsyncExitStack()
         self._was_accepted = False  # by the model
-        self._is_replying = False  # once true, a crash ends the reply instead of restarting it
+        self._content_id: str | None = None  # of the weights that began the work
         self._is_over = False
         self._refusal: Refusal | None = None
 
     @abstractmethod
     async def _attempt(self) -> None:
-        """Lease the model and do the work. After a crash it is called again."""
+        """Lease the model and do the work. After a crash or an unload, go on with it."""
 
     @abstractmethod
     async def _deliver_result(self, scope: Scope, receive: Receive, send: Send) -> None: ...
@@ -76,13 +76,17 @@ class Exchange(Response, ABC):
         self._is_over = True
         self._news.set()
 
-    async def _begin_replying(self) -> None:
+    def _check_same_weights(self, backend: Backend, has_begun: bool) -> None:
+        if has_begun and backend.info.content_id != self._content_id:
+            raise Refusal("the model's files were replaced during this request", status=503)
+        self._content_id = backend.info.content_id
+
+    async def _end_probation(self) -> None:
         """It has got past whatever crashed the last worker."""
-        self._is_replying = True
         await self._probation.aclose()
 
     async def _persist(self) -> None:
-        """Try again after a crash, until the request is refused as its likely cause."""
+        """Go on after an unload or a crash, until the request is refused as the likely cause."""
         crashes = self._service.crashes
         while True:
             try:
@@ -90,13 +94,13 @@ class Exchange(Response, ABC):
                 crashes.clear(self._digest)
                 self._end()
                 return
+            except Unloaded:
+                continue
+            except BackendLost as loss:
+                crashes.note(self._digest, loss)
             except Exception as error:
-                cause = error.exceptions[0] if isinstance(error, ExceptionGroup) else error
-                if isinstance(cause, BackendLost):
-                    crashes.note(self._digest, cause)
-                if self._is_replying or not isinstance(cause, BackendLost):
-                    self.fail(self._service.refusal_for(cause))
-                    return
+                self.fail(self._service.refusal_for(error))
+                return
             if self._was_accepted:
                 # One that was still being prepared is the likelier cause, and goes first.
                 await asyncio.sleep(_HEAD_START_SECONDS)

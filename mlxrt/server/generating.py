@@ -8,6 +8,7 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from mlxrt.api.backend import Backend
+from mlxrt.api.reply import Begun
 from mlxrt.api.stream import Stream
 from mlxrt.server import limits
 from mlxrt.server.exchange import Exchange
@@ -32,6 +33,8 @@ class Generating(Exchange):
         writer.model = self._adapter or self._served.name
         super().__init__(request, writer.model, self._job.choices)
         self._started = Started([], Remarks(ignored=self._job.ignored))
+        self._begun = [Begun() for _ in range(self._job.choices)]
+        self._opened = [asyncio.Event() for _ in self._job.prompts]
         self._outbox: list[str] = []
         self._is_streaming = False  # once true, the status is 200 and errors travel as events
         self._is_quiet = True
@@ -44,38 +47,54 @@ class Generating(Exchange):
             heartbeats.cancel()
 
     async def _attempt(self) -> None:
+        job = self._job
+        lease = self._service.pool.lease(self._served, self._submit, job.keep_alive, job.priority)
         try:
-            async with self._service.pool.lease(self._served, self._submit, self._job.keep_alive):
+            async with lease:
                 self._start_streaming()
-                async with asyncio.TaskGroup() as group:
-                    for index, stream in enumerate(self._started.streams):
-                        group.create_task(self._relay(index, stream))
+                await self._relay_all()
         finally:
             while self._started.streams:
                 self._started.streams.pop().close()
 
     def _submit(self, backend: Backend) -> None:
         """On a worker thread: templates, tokenises and hands the prompts to the engine."""
+        self._check_same_weights(backend, any(each.tokens for each in self._begun))
         defaults = self._service.defaults_for(self._served) | {"adapter": self._adapter}
-        self._started = self._job.submit(backend, defaults)
-        self._writer.prepare(backend)
+        self._started = self._job.submit(backend, defaults, self._begun)
         self._writer.prompt_tokens = self._started.streams[0].prompt_tokens
+        self._writer.prepare(backend)
         self._was_accepted = True
 
+    async def _relay_all(self) -> None:
+        try:
+            async with asyncio.TaskGroup() as group:
+                for index, stream in enumerate(self._started.streams):
+                    if index in self._writer.replies:  # it ended before an interruption
+                        stream.close()
+                    else:
+                        group.create_task(self._relay(index, stream))
+        except ExceptionGroup as errors:
+            raise errors.exceptions[0] from None
+
     async def _relay(self, index: int, stream: Stream) -> None:
+        prompt, choice = divmod(index, self._job.n)
+        if choice:  # the first choice brings the prompt's progress and its logprobs
+            await self._opened[prompt].wait()
         async for chunk in stream:
             if chunk.progress:
-                if index % self._job.n == 0:  # the choices of a prompt share its prefill
+                if not choice:
                     self._post(self._writer.progress(index, chunk.progress))
                 continue
-            if not self._is_replying:
-                await self._begin_replying()
+            await self._end_probation()
             if chunk.reply:
                 if chunk.reply.finish_reason == "cancelled":
                     raise Refusal("the model was closed before the reply ended", status=503)
                 self._writer.replies[index] = chunk.reply
                 self._service.metrics.observe_reply(self._served.name, chunk.reply)
+            self._begun[index].add(chunk)
             self._post(self._writer.feed(index, chunk))
+            self._opened[prompt].set()
 
     def _start_streaming(self) -> None:
         if self._job.stream and not self._is_streaming:
@@ -116,7 +135,7 @@ class Generating(Exchange):
 
     async def _deliver_result(self, scope: Scope, receive: Receive, send: Send) -> None:
         response = await asyncio.to_thread(lambda: json_response(self._writer.result()))
-        response.raw_headers += self._started.remarks.headers()
+        response.raw_headers += self._all_remarks().headers()
         await response(scope, receive, send)
 
     async def _deliver_events(self, send: Send) -> None:
@@ -145,4 +164,8 @@ class Generating(Exchange):
         )
 
     def _remarks(self) -> str:
-        return self._started.remarks.note()
+        return self._all_remarks().note()
+
+    def _all_remarks(self) -> Remarks:
+        repeated = sum(reply.repeated for reply in self._writer.replies.values())
+        return self._started.remarks._replace(repeated_replies=repeated)

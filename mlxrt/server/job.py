@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from mlxrt.api.backend import AnyPrompt, Backend
-from mlxrt.api.options import Options
-from mlxrt.api.reply import Chunk, Progress, Reply, Usage
+from mlxrt.api.options import DEFAULT_PRIORITY, PRIORITIES, Options
+from mlxrt.api.reply import Begun, Chunk, Progress, Reply, Usage
 from mlxrt.api.stream import Stream
 from mlxrt.errors import ContextOverflow
 from mlxrt.server import history, limits
@@ -41,6 +41,12 @@ class Generation:
     def choices(self) -> int:
         return len(self.prompts) * self.n
 
+    @property
+    def priority(self) -> int:
+        """A name that is none is refused later, with the other options."""
+        name = self.options.get("priority")
+        return PRIORITIES.index(name) if name in PRIORITIES else DEFAULT_PRIORITY
+
     def options_for(self, backend: Backend, defaults: Json) -> Options:
         templated = backend.info.has_template and not self.options.get("raw")
         reasons = templated and backend.info.reasoning
@@ -56,18 +62,19 @@ class Generation:
             given["return_progress"] = False
         return Options.of(given, defaults)
 
-    def submit(self, backend: Backend, defaults: Json) -> Started:
+    def submit(self, backend: Backend, defaults: Json, begun: Sequence[Begun]) -> Started:
         options = self.options_for(backend, defaults)
 
         def attempt(first: AnyPrompt) -> Started:
             ignored = self.ignored + ("attachments",) * history.has_placeholder(first)
             dropped_turns = 0
             try:
-                streams = backend.submit([first, *self.prompts[1:]], options, self.n, self.stream)
+                prompts = [first, *self.prompts[1:]]
+                streams = backend.submit(prompts, options, self.n, self.stream, begun)
             except ContextOverflow:
                 if not (self.truncates and isinstance(first, list)):
                     raise
-                turn = backend.submit_turn(first, options, None, self.stream)
+                turn = backend.submit_turn(first, options, None, self.stream, begun)
                 streams = [turn.stream]
                 dropped_turns = turn.dropped_turns
             unenforced = streams[0].unenforced

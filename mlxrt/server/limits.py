@@ -13,6 +13,7 @@ SCHEMA_BYTES = 2**20
 CHOICES = 32
 STOP_STRINGS = 64
 TOP_LOGPROBS = MAX_TOP_LOGPROBS
+ECHOED_LOGPROBS = 2_000_000  # over all the prompts and choices of a request
 COUNTED_CHARACTERS = 16  # for each token of context, on the routes that only count
 WAITING = 1024
 STORED_BYTES = 128 * 2**20  # of responses, with their input

@@ -25,6 +25,7 @@ _GAUGES = {
     "running_requests": ("running", "Requests in prefill or decode"),
     "sessions": ("sessions", "Open sessions"),
     "memory_limit_bytes": ("memory_limit", "The memory budget"),
+    "memory_target_bytes": ("memory_target", "As much of it as the system can spare"),
     "weight_bytes": ("weight_bytes", "Memory held by weights"),
     "kv_bytes": ("kv_bytes", "Memory held by live KV caches"),
     "prefix_bytes": ("prefix_bytes", "Memory held by the prefix cache"),

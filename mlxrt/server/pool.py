@@ -1,25 +1,31 @@
-"""The served models: loaded on demand under one budget, and never unloaded under a request."""
+"""The served models by name, loaded on demand and kept for as long as was asked.
+
+Who gets memory, who waits and who makes room is for the loader's arbiter to decide.
+"""
 
 import asyncio
 import math
 import time
 from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
+from functools import partial
 from typing import Any, TypeVar
 
-from mlxrt.api.backend import Backend, BackendLost
-from mlxrt.api.loader import Loader, LoaderStatus
-from mlxrt.errors import InvalidArgument, OutOfMemory, wrong_task
+from mlxrt.api.backend import Backend, BackendLost, Unloaded
+from mlxrt.api.loader import FittedContext, Loader, LoaderStatus
+from mlxrt.api.options import DEFAULT_PRIORITY
+from mlxrt.errors import InvalidArgument, LoadError, MlxrtError, OutOfMemory, wrong_task
 from mlxrt.server.refusal import Refusal, log
 from mlxrt.server.served import RERANK_TAG, ServedModel, plain_name
+from mlxrt.server.shared_load import SharedLoad
 from mlxrt.server.threads import in_thread
 
 T = TypeVar("T")
 
 
 class ModelPool:
-    """Used from the event loop only. Loads and unloads take turns, first come first served."""
+    """Used from the event loop only."""
 
     def __init__(
         self,
@@ -44,8 +50,7 @@ class ModelPool:
         self._watcher = ThreadPoolExecutor(1, "mlxrt-status")
         self._idle_unload = idle_unload
         self._pinned = pinned  # its ranks exit when the model closes
-        self._preemptions = 0
-        self._turn = asyncio.Lock()
+        self._fitting = asyncio.Lock()
         self._tasks: set[asyncio.Task[None]] = set()
 
     def find(
@@ -101,128 +106,128 @@ class ModelPool:
     async def refresh(self) -> LoaderStatus:
         loop = asyncio.get_running_loop()
         self.status = await loop.run_in_executor(self._watcher, self.loader.status)
-        self._forget_lost()
+        for served in self.models:
+            if served.last_load and served.last_load.ticket in self.status.unloaded:
+                self._forget(served, served.backend)
+            self._forget_if_lost(served)
         return self.status
+
+    async def fit_contexts(self, models: Sequence[ServedModel]) -> None:
+        """Find out what context each would get, so that no client is promised more."""
+        for served in models:
+            if served.fitted is None and served.listing.task == "generate":
+                async with self._fitting:
+                    await self._fit_context(served)
+
+    async def _fit_context(self, served: ServedModel) -> None:
+        if served.fitted is not None:
+            return
+        try:
+            fitted = await in_thread(
+                partial(self.loader.context, served.listing, served.load_options)
+            )
+        except (LoadError, InvalidArgument):  # its load will say why
+            fitted = served.context
+        except MlxrtError:  # there is no worker just now
+            return
+        served.fitted = served.fitted or fitted
 
     @asynccontextmanager
     async def lease(
-        self, served: ServedModel, start: Callable[[Backend], T], keep_alive: float | None = None
+        self,
+        served: ServedModel,
+        start: Callable[[Backend], T],
+        keep_alive: float | None = None,
+        priority: int = DEFAULT_PRIORITY,
     ) -> AsyncIterator[T]:
-        """Keeps the model loaded, and yields what `start` made of it on a worker thread."""
+        """Loads the model, and yields what `start` made of it on a worker thread.
 
-        async def attempt() -> T:
-            backend = served.backend
-            if backend is None:
-                raise BackendLost(f"{served.name} was lost with its worker process", 0)
-            return await in_thread(lambda: start(backend))
-
-        keep_alive = self._granted(keep_alive)
-        await self._acquire(served)
-        served.keep_alive = keep_alive
+        It does not expire meanwhile. If it must make room, the work raises `Unloaded`.
+        """
+        served.keep_alive = self._granted(keep_alive)
+        served.leases += 1
+        backend = None
         try:
-            try:
-                started = await attempt()
-            except OutOfMemory as error:
-                if not await self._others_hold(served, error):
-                    raise
-                # Whoever has the turn may be waiting for this very lease to end.
-                self._release(served)
-                try:
-                    async with self._turn:
-                        await self._load(served)
-                        started = await self._with_room(served, attempt)
-                finally:
-                    served.leases += 1
+            async with self._loaded(served, priority) as backend:
+                started = await in_thread(partial(start, backend))
             yield started
+        except Unloaded:
+            self._forget(served, backend)
+            raise
         finally:
-            self._release(served)
+            served.leases -= 1
+            self._start_idling(served)
 
     async def use(
         self, served: ServedModel, work: Callable[[Backend], T], keep_alive: float | None = None
     ) -> T:
-        with suppress(BackendLost):  # then once more, in the next worker
-            async with self.lease(served, work, keep_alive) as result:
-                return result
-        async with self.lease(served, work, keep_alive) as result:
-            return result
+        """For brief work, which is done once more if the worker crashes."""
+        has_crashed = False
+        while True:
+            try:
+                async with self.lease(served, work, keep_alive) as result:
+                    return result
+            except Unloaded:
+                continue
+            except BackendLost:
+                if has_crashed:
+                    raise
+                has_crashed = True
 
     async def unload(self, served: ServedModel) -> None:
         """Unloads now if the model is idle, or else when its last request ends."""
         served.keep_alive = self._granted(0)
         await self._expire(served)
 
-    def unload_idle_if_short(self) -> None:
-        """Unloads an idle model once a reply is paused, or KV fills half of what weights leave.
-
-        Replies would otherwise wait or be cut short for the sake of a model that nobody uses.
-        """
-        stats = self.status.models.values()
-        before = self._preemptions
-        self._preemptions = sum(s.preemptions for s in stats)
-        idle = [served for served in self.models if served.backend and not served.leases]
-        if 0 < len(idle) < len(stats) and not self._turn.locked():
-            room = max(s.memory_limit for s in stats) - sum(s.weight_bytes for s in stats)
-            if self._preemptions > before or sum(s.kv_bytes for s in stats) > room / 2:
-                self._spawn(self.unload(min(idle, key=lambda served: served.last_used)))
-
     async def close(self) -> None:
         for task in self._tasks:
             task.cancel()
-        async with self._turn:
-            for served in self.models:
-                await self._close(served)
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+        for served in self.models:
+            await self._close(served)
 
     def _granted(self, keep_alive: float | None) -> float:
         if self._pinned and keep_alive == 0:
             raise Refusal("a model that is split over ranks cannot unload: leave out keep_alive")
         return self._idle_unload if keep_alive is None or self._pinned else keep_alive
 
-    def _forget_lost(self) -> None:
-        for served in self.models:
-            if served.backend and self.loader.has_lost(served.backend):
-                served.backend = None
-
-    async def _acquire(self, served: ServedModel) -> None:
-        self._forget_lost()
-        if served.backend is not None and not served.leaving:
-            served.leases += 1
+    @asynccontextmanager
+    async def _loaded(self, served: ServedModel, priority: int) -> AsyncIterator[Backend]:
+        self._forget_if_lost(served)
+        if served.backend is not None:
+            yield served.backend
             return
-        grant = asyncio.get_running_loop().create_future()
-        served.waiters.append(grant)
-        if len(served.waiters) == 1:
-            self._spawn(self._admit(served))
-        try:
-            await grant
-        except asyncio.CancelledError:
-            if not grant.cancelled() and grant.exception() is None:
-                self._release(served)
-            raise
+        if served.last_load is None or served.last_load.backend.done():
+            served.last_load = self._start_load(served)
+        async with served.last_load.joined(priority) as backend:
+            yield backend
 
-    async def _admit(self, served: ServedModel) -> None:
-        """Loads once for all who wait, so that a swap serves a batch and not one request."""
-        async with self._turn:
-            failure = None
-            try:
-                if not all(grant.cancelled() for grant in served.waiters):
-                    await self._load(served)
-            except Exception as error:
-                failure = error
-            waiters = served.waiters
-            served.waiters = []
-            for grant in (grant for grant in waiters if not grant.cancelled()):
-                if failure is None:
-                    served.leases += 1
-                    grant.set_result(None)
-                else:
-                    grant.set_exception(failure)
+    def _start_load(self, served: ServedModel) -> SharedLoad:
+        def keep(backend: Backend | None, error: Exception | None) -> None:
+            served.backend = backend
+            served.has_failed = isinstance(error, LoadError | OutOfMemory)
+            if backend is not None:
+                served.fitted = FittedContext(backend.context_length, backend.info.context_note)
+            self._start_idling(served)  # in case everyone who wanted it has left
 
-    def _release(self, served: ServedModel) -> None:
-        served.leases -= 1
-        if served.leases == 0:
-            served.idle.set()
-            self._start_idling(served)
+        load = SharedLoad(served.name, self.loader, partial(served.load, self.loader), keep)
+        self._spawn(load.run())
+        return load
+
+    def _forget_if_lost(self, served: ServedModel) -> None:
+        if served.backend and self.loader.has_lost(served.backend):
+            served.backend = None
+
+    def _forget(self, served: ServedModel, backend: Backend | None) -> None:
+        """Let go of a backend that the arbiter has unloaded."""
+        if backend is not None and backend is served.backend:
+            served.backend = None
+            log.info("Unloaded %s to make room", served.name)
+            self._spawn(in_thread(backend.close))
 
     def _start_idling(self, served: ServedModel) -> None:
+        if served.leases:
+            return
         served.last_used = time.monotonic()
         if served.timer is not None:
             served.timer.cancel()
@@ -233,60 +238,15 @@ class ModelPool:
             )
 
     async def _expire(self, served: ServedModel) -> None:
-        if served.leases == 0:
-            async with self._turn:
-                if served.leases == 0 and served.seconds_left <= 0:
-                    await self._close(served)
-
-    async def _load(self, served: ServedModel) -> None:
-        def load() -> None:
-            began = time.monotonic()
-            served.backend = served.load(self.loader)
-            log.info("Loaded %s in %.1f s", served.name, time.monotonic() - began)
-
-        self._forget_lost()
-        if served.backend is None:
-            served.keep_alive = self._idle_unload
-            await self._with_room(served, lambda: in_thread(load))
-            self._start_idling(served)  # in case everyone who wanted it has left
-
-    async def _with_room(
-        self, served: ServedModel, attempt: Callable[[], Coroutine[Any, Any, T]]
-    ) -> T:
-        """Repeats `attempt`, unloading one other model each time that it is short of memory."""
-        while True:
-            try:
-                return await attempt()
-            except OutOfMemory as error:
-                if not await self._others_hold(served, error):
-                    raise
-            await self._close(min(self._others(served), key=lambda e: (e.leases > 0, e.last_used)))
-
-    def _others(self, served: ServedModel) -> list[ServedModel]:
-        return [other for other in self.models if other is not served and other.backend is not None]
-
-    async def _others_hold(self, served: ServedModel, error: OutOfMemory) -> bool:
-        """Whether the other models' memory would make up the shortfall."""
-        loaded = (await self.refresh()).models
-        stats = [loaded[other.name] for other in self._others(served) if other.name in loaded]
-        held = sum(each.weight_bytes + each.kv_bytes + each.prefix_bytes for each in stats)
-        return bool(stats) and error.needed <= error.available + held
+        if served.leases == 0 and served.seconds_left <= 0:
+            await self._close(served)
 
     async def _close(self, served: ServedModel) -> None:
-        served.leaving = True
-        try:
-            if served.leases:
-                log.info("Waiting for the requests to %s, to unload it", served.name)
-            while served.leases:
-                served.idle.clear()
-                await served.idle.wait()
-            backend = served.backend
-            served.backend = None
-            if backend is not None:
-                await in_thread(backend.close)
-                log.info("Unloaded %s", served.name)
-        finally:
-            served.leaving = False
+        backend = served.backend
+        served.backend = None
+        if backend is not None:
+            await in_thread(backend.close)
+            log.info("Unloaded %s", served.name)
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
         task = asyncio.create_task(work)

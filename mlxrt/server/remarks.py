@@ -7,6 +7,7 @@ from urllib.parse import quote
 class Remarks(NamedTuple):
     dropped_turns: int = 0
     truncated_inputs: int = 0
+    repeated_replies: int = 0  # that were ended for it
     unenforced: tuple[str, ...] = ()  # keywords of schemas that are not strict
     ignored: tuple[str, ...] = ()  # settings without effect that clients send unasked
 

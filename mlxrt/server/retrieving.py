@@ -11,7 +11,7 @@ from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
 
 from mlxrt.api.backend import Backend
-from mlxrt.api.retrieval import Embedding, Outputs, Reranking, Retriever
+from mlxrt.api.retrieval import Embedding, Outputs, PartlyDone, Reranking, Retriever
 from mlxrt.errors import MlxrtError
 from mlxrt.server import limits
 from mlxrt.server.exchange import Exchange
@@ -41,20 +41,26 @@ class Retrieving(Exchange):
         self._inputs = work
         self._word = word
         self._keep_alive = keep_alive
+        self._begun: PartlyDone | None = None
 
     async def _attempt(self) -> None:
         tickets = ExitStack()
 
         def start(backend: Backend) -> tuple[Retriever, int]:
             retriever = cast(Retriever, backend)  # what a loader gives for such a listing
-            ticket = retriever.start(self._inputs)
+            self._check_same_weights(backend, self._begun is not None)
+            ticket = retriever.start(self._inputs, self._begun)
             tickets.callback(retriever.release, ticket)
             return retriever, ticket
 
         try:
             lease = self._service.pool.lease(self._served, start, self._keep_alive)
             async with lease as (retriever, ticket):
+                await self._end_probation()
                 self._outputs = await asyncio.wrap_future(_waiters.submit(retriever.wait, ticket))
+        except PartlyDone as begun:
+            self._begun = begun
+            raise
         finally:
             with suppress(MlxrtError):  # the work has gone with its model
                 await in_thread(tickets.close)

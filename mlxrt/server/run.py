@@ -1,4 +1,4 @@
-"""The server's process: its socket, its start, and its orderly end."""
+"""The server's process: its start, and its orderly end."""
 
 import asyncio
 import logging
@@ -10,10 +10,11 @@ from types import FrameType
 
 import uvicorn
 
-from mlxrt.errors import InvalidArgument, MlxrtError
+from mlxrt.errors import MlxrtError
 from mlxrt.server import limits
 from mlxrt.server.app import create_app
 from mlxrt.server.guard import Access
+from mlxrt.server.port import Port
 from mlxrt.server.refusal import Refusal, log
 from mlxrt.server.service import Service
 
@@ -21,22 +22,7 @@ _WORKERS = 32  # enough that a few long prompts being tokenised do not delay the
 _OPEN_FILES = 10_240  # a socket for each waiting request; macOS starts processes at 256
 
 
-def bind(host: str, port: int) -> socket.socket:
-    """Claims the address before the slow load, and refuses connections until that is done."""
-    try:
-        found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
-        family, kind, protocol, _, address = min(found, key=lambda each: each[0])  # IPv4 first
-        listener = socket.socket(family, kind, protocol)
-        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        listener.bind(address)
-    except (OSError, UnicodeError) as error:
-        reason = getattr(error, "strerror", None) or error
-        message = f"cannot listen on {host}:{port}: {reason}; choose another --host or --port"
-        raise InvalidArgument(message) from None
-    return listener
-
-
-def run(service: Service, access: Access, listener: socket.socket, *, preload: bool) -> None:
+def run(service: Service, access: Access, port: Port, *, preload: bool) -> None:
     """Serves until a signal arrives. Raises if an engine has died for good."""
     handler = logging.StreamHandler()
     handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%H:%M:%S"))
@@ -48,7 +34,7 @@ def run(service: Service, access: Access, listener: socket.socket, *, preload: b
         with suppress(ValueError, OSError):
             wanted = _OPEN_FILES if hard < 0 else min(_OPEN_FILES, hard)
             resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
-    asyncio.run(_Server(service, access).live(listener, preload))
+    asyncio.run(_Server(service, access).live(port, preload))
 
 
 class _Server(uvicorn.Server):
@@ -70,12 +56,12 @@ class _Server(uvicorn.Server):
         self._failure: str | None = None
         self._hurried = False
 
-    async def live(self, listener: socket.socket, preload: bool) -> None:
+    async def live(self, port: Port, preload: bool) -> None:
         asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_WORKERS, "mlxrt-http"))
         pool = self._service.pool
         if preload:
             await pool.use(pool.default or pool.models[0], lambda _: None)
-        await self.serve([listener])
+        await self.serve([port.hand_over()])
         if self._failure is not None:
             raise MlxrtError(f"the engine failed: {self._failure}")
         await pool.close()
@@ -95,7 +81,6 @@ class _Server(uvicorn.Server):
         if counter % 5 == 0:  # twice a second
             pool = self._service.pool
             status = await pool.refresh()
-            pool.unload_idle_if_short()
             self._failure = None if pool.loader.recovers else status.failure
         return await super().on_tick(counter) or self._failure is not None
 

@@ -8,9 +8,10 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from mlxrt.api.backend import Backend
-from mlxrt.api.loader import Listing, Loader
+from mlxrt.api.loader import FittedContext, Listing, Loader
 from mlxrt.errors import InvalidArgument, LoadError
 from mlxrt.server.refusal import log
+from mlxrt.server.shared_load import SharedLoad
 
 RERANK_TAG = ":rerank"
 
@@ -30,9 +31,9 @@ class ServedModel:
     leases: int = 0
     last_used: float = 0.0
     keep_alive: float = math.inf
-    leaving: bool = False  # chosen to make room, so new requests queue behind its successor
-    waiters: list[asyncio.Future[None]] = field(default_factory=list)
-    idle: asyncio.Event = field(default_factory=asyncio.Event)
+    last_load: SharedLoad | None = None
+    has_failed: bool = False  # its last load
+    fitted: FittedContext | None = None  # from its last load, or worked out without one
     timer: asyncio.TimerHandle | None = None
 
     @property
@@ -45,12 +46,19 @@ class ServedModel:
         return list(self.load_options.get("adapters") or ())
 
     @property
-    def context_length(self) -> int:
-        return self.load_options.get("max_context") or self.listing.context_length
+    def context(self) -> FittedContext:
+        """It knows of the memory budget once `ModelPool.fit_contexts` has been awaited."""
+        own_length = self.load_options.get("max_context") or self.listing.context_length
+        return self.fitted or FittedContext(own_length)
 
     @property
     def vision(self) -> bool:
         return self.backend.info.vision if self.backend else self.listing.vision
+
+    @property
+    def is_awaited(self) -> bool:
+        """Whether requests wait for it to load."""
+        return self.last_load is not None and self.last_load.is_awaited
 
     @property
     def seconds_left(self) -> float:
@@ -66,9 +74,9 @@ class ServedModel:
     def adapter_named(self, name: str) -> str | None:
         return next((each for each in self.adapters if plain_name(each) == plain_name(name)), None)
 
-    def load(self, loader: Loader) -> Backend:
+    def load(self, loader: Loader, ticket: int | None = None) -> Backend:
         try:
-            return loader.load(self.listing, self.load_options)
+            return loader.load(self.listing, self.load_options, ticket)
         except (InvalidArgument, LoadError) as error:
             if self.needs_drafter or self.load_options.get("draft_model") is None:
                 raise
@@ -76,7 +84,7 @@ class ServedModel:
         without = {**self.load_options, "draft_model": None}
         if without.get("speculation") != "off":
             without["speculation"] = "auto"
-        backend = loader.load(self.listing, without)
+        backend = loader.load(self.listing, without, ticket)
         log.warning("%s runs without the draft model: %s", self.name, reason)
         self.load_options = without
         return backend

@@ -54,6 +54,11 @@ class Service:
                 refusal.args = (str(refusal).replace(path, served.name),)
         return refusal
 
+    def why_no_model_loads(self) -> str | None:
+        """If the last load of every model has failed. It names none, as `/health` needs no key."""
+        has_all_failed = all(served.has_failed for served in self.pool.models)
+        return "no model could be loaded; the log says why" if has_all_failed else None
+
     def abort(self, refusal: Refusal) -> None:
         for exchange in list(self.exchanges):
             exchange.fail(refusal)

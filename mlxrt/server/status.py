@@ -40,10 +40,15 @@ async def health(request: Request) -> Response:
     service = service_of(request)
     now = await service.pool.refresh()
     silence = now.seconds_since_progress
-    status = "failed" if now.failure else "stalled" if silence > STALL_SECONDS else "ok"
+    failure = now.failure or service.why_no_model_loads()
+    status = "ok"
+    if failure:
+        status = "failed"
+    elif silence > STALL_SECONDS:
+        status = "stalled"
     body = {
         "status": status,
-        "failure": now.failure,
+        "failure": failure,
         "running": sum(stats.running for stats in now.models.values()),
         "waiting": service.waiting(),
         "seconds_since_progress": silence,
@@ -54,6 +59,7 @@ async def health(request: Request) -> Response:
 @router.get("/stats")
 async def stats(request: Request) -> Response:
     service = service_of(request)
+    await service.pool.fit_contexts(service.pool.models)
     loaded = (await service.pool.refresh()).models
     models = [
         _describe(m, loaded.get(m.name), service.defaults_for(m)) for m in service.pool.models
@@ -92,11 +98,12 @@ def _describe(served: ServedModel, stats: Stats | None, defaults: Json) -> Json:
     described: Json = {
         "name": served.name,
         "loaded": stats is not None,
-        "loading": stats is None and bool(served.waiters),
+        "loading": stats is None and served.is_awaited,
         "task": served.listing.task,
         "vision": served.vision,
         "adapters": served.adapters,
-        "context_length": served.context_length,
+        "context_length": served.context.length,
+        "context_note": served.context.note,
         "chat_sampling": {name: sampling[name] for name in _SHOWN if sampling[name] is not None},
     }
     if stats is not None:

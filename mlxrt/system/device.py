@@ -2,7 +2,8 @@
 
 import os
 import platform
-from pathlib import Path
+
+from mlxrt.system import pressure
 
 # MLX is imported inside the functions, so that `mlxrt --help` can name the default model.
 
@@ -13,7 +14,6 @@ BUFFER_LIMITS = {
 }
 # With other head sizes, Metal may attend to a long run of queries without its fused kernel.
 FUSED_HEAD_SIZES = frozenset({64, 72, 80, 96, 128})
-_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 _SMALLEST_FREE_POOL = 256 << 20
 # The share of Metal's recommended working set at which MLX itself starts to free buffers.
 _WORKING_SET_SHARE = 0.95
@@ -53,11 +53,18 @@ def is_metal() -> bool:
 def memory_limit() -> int:
     """The default memory budget: nearly what Metal recommends, or three quarters of the RAM."""
     import mlx.core as mx
-    import psutil
 
     if is_metal():
         return int(int(mx.device_info()["max_recommended_working_set_size"]) * _WORKING_SET_SHARE)
-    return min([psutil.virtual_memory().total, *_container_limits()]) * 3 // 4
+    return pressure.memory().total * 3 // 4
+
+
+def release_free_memory() -> None:
+    """Hand the system all that has been freed. MLX's pool of buffers can hold gigabytes."""
+    import mlx.core as mx
+
+    mx.clear_cache()
+    pressure.release_heap()
 
 
 def configure(weight_bytes: int, *, wire: bool, budget: int) -> None:
@@ -81,8 +88,3 @@ def _bytes_to_wire(weight_bytes: int) -> int:
     if weight_bytes < _PAGED_SHARE * int(mx.device_info()["memory_size"]):
         return 0
     return min(weight_bytes, memory_limit())
-
-
-def _container_limits() -> list[int]:
-    texts = [file.read_text().strip() for file in map(Path, _CONTAINER_LIMITS) if file.is_file()]
-    return [int(text) for text in texts if text.isdigit()]

@@ -62,6 +62,7 @@ class Task(Generic[T]):
 
 
 _lanes: dict[Hashable, dict[Task[Any], None]] = {}
+_waiting: set[greenlet] = set()
 
 
 def give_way() -> None:
@@ -71,16 +72,41 @@ def give_way() -> None:
         current.parent.switch()
 
 
+def wait_for_step() -> None:
+    """In a task, do nothing until the engines have had their next turn."""
+    _waiting.add(getcurrent())
+    give_way()
+
+
+def wake_all() -> None:
+    _waiting.clear()
+
+
 def pending() -> bool:
     return bool(_lanes)
 
 
+def can_resume() -> bool:
+    return _next_lane() is not None
+
+
 def resume_next() -> None:
     """Run the task whose turn it is until it gives way."""
-    lane = next(iter(_lanes))
+    lane = _next_lane()
+    if lane is None:
+        return
     _lanes[lane] = _lanes.pop(lane)
-    next(iter(_lanes[lane]))._resume()
-    note_progress()
+    task = next(iter(_lanes[lane]))
+    task._resume()
+    if task._greenlet not in _waiting:
+        note_progress()
+
+
+def _next_lane() -> Hashable | None:
+    for lane, queued in _lanes.items():
+        if next(iter(queued))._greenlet not in _waiting:
+            return lane
+    return None
 
 
 def fail_all(error: Exception) -> None:

@@ -35,6 +35,16 @@ def complain(error: object) -> None:
     write(sys.stderr, f"mlxrt: {printable(' '.join(str(error).splitlines()))}\n")
 
 
+def can_ask() -> bool:
+    return sys.stdin is not None and sys.stdin.isatty()
+
+
+def agrees(question: str) -> bool:
+    from typer import confirm
+
+    return confirm(printable(question), err=True)
+
+
 def print_table(rows: Sequence[Sequence[str]]) -> None:
     """Aligned columns that are never cut or wrapped, so a name can be copied."""
     cells = [[printable(" ".join(cell.splitlines())) for cell in row] for row in rows]

@@ -16,7 +16,7 @@ from mlxrt.api.backend import Backend
 from mlxrt.api.loader import Loader, LoaderStatus
 from mlxrt.api.reply import Chunk
 from mlxrt.api.stream import Stream
-from mlxrt.errors import MlxrtError, ModelClosed
+from mlxrt.errors import EngineFailure, MlxrtError, ModelClosed
 from mlxrt.worker.channel import LOADER, Answer, Call, Cancel, Channel, Delivery
 
 _FROZEN_SECONDS = 60
@@ -67,6 +67,8 @@ class Host:
         target = self.loader.result() if call.target == LOADER else self._backends.get(call.target)
         if target is None:
             raise ModelClosed("the model is closed")
+        if call.method == "ping":
+            return None
         result = getattr(target, call.method)(*call.arguments)
         if call.method == "close":
             self._backends.pop(call.target, None)
@@ -102,8 +104,10 @@ def main(connection: socket.socket, make_loader: Callable[[], Loader]) -> None:
     serving.start()
     try:
         host.loader.set_result(make_loader())
-    except Exception as error:
+    except MlxrtError as error:
         host.loader.set_exception(error)
+    except Exception as error:
+        host.loader.set_exception(EngineFailure(f"it cannot start: {error!r}"))
     while True:
         # Ends the process if native code keeps the interpreter lock, even with the server gone.
         signal.alarm(_FROZEN_SECONDS)

@@ -2,7 +2,7 @@
 
 import socket
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass
@@ -13,17 +13,25 @@ from typing import Any, cast
 
 from mlxrt.api.backend import AnyPrompt, BackendLost, Message, ModelInfo, SavedChat, Turn
 from mlxrt.api.options import Options
-from mlxrt.api.retrieval import Embedding, Outputs, Reranking
+from mlxrt.api.reply import Begun
+from mlxrt.api.retrieval import Embedding, Outputs, PartlyDone, Reranking
 from mlxrt.api.sampling import Sampling
 from mlxrt.api.stats import Stats
 from mlxrt.api.stream import Mailbox, Stream
+from mlxrt.errors import EngineFailure
 from mlxrt.worker.channel import LOADER, Answer, Call, Cancel, Channel, Delivery
 
 
 class Client:
-    """Any thread may call. One thread runs `listen`, and then `fail`."""
+    """Any thread may call. One thread runs `listen`, and then `fail`.
 
-    def __init__(self, connection: socket.socket) -> None:
+    With `on_failure`, which must end the worker, callers hear of that and not of a failed engine.
+    """
+
+    def __init__(
+        self, connection: socket.socket, on_failure: Callable[[EngineFailure], None] | None = None
+    ) -> None:
+        self._on_failure = on_failure
         self.channel = Channel(connection)
         self.loss: BackendLost | None = None
         self._lock = threading.Lock()
@@ -49,6 +57,10 @@ class Client:
         """Hand out answers and chunks until the channel closes."""
         for message in self.channel.receive(self._open_stream):
             match message:
+                case Delivery(_, EngineFailure() as failure) | Answer(
+                    _, _, EngineFailure() as failure
+                ) if self._on_failure:
+                    self._on_failure(failure)
                 case Delivery(number, item):
                     self._mailboxes[number].put(item)
                     if self._mailboxes[number].outcome is not None:
@@ -91,9 +103,14 @@ class WorkerBackend:
     defaults: Sampling
 
     def submit(
-        self, prompts: Sequence[AnyPrompt], options: Options, n: int = 1, streaming: bool = True
+        self,
+        prompts: Sequence[AnyPrompt],
+        options: Options,
+        n: int = 1,
+        streaming: bool = True,
+        begun: Sequence[Begun] = (),
     ) -> list[Stream]:
-        return cast(list[Stream], self._call("submit", prompts, options, n, streaming))
+        return cast(list[Stream], self._call("submit", prompts, options, n, streaming, begun))
 
     def submit_turn(
         self,
@@ -101,8 +118,10 @@ class WorkerBackend:
         options: Options,
         dropped_turns: int | None,
         streaming: bool = True,
+        begun: Sequence[Begun] = (),
     ) -> Turn:
-        return cast(Turn, self._call("submit_turn", messages, options, dropped_turns, streaming))
+        turn = self._call("submit_turn", messages, options, dropped_turns, streaming, begun)
+        return cast(Turn, turn)
 
     def tokenize(self, prompt: AnyPrompt, options: Options) -> list[int]:
         return cast(list[int], self._call("tokenize", prompt, options))
@@ -119,8 +138,8 @@ class WorkerBackend:
     def load_chat(self, path: Path) -> SavedChat:
         return cast(SavedChat, self._call("load_chat", path))
 
-    def start(self, work: Embedding | Reranking) -> int:
-        return cast(int, self._call("start", work))
+    def start(self, work: Embedding | Reranking, begun: PartlyDone | None = None) -> int:
+        return cast(int, self._call("start", work, begun))
 
     def wait(self, ticket: int) -> Outputs:
         return cast(Outputs, self._call("wait", ticket))

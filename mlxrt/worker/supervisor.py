@@ -3,6 +3,7 @@
 import logging
 import math
 import multiprocessing
+import os
 import signal
 import socket
 import threading
@@ -11,10 +12,11 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import wait
 from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, cast
 
 from mlxrt.api.backend import Backend, BackendLost
-from mlxrt.api.loader import STALL_SECONDS, Abilities, Listing, Loader, LoaderStatus
+from mlxrt.api.loader import STALL_SECONDS, Abilities, FittedContext, Listing, Loader, LoaderStatus
 from mlxrt.errors import ModelClosed
 from mlxrt.worker import host
 from mlxrt.worker.channel import LOADER
@@ -37,9 +39,11 @@ class _Worker:
         # Metal and MLX's threads do not survive a fork.
         context = multiprocessing.get_context("spawn")
         self._process = context.Process(target=host.main, args=(theirs, make_loader))
+        _leave_deleted_folder()
         with theirs:
             self._process.start()
-        self.client = Client(ours)
+        self.client = Client(ours, lambda failure: self.kill(f"failed: {failure}"))
+        self._ping = self.client.ask(LOADER, "ping")
         self.started = time.monotonic()
         self._on_loss = on_loss
         self._killed_for: str | None = None
@@ -48,6 +52,11 @@ class _Worker:
         self._listener = threading.Thread(target=self._listen, name="mlxrt-listen", daemon=True)
         self._listener.start()
         threading.Thread(target=self._watch, name="mlxrt-watch", daemon=True).start()
+
+    @property
+    def has_started(self) -> bool:
+        """Whether it got as far as to have a loader."""
+        return self._ping.done() and self._ping.exception() is None
 
     def status(self) -> LoaderStatus:
         """The worker's own answer, or its last one if it is slow to give another."""
@@ -94,7 +103,7 @@ class _Worker:
 
 
 class Supervisor:
-    """Starts a worker when one is needed. `make_loader` is pickled, and called there."""
+    """Keeps a worker running from the first call on. `make_loader` is pickled, and called there."""
 
     recovers = True
 
@@ -106,6 +115,7 @@ class Supervisor:
         self._young_deaths = 0
         self._last_reason = ""
         self._not_before = 0.0
+        self._start_failure: str | None = None  # stands until a worker has started
 
     def locate(self, name: str) -> Listing:
         return cast(Listing, self._client().ask(LOADER, "locate", name).result())
@@ -116,17 +126,30 @@ class Supervisor:
     def abilities(self, listing: Listing) -> Abilities:
         return cast(Abilities, self._client().ask(LOADER, "abilities", listing).result())
 
-    def load(self, listing: Listing, options: Mapping[str, Any]) -> WorkerBackend:
+    def context(self, listing: Listing, options: Mapping[str, Any]) -> FittedContext:
+        return cast(FittedContext, self._client().ask(LOADER, "context", listing, options).result())
+
+    def expect(self, ticket: int, priority: int | None) -> None:
+        self._client().ask(LOADER, "expect", ticket, priority).result()
+
+    def load(
+        self, listing: Listing, options: Mapping[str, Any], ticket: int | None = None
+    ) -> WorkerBackend:
         client = self._client()
-        return WorkerBackend(client, *client.ask(LOADER, "load", listing, options).result())
+        return WorkerBackend(client, *client.ask(LOADER, "load", listing, options, ticket).result())
 
     def has_lost(self, backend: Backend) -> bool:
         return isinstance(backend, WorkerBackend) and backend.client.loss is not None
 
     def status(self) -> LoaderStatus:
-        running = self._worker
+        """Replaces a lost worker, so that one which cannot start shows before it is needed."""
+        with self._lock:
+            if self._last_reason and not self._closed:
+                self._start_worker()
+            running = self._worker
+            outage = self._outage()
         status = running.status() if running else LoaderStatus()
-        return replace(status, failure=status.failure or self._backing_off())
+        return replace(status, failure=status.failure or outage)
 
     def close(self) -> None:
         """Close the backends first, if what they hold should reach the disk."""
@@ -141,11 +164,26 @@ class Supervisor:
         with self._lock:
             if self._closed:
                 raise ModelClosed("the server is shutting down")
-            reason = self._backing_off()
-            if reason:
-                raise ModelClosed(reason)
-            self._worker = self._worker or _Worker(self._make_loader, self._note_loss)
+            self._start_worker()
+            outage = self._outage()
+            if outage:
+                raise ModelClosed(outage)
+            assert self._worker
             return self._worker.client
+
+    def _start_worker(self) -> None:
+        if self._worker is None and not self._backing_off():
+            try:
+                self._worker = _Worker(self._make_loader, self._note_loss)
+            except OSError as error:
+                self._start_failure = f"the worker process cannot start: {error}"
+                self._count_death(self._start_failure, is_young=True)
+
+    def _outage(self) -> str | None:
+        """Why no request can be served just now, if so."""
+        if self._worker and self._worker.has_started:
+            self._start_failure = None
+        return self._backing_off() or self._start_failure
 
     def _backing_off(self) -> str | None:
         seconds = self._not_before - time.monotonic()
@@ -162,14 +200,25 @@ class Supervisor:
             self._worker = None
             if self._closed or lost is None:
                 return
-            young = time.monotonic() - lost.started < YOUNG_SECONDS
-            self._young_deaths = self._young_deaths + 1 if young else 1
-            self._last_reason = reason
-            excess = self._young_deaths - FREE_RESTARTS
-            if excess > 0:
-                seconds = min(2 ** min(excess, 10), LONGEST_WAIT_SECONDS)
-                self._not_before = time.monotonic() + seconds
+            self._start_failure = None if lost.has_started else reason
+            self._count_death(reason, is_young=time.monotonic() - lost.started < YOUNG_SECONDS)
+
+    def _count_death(self, reason: str, *, is_young: bool) -> None:
+        self._young_deaths = self._young_deaths + 1 if is_young else 1
+        self._last_reason = reason
+        excess = self._young_deaths - FREE_RESTARTS
+        if excess > 0:
+            seconds = min(2 ** min(excess, 10), LONGEST_WAIT_SECONDS)
+            self._not_before = time.monotonic() + seconds
         log.error("Crash: %s", self._backing_off() or f"{reason}; models load again on demand")
+
+
+def _leave_deleted_folder() -> None:
+    """A process cannot be spawned from one."""
+    try:
+        Path.cwd()
+    except FileNotFoundError:
+        os.chdir("/")
 
 
 def _fate(exit_code: int | None) -> str:

@@ -75,6 +75,15 @@ def test_what_will_not_fit_is_said_before_the_download(run, hub, monkeypatch):  
     assert "model.safetensors" in hub.served
 
 
+@pytest.mark.parametrize("answer", [False, True])
+def test_on_a_mac_a_download_may_count_on_purgeable_space(run, hub, monkeypatch, answer):  # noqa: F811
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=1000))
+    monkeypatch.setattr("mlxrt.checkpoints.hub.platform", SimpleNamespace(system=lambda: "Darwin"))
+    monkeypatch.setattr("mlxrt.system.terminal.can_ask", lambda: True)
+    monkeypatch.setattr("mlxrt.system.terminal.agrees", lambda question: answer)
+    assert (run("pull", REPOSITORY).code == 0) == ("model.safetensors" in hub.served) == answer
+
+
 @pytest.mark.parametrize("moved", [False, True])
 def test_lm_studios_models_are_found_and_left_alone(run, checkpoint, tmp_path, moved):
     models = tmp_path / ("disk" if moved else ".lmstudio/models")

@@ -18,6 +18,17 @@ from mlxrt.system import tasks
 
 FULL, SLIDING, RECURRENT = KINDS = ["llama", "gemma3_text", "qwen3_5"]
 GREEDY = mlxrt.Sampling(temperature=0)
+_FAILED = (
+    "[METAL] Command buffer execution failed: {} (0000000{}:kIOGPUCommandBufferCallbackError{})"
+)
+METAL_ERRORS = {
+    "memory": _FAILED.format("Insufficient Memory", 8, "OutOfMemory"),
+    "timeout": _FAILED.format("Caused GPU Timeout Error", 2, "Timeout"),
+    "interactivity": _FAILED.format("Impacting Interactivity", "e", "ImpactingInteractivity"),
+    "ignored": _FAILED.format(
+        "Ignored (for causing prior/excessive GPU errors)", 4, "SubmissionsIgnored"
+    ),
+}
 
 
 @functools.cache

@@ -7,6 +7,7 @@ import mlxrt
 from tests.engine.support import (
     GREEDY,
     KINDS,
+    METAL_ERRORS,
     RECURRENT,
     around_passes,
     engine_of,
@@ -141,6 +142,52 @@ def test_nan_logits_fail_that_request_alone(load, checkpoint, tmp_path):
     assert late.tokens == solo(source, ids(9, 5), 9)
     assert [s.result().tokens for s in streams] == [solo(source, p, 40) for p in PROMPTS]
     assert model.stats().faults == 0
+
+
+@pytest.mark.usefixtures("device_settings")
+@pytest.mark.parametrize("kind", ["timeout", "interactivity"])
+def test_after_a_time_out_the_chunks_are_smaller(load, checkpoint, monkeypatch, kind):
+    model = load(checkpoint(), prefill_chunk=1024)
+
+    def slow_gpu(run, segments, tokens, taps):
+        if len(tokens) > 20:
+            raise RuntimeError(METAL_ERRORS[kind])
+        return run(segments, tokens, taps)
+
+    around_passes(model, monkeypatch, slow_gpu)
+    prompts = [ids(1, 700), ids(2, 9)]
+    replies = model.generate_many(prompts, **greedy(5))
+    assert [reply.tokens for reply in replies] == [solo(checkpoint(), p, 5) for p in prompts]
+
+
+def test_when_the_gpu_is_out_of_memory_the_caches_go(load, checkpoint, monkeypatch):
+    model = load(checkpoint(), memory_limit=1 << 30)
+    model.generate(ids(1, 300), **greedy(1))
+    engine = engine_of(model)
+
+    def full_gpu(run, *arguments):
+        if engine.prefix_cache.nbytes:
+            raise RuntimeError(METAL_ERRORS["memory"])
+        return run(*arguments)
+
+    around_passes(model, monkeypatch, full_gpu)
+    assert model.generate(PROMPTS[2], **greedy(9)).tokens == solo(checkpoint(), PROMPTS[2], 9)
+    stats = model.stats()
+    assert (stats.faults, stats.memory_pressure) == (1, "warning")
+    assert stats.memory_target < stats.memory_limit
+
+
+@pytest.mark.parametrize("kind", ["memory", "timeout", "ignored"])
+def test_a_gpu_that_keeps_failing_ends_in_an_error(load, checkpoint, monkeypatch, kind):
+    model = load(checkpoint(), memory_limit=1 << 30)
+
+    def broken(*_):
+        raise RuntimeError(METAL_ERRORS[kind])
+
+    around_passes(model, monkeypatch, broken)
+    with pytest.raises(mlxrt.EngineFailure if kind == "ignored" else mlxrt.GenerationError):
+        model.generate("hello")
+    assert (model.stats().failure is not None) == (kind == "ignored")
 
 
 def test_an_engine_that_cannot_go_on_tells_everybody(model, monkeypatch):

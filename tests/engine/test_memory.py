@@ -86,11 +86,13 @@ def test_admission_does_not_reserve_max_tokens(tight, checkpoint):
 
 def test_a_prompt_that_can_never_fit_is_refused_with_the_numbers(tight, checkpoint):
     model = tight(checkpoint(), 1, 128)
-    with pytest.raises(
-        mlxrt.OutOfMemory, match=r"3000 tokens needs .*iB, but .* has .*iB"
-    ) as error:
+    with pytest.raises(mlxrt.OutOfMemory, match=r"3000 tokens > \d+ .* --memory-limit") as error:
         model.stream(ids(1, 3000))
     assert error.value.needed > error.value.available
+    assert isinstance(error.value, mlxrt.ContextOverflow)
+    assert 128 <= error.value.limit == model.context_length < 256
+    longest = ids(1, model.context_length - 1)
+    assert model.generate(longest, **greedy(1)).tokens == solo(checkpoint(), longest, 1)
 
 
 def test_a_lone_reply_that_fills_the_budget_ends_with_length(tight, checkpoint):

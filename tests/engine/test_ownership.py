@@ -9,7 +9,7 @@ import pytest
 import mlxrt
 from mlxrt.engine import queue, reserver, scheduler
 from mlxrt.engine.thread import engine_thread
-from mlxrt.memory import budget, ledger, manager, sharing
+from mlxrt.memory import budget, ledger, manager, sharing, yielding
 from tests.engine.stress import stress
 from tests.engine.support import around_passes, engine_of, greedy, held_engine, ids, settled, solo
 from tests.polling import until
@@ -90,7 +90,10 @@ def test_draft_weights_and_traces_are_counted(load, checkpoint):
     assert (packed.trace_count, own.used) == (0, own.weights)
 
 
-def test_a_lowered_target_evicts_and_delays_but_refuses_and_cuts_nothing(load, checkpoint):
+def test_a_lowered_target_evicts_and_delays_but_refuses_and_cuts_nothing(
+    load, checkpoint, monkeypatch
+):
+    monkeypatch.setattr(yielding, "follow", lambda *_: False)
     own = mlxrt.MemoryBudget(1 << 30)
     model = load(checkpoint(), memory_limit=own)
     model.generate(ids(1, 300), **greedy(1))

@@ -74,6 +74,7 @@ class Rig:
             self.budget,
             ledger,
             Speculator(model, "counter", "off"),
+            self.budget.arbiter.join(),
             sizer=ChunkSizer(256),
             shares_prefixes=share,
         )

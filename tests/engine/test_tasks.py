@@ -33,7 +33,7 @@ def test_finalisers_take_no_lock(load, checkpoint):
     next(loop)
     garbage = [stream, loop, model.session(), dropped]
     garbage.append(garbage)
-    locks = [thread._creating, model._backend._closing, dropped._backend._closing]
+    locks = [thread._creating, model._backend.lifetime._closing, dropped._backend.lifetime._closing]
     mailbox, engines = stream._mailbox, len(thread.engine_thread().engines)
     del stream, loop, garbage, dropped
 

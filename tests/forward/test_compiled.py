@@ -143,3 +143,14 @@ def test_one_trace_serves_adapters_in_any_order_and_goes_with_their_stack(tmp_pa
     finally:
         gc.enable()
     assert freed > 0.8 * sum(x.nbytes for pair in b.factors.values() for x in pair)
+
+
+def test_a_weight_of_one_element_is_an_input_and_no_constant():
+    """Or each of Gemma 4's layers would get kernels of its own."""
+    model = tiny.build_model("gemma4_text")
+    packed = pack(model, fingerprint=None)
+    assert decode(packed, started(packed, 1))[0].was_traced
+    model.layers[0].layer_scalar[...] = 0.25 * model.layers[0].layer_scalar
+    output, _ = decode(packed, started(packed, 1))
+    assert not output.was_traced
+    assert distance(to_numpy(output.logits)[0], cache_free(model, [5] * 4)[-1]) < 1e-3

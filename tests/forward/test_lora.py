@@ -75,3 +75,15 @@ def test_rows_keep_their_adapters_around_an_empty_slot(tmp_path):
     expected = [model(mx.array([[5, 6, 7, 8, 9]]))[0, -1] for model in (adapted, base)]
     assert distance(run([9]), to_numpy(mx.stack(expected * 2))) < 2e-3
     assert [cache.slot for cache in rows] == [0, 1, 3, 4]
+
+
+def test_an_adapter_on_experts_runs_in_bfloat16(tmp_path):
+    base = tiny.build_model("qwen3_moe", dtype="bfloat16", bits=8)
+    adapted = train(tiny.build_model("qwen3_moe", bits=8), tmp_path, 4)
+    adapter = adapters.read("a", tmp_path, base, "tiny", "bfloat16")
+    packed = pack(base, fingerprint=None)
+    packed.adapt([adapter])
+    tokens = mx.array([5, 6, 7])
+    output = packed.run([Segment(packed.store.new(), 3, adapter=adapter)], tokens)
+    expected, plain = (to_numpy(model(tokens[None])[0, -1]) for model in (adapted, base))
+    assert distance(to_numpy(output.logits)[0], expected) < distance(plain, expected) / 4

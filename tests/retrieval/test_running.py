@@ -13,6 +13,7 @@ from mlxrt.api.retrieval import Embedding, Reranking
 from mlxrt.engine.thread import engine_thread
 from mlxrt.retrieval.network import Network
 from tests import tiny
+from tests.engine.support import METAL_ERRORS
 from tests.retrieval import checkpoints
 from tests.retrieval.checkpoints import TEXTS
 
@@ -90,7 +91,7 @@ def test_the_inputs_that_were_cut_are_counted(embedder, tmp_path):
 
 def test_callers_share_passes_of_like_length(embedder):
     retriever, texts = embedder._retriever, ["cat " * 20, "dog", "sun " * 19, "sky"]
-    engine, held = retriever._open_engine(), []
+    engine, held = retriever.lifetime.engine, []
     engine.submit = held.append
     tickets = [retriever.start(Embedding([text])) for text in texts]
     engine_thread().call(lambda: [type(engine).submit(engine, job) for job in held])
@@ -115,7 +116,8 @@ def test_a_chat_and_a_query_go_on_during_a_long_job_that_can_be_stopped(embedder
 
 
 def test_passes_shrink_to_the_budget_and_stay_within_it(folder, embedder):
-    weights, row = embedder.stats().weight_bytes, embedder._retriever._engine().network.row_bytes
+    weights = embedder.stats().weight_bytes
+    row = embedder._retriever.lifetime.engine.network.row_bytes
     expected = embedder.embed([TEXTS[-1]] * 6, truncate=True)
     budget = mlxrt.MemoryBudget(weights + 2 * row(64))
     with mlxrt.Embedder(folder, memory_limit=budget, dtype="float32") as tight:
@@ -124,9 +126,10 @@ def test_passes_shrink_to_the_budget_and_stay_within_it(folder, embedder):
         assert_allclose(tight.embed([TEXTS[-1]] * 6, truncate=True), expected, atol=1e-5)
         assert mx.get_peak_memory() - before <= 2 * row(64)
         assert (tight.stats().steps, budget.used) == (3, weights)
-        with budget.loading(row(64) + 1), pytest.raises(mlxrt.OutOfMemory, match="of 64 tokens"):
-            tight.embed([TEXTS[-1]], truncate=True)
     assert budget.used == 0
+    short = mlxrt.Embedder(folder, memory_limit=weights + row(64) - 1, dtype="float32")
+    with short, pytest.raises(mlxrt.OutOfMemory, match="of 64 tokens"):
+        short.embed([TEXTS[-1]], truncate=True)
 
 
 def test_a_failed_pass_fails_only_its_callers(embedder, monkeypatch):
@@ -146,3 +149,19 @@ def test_closing_ends_a_call_in_flight(embedder):
         waiting.result()
     with pytest.raises(mlxrt.ModelClosed):
         embedder.embed(["cat"])
+
+
+@pytest.mark.parametrize("kind", ["memory", "timeout"])
+def test_after_the_gpus_error_a_smaller_pass_gives_the_vectors(folder, embedder, monkeypatch, kind):
+    expected = embedder.embed([TEXTS[-1]] * 6, truncate=True)
+    with mlxrt.Embedder(folder, memory_limit=1 << 30) as weak:
+        network = weak._retriever.lifetime.engine.network
+        run = network.run
+
+        def few_rows(rows):
+            if len(rows) > 1:
+                raise RuntimeError(METAL_ERRORS[kind])
+            return run(rows)
+
+        monkeypatch.setattr(network, "run", few_rows)
+        assert_allclose(weak.embed([TEXTS[-1]] * 6, truncate=True), expected, atol=1e-5)

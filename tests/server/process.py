@@ -13,7 +13,7 @@ import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
 from mlxrt.system import paths
-from tests import forks
+from tests.forks import start as fork
 from tests.polling import until
 
 REAL = (sys.executable, "-m", "mlxrt")
@@ -72,7 +72,7 @@ class Server:
 
 
 @contextmanager
-def serve(*flags, api_key=None, env=None, launcher=PICKLING, settings=""):
+def serve(*flags, api_key=None, env=None, launcher=PICKLING, settings="", forks=True):
     """Runs `mlxrt serve FLAGS` until the block ends. Only `REAL` starts afresh, with a worker."""
     key = ["--api-key", api_key] if api_key else []
     command = [*launcher, "serve", "--port", "0", *key, *map(str, flags)]
@@ -82,7 +82,7 @@ def serve(*flags, api_key=None, env=None, launcher=PICKLING, settings=""):
         Path(folder, "cache").symlink_to(paths.cache_dir())
         Path(folder, "settings.toml").write_text(settings)
         env = {**(env or os.environ), "MLXRT_HOME": folder}
-        start = subprocess.Popen if launcher == REAL else forks.start
+        start = fork if forks and launcher != REAL else subprocess.Popen
         process = start(command, stdout=log, stderr=log, env=env)
         try:
             server = Server(process, Path(log.name), api_key)

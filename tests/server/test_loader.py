@@ -31,7 +31,7 @@ def test_a_context_and_a_draft_model_apply_to_the_models_they_fit(loader, checkp
     listings = [loader.locate(str(folder)) for folder in (checkpoint(), stranger)]
     served = _served(listings, flags, Settings())
     short, long = [each.load(loader) for each in served]
-    assert [each.context_length for each in (*served, short, long)] == [4096, 5000] * 2
+    assert [each.context.length for each in (*served, short, long)] == [4096, 5000] * 2
     drafted = Options.of({"max_tokens": 3, "speculation": "draft-model"})
     assert short.submit(["hello"], drafted)[0].result().speculation.proposed
     with pytest.raises(mlxrt.InvalidArgument, match="draft"):

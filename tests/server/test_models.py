@@ -3,8 +3,9 @@
 import os
 import shutil
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 
+import httpx
 import pytest
 
 from mlxrt.checkpoints.finding import locate
@@ -56,6 +57,14 @@ def endless(server, model):
     return connection
 
 
+def has_claimed(server):
+    """Whether birch's load has got as far as to hold ash's newcomers back."""
+    with suppress(httpx.ReadTimeout):
+        server.http.post(CHAT, json=wire.body(CHAT, model="ash", tokens=1), timeout=1)
+        return False
+    return until(lambda: not server.stats()["waiting"])
+
+
 def waiting(server):
     return server.http.get("/health").json()["waiting"]
 
@@ -92,12 +101,21 @@ def test_a_model_stays_under_a_request_and_newcomers_wait_their_turn(crowded):
 
     with ThreadPoolExecutor() as threads, endless(crowded, "ash"):
         threads.submit(ask, "birch")
-        until(lambda: "Waiting for" in crowded.log.splitlines()[-1])
+        until(lambda: has_claimed(crowded))
         threads.submit(ask, "ash")
-        until(lambda: waiting(crowded) == 2)
+        until(lambda: crowded.stats()["waiting"] == 1)
         assert (loaded(crowded), order) == ({"ash"}, [])
         assert [model["loading"] for model in crowded.models()] == [False, True, False, False]
     assert order == ["birch", "ash"]
+
+
+def test_a_model_opens_again_when_the_client_of_another_gives_up(crowded):
+    load_only(crowded, "ash")
+    with endless(crowded, "ash"):
+        with wire.post_and_hold(crowded, CHAT, wire.body(CHAT, model="birch")):
+            until(lambda: has_claimed(crowded))
+        assert wire.ask(crowded, CHAT, model="ash")
+        assert crowded.stats()["running"] == 1 and loaded(crowded) == {"ash"}
 
 
 def test_a_full_queue_answers_429(crowded):
@@ -124,7 +142,9 @@ def test_the_least_recently_used_goes_first(crowded):
 def test_idle_models_make_way_for_a_long_prompt_but_not_for_a_hopeless_one(crowded):
     load_only(crowded, "ash", "cedar")
     hopeless = wire.body(CHAT, steering.words(60_000, 0), model="cedar")
-    assert crowded.http.post(CHAT, json=hopeless).json()["error"]["code"] == "insufficient_memory"
+    assert (
+        crowded.http.post(CHAT, json=hopeless).json()["error"]["code"] == "context_length_exceeded"
+    )
     assert loaded(crowded) == {"ash", "cedar"}
     length = 500
     while loaded(crowded) != {"cedar"}:  # each is served, and one of them only once ash has gone

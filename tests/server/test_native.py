@@ -96,7 +96,7 @@ def test_the_engine_is_told_whether_anybody_watches_a_reply(server, monkeypatch,
     def streaming_of(job):
         backend = mock.MagicMock()
         backend.submit.return_value = [mock.Mock(prompt_tokens=1)]
-        job.submit(backend, {})
+        job.submit(backend, {}, ())
         return backend.submit.call_args.args[3]
 
     body = {"model": "m", "messages": HELLO, "stream": watched}

@@ -237,3 +237,18 @@ def test_strict_reaches_the_grammar_and_leaves_text_free(server, path):
     unenforceable = {"type": "object", "properties": {"kind": {"not": {"const": "cat"}}}}
     assert wire.text_of(reply(PET, True)) == wire.text_of(reply(unenforceable, False)) == "abc"
     assert "'not'" in wire.error_of(path, reply(unenforceable, True).json())
+
+
+def test_an_echoed_prompt_is_scored_once_for_all_its_choices(server):
+    prompt = list(range(100, 300))
+    request = {"prompt": prompt, "echo": True, "logprobs": 20, "max_tokens": 1, "temperature": 0}
+    [alone] = server.http.post("/v1/completions", json=request).json()["choices"]
+    before = server.stats()["cached_tokens"]
+    choices = server.http.post("/v1/completions", json=request | {"n": 16}).json()["choices"]
+    assert server.stats()["cached_tokens"] - before == 15 * 199
+    for index, choice in enumerate(choices):
+        assert (choice["index"], choice["text"]) == (index, alone["text"])
+        scores, expected = (each["logprobs"]["token_logprobs"][1:] for each in (choice, alone))
+        assert scores == pytest.approx(expected, abs=1e-3)
+    refusal = server.http.post("/v1/completions", json=request | {"prompt": prompt * 16, "n": 32})
+    assert refusal.status_code == 400 and "limit of 2,000,000" in refusal.text

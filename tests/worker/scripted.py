@@ -19,9 +19,13 @@ class Scripted:
     info = ModelInfo("none", "", "", "float32", None, 0, 0, 0, 10, False, False, True)
 
     def __init__(self):
+        __import__(os.environ.get("SCRIPTED_IMPORT", "os"))
         self._status, self._mailbox = LoaderStatus(), Mailbox()
 
-    def load(self, listing, options):
+    def expect(self, ticket, priority):
+        pass
+
+    def load(self, listing, options, ticket=None):
         return self
 
     def status(self):
@@ -34,7 +38,7 @@ class Scripted:
     def encode(self, text):
         return [os.getpid()] if text == "pid" else {}[text]
 
-    def submit(self, prompts, options, n=1, streaming=True):
+    def submit(self, prompts, options, n=1, streaming=True, begun=()):
         order, mailbox, pid = prompts[0][0]["content"], Mailbox(), str(os.getpid())
         self._mailbox = mailbox
         if order == "crash":
@@ -43,7 +47,7 @@ class Scripted:
             self._status = LoaderStatus(seconds_since_progress=999)
         elif order == "fail":
             self._status = LoaderStatus(failure="the device is gone")
-        if order in ("run", "stall", "fail"):
+        if order in ("stall", "fail") or (order == "run" and not begun[0].tokens):
             mailbox.put(Chunk("a", tokens=(1,)))
         elif order != f"wait in {pid}":
             mailbox.put(Chunk(pid, reply=Reply(pid, [1], "stop", Usage(1, 0, 1), Timing(0, 1))))

@@ -5,7 +5,9 @@ import os
 import signal
 import subprocess
 import sys
+import tempfile
 from contextlib import closing
+from pathlib import Path
 
 import httpx
 import psutil
@@ -56,9 +58,10 @@ async def test_a_frozen_worker_is_replaced_and_those_who_waited_are_served(app, 
     monkeypatch.setattr(supervisor, "SILENCE_SECONDS", 1)
     os.kill(first, signal.SIGSTOP)
     assert (await app.http.get("/health")).status_code == 200
-    assert "did not answer" in wire.error_of(wire.OLLAMA_CHAT, wire.events_of(await running)[-1])
+    resumed = wire.text_of(await running)
     monkeypatch.undo()
     [second] = {int(wire.text_of(await each)) for each in waiting}
+    assert resumed == f"a{second}"
     assert second != first and has_ended(first)
 
 
@@ -74,13 +77,12 @@ async def test_a_request_that_crashes_twice_is_refused_and_its_neighbour_is_not(
 
 
 @scenario
-async def test_stalls_and_failures_are_crashes_and_a_loop_of_them_backs_off(app, monkeypatch):
-    monkeypatch.setattr(supervisor, "FREE_RESTARTS", 1)
-    assert "made no progress" in (await app.post("stall")).text
+async def test_stalls_and_failures_are_crashes_and_a_loop_of_them_backs_off(app, _):
+    assert "two crashes (the worker process made no progress" in (await app.post("stall")).text
     assert "the device is gone" in (await app.post("fail")).text
     for response in (await app.http.get("/health"), await app.post("answer")):
         assert response.status_code == 503
-        assert "the device is gone, the last of 2 crashes in a row" in response.text
+        assert "the device is gone, the last of 4 crashes in a row" in response.text
     async with asyncio.timeout(120):
         while (await app.http.get("/health")).status_code != 200:
             await asyncio.sleep(0.1)
@@ -89,6 +91,34 @@ async def test_stalls_and_failures_are_crashes_and_a_loop_of_them_backs_off(app,
     with pytest.raises(RuntimeError, match="KeyError"):
         await app.http.post("/tokenize", json={"prompt": "no such thing"})
     assert await app.pid() == worker
+
+
+@scenario
+async def test_a_worker_starts_although_the_servers_folder_is_gone(app, monkeypatch):
+    with tempfile.TemporaryDirectory() as folder:
+        monkeypatch.syspath_prepend(Path.cwd())
+        monkeypatch.chdir(folder)
+        first = await app.pid()
+    os.kill(first, signal.SIGKILL)
+    await soon(lambda: has_ended(first))
+    assert await app.pid() != first
+
+
+@scenario
+async def test_a_worker_that_cannot_start_is_a_503_with_the_cause_until_one_can(app, monkeypatch):
+    async def health_once(status):
+        while (health := await app.http.get("/health")).status_code != status:
+            await asyncio.sleep(0.05)
+        return health
+
+    first = await app.pid()
+    monkeypatch.setenv("SCRIPTED_IMPORT", "a_module_that_was_uninstalled")
+    os.kill(first, signal.SIGKILL)
+    for response in (await health_once(503), await app.post("answer"), await health_once(503)):
+        assert response.status_code == 503 and "a_module_that_was_uninstalled" in response.text
+    monkeypatch.undo()
+    await health_once(200)
+    assert await app.pid() != first
 
 
 @pytest.mark.parametrize("frozen", [False, True])

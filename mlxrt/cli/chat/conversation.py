@@ -84,7 +84,7 @@ class Conversation:
                 count = self.chat.dropped_turns
                 notice(f"The context is full: dropped the oldest {count} turn(s) from the prompt.")
             reply = show(stream, self._writer())
-            summarise(reply, self.backend.context_length, self.setting("max_tokens"))
+            summarise(reply, self.backend, self.setting("max_tokens"))
         finally:
             self.changed()
 

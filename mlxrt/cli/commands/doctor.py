@@ -28,11 +28,9 @@ def _version(package: str) -> str:
 
 
 def _describe_machine() -> list[tuple[str, str]]:
-    import psutil
+    from mlxrt.system import blas, device, paths, pressure
 
-    from mlxrt.system import blas, device, paths
-
-    memory = psutil.virtual_memory()
+    memory = pressure.memory()
     settings_file = paths.settings_path()
     absent = "" if settings_file.exists() else " (not there yet)"
     return [
@@ -55,12 +53,13 @@ def _describe_model(model: "Backend") -> list[tuple[str, str]]:
     info = model.info
     abilities = {"chat": info.has_template, "reasoning": info.reasoning, "images": info.vision}
     drafter = [("Trained drafter", info.drafter)] if info.drafter else []
+    context_note = f": {info.context_note}" if info.context_note else ""
     return [
         ("Model", model.name),
         ("Architecture", f"{info.architecture}, {info.parameters:,} parameters"),
         ("Weights", f"{format_bytes(info.weight_bytes)}, {info.quantization or info.dtype}"),
         ("Tier", f"{info.tier}: {info.tier_reason}"),
-        ("Context length", f"{model.context_length:,} tokens"),
+        ("Context length", f"{model.context_length:,} tokens{context_note}"),
         ("KV per token", f"{info.kv_bytes_per_token:,} bytes"),
         ("Shared prefixes", "held once" if info.shares_prefixes else _COPIED),
         ("Abilities", ", ".join(name for name, has in abilities.items() if has) or "plain text"),

@@ -1,16 +1,15 @@
 """`mlxrt list`, `pull` and `rm`: the models on disk."""
 
-import sys
 from contextlib import suppress
 from typing import TYPE_CHECKING, Annotated
 
-from typer import Argument, Option, confirm
+from typer import Argument, Option
 
 from mlxrt.checkpoints import names
 from mlxrt.cli import settings
 from mlxrt.cli.options import LoadFlags, parse_size
 from mlxrt.errors import InvalidArgument, MlxrtError, OutOfMemory, format_bytes
-from mlxrt.system.terminal import notice, print_table, printable
+from mlxrt.system.terminal import agrees, can_ask, notice, print_table
 
 if TYPE_CHECKING:
     from mlxrt.checkpoints.checkpoint import Checkpoint
@@ -33,9 +32,9 @@ def _locate(name: str, budget: int | None = None) -> "Checkpoint":
 
 
 def _agreed(question: str) -> bool:
-    if not sys.stdin.isatty():
+    if not can_ask():
         raise InvalidArgument(f"{question} There is no terminal to ask at, so add --yes")
-    return confirm(printable(question), err=True)
+    return agrees(question)
 
 
 def models(memory_limit: Budget = None) -> None:

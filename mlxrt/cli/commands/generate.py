@@ -142,6 +142,6 @@ def answer(opened: Opened, prompt: str, system: str | None, given: dict[str, Any
     options = with_defaults({"return_progress": watched}, given, opened.defaults_under(given))
     [stream] = backend.submit([messages], Options.of(options))
     reply = show(stream, PlainWriter(sys.stdout))
-    summarise(reply, backend.context_length, options.get("max_tokens"))
+    summarise(reply, backend, options.get("max_tokens"))
     if watched:
         notice(describe_sampling(backend, options))

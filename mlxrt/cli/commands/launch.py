@@ -44,8 +44,11 @@ def launch(
     if url is not None and not offers:
         raise not_offered(source, servers)
     server, name = next((o for o in offers if wait_for(o[0])), None) or _start(source, kept)
-    [context] = [m["context_length"] for m in ask(server, "/stats")["models"] if m["name"] == name]
+    [described] = [each for each in ask(server, "/stats")["models"] if each["name"] == name]
+    context = described["context_length"]
     notice(f"Running {agent} with {name} on the server at {server.url}.")
+    if described.get("context_note"):
+        notice(f"Its context is {context:,} tokens: {described['context_note']}.")
     if context < _AGENT_CONTEXT:
         notice(f"Its context of {context:,} tokens is short for a coding agent.")
     target = agents.Target(server.url, server.api_key or "unused", name, context)

@@ -3,10 +3,10 @@
 import math
 import os
 import re
-import socket
 from collections.abc import Sequence
 from contextlib import closing
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from mlxrt.api.load_options import LoadOptions
@@ -37,7 +37,8 @@ def serve(
 ) -> None:
     """Serve the OpenAI, Anthropic and Ollama APIs. Sampling flags set defaults for requests."""
     from mlxrt.server.pool import ModelPool
-    from mlxrt.server.run import bind, run
+    from mlxrt.server.port import Port
+    from mlxrt.server.run import run
     from mlxrt.server.service import Service
 
     defaults = sampling.keywords() | {"show_schema": serving.show_schema}
@@ -53,8 +54,8 @@ def serve(
         trust_remote_code=any(each.get("trust_remote_code") for each in flags),
         progress=shared.get("progress", True),
     )
-    with bind(serving.host, serving.port) as listener:
-        access = _access(serving, listener)
+    with Port(serving.host, serving.port) as port:
+        access = _access(serving, port.host)
         with closing(_loader(shared_options)) as loader:
             with names.suggesting(wanted, kept.aliases):
                 listings = _find(loader, wanted, serving.cached_models)
@@ -66,15 +67,15 @@ def serve(
                 pinned=is_launched(),
             )
             is_adapted = "adapter" in loading.keywords()
-            server = _announcement(pool, _url(listener), serving.api_key, is_adapted)
+            server = _announcement(pool, port.url, serving.api_key, is_adapted)
             with running.announced(server):
-                run(Service(pool, defaults), access, listener, preload=bool(wanted))
+                run(Service(pool, defaults), access, port, preload=bool(wanted))
 
 
-def _access(serving: ServeFlags, listener: socket.socket) -> "Access":
+def _access(serving: ServeFlags, host: str) -> "Access":
     from mlxrt.server.guard import Access, is_loopback
 
-    loopback = is_loopback(listener.getsockname()[0])
+    loopback = is_loopback(host)
     _check_key(serving.api_key, waived=serving.no_api_key, loopback=loopback)
     origins = frozenset(origin.lower().rstrip("/") for origin in serving.allow_origin or ())
     for origin in origins:
@@ -95,12 +96,6 @@ def _default(typed: str, listings: Sequence["Listing"], kept: settings.Settings)
     """The pool knows aliases and adapters, but not parts of names."""
     known = {listing.name: listing.name for listing in listings}
     return typed if typed.lower() in kept.aliases else names.pick(typed, known) or typed
-
-
-def _url(listener: socket.socket) -> str:
-    host, port = listener.getsockname()[:2]
-    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
-    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
 def _announcement(pool: "ModelPool", url: str, key: str | None, adapted: bool) -> running.Server:
@@ -182,6 +177,8 @@ def _served(
             options = {k: v for k, v in options.items() if k not in ("adapter", "adapters")}
         if not alone and "max_context" in options:
             options["max_context"] = min(options["max_context"], listing.context_length)
+        if "cache_dir" in options:  # a later worker may start in another folder
+            options["cache_dir"] = Path(options["cache_dir"]).expanduser().absolute()
         defaults = SamplingFlags().over(kept.of(source)).keywords()
         aliases = [alias for alias in meant if meant[alias] == source]
         served.append(ServedModel(listing, options, alone, defaults, aliases))

@@ -31,7 +31,10 @@ def _row(model: dict[str, Any]) -> tuple[str, ...]:
         return model["name"], "loading" if model["loading"] else "not loaded", "", "", context
     busy = [f"{stats[state]} {state}" for state in ("running", "waiting") if stats[state]]
     sizes = stats["weight_bytes"], stats["kv_bytes"] + stats["prefix_bytes"]
-    return model["name"], ", ".join(busy) or "idle", *map(format_bytes, sizes), context
+    state = ", ".join(busy) or "idle"
+    if stats.get("memory_pressure", "normal") != "normal":
+        state += ", holding back: the system is short of memory"
+    return model["name"], state, *map(format_bytes, sizes), context
 
 
 def ps(url: ServerUrl = None) -> None:

@@ -25,9 +25,8 @@ from mlxrt.loading.adapters import Adapter
 LAYER_TRACE_BYTES = 100_000  # of the host's memory, roughly, for one layer and one shape of pass
 _KEPT_SHAPES = FEW_TOKENS
 _CONSTANTS = (type(None), bool, int, float, str, Mask, StandIn)
-_Shape = tuple[
-    int, frozenset[Adapter | None], bool
-]  # a pass's size, adapters and `is_one_state_batch`
+# A pass's size, its adapters and `is_one_state_batch`.
+_Shape = tuple[int, frozenset[Adapter | None], bool]
 _Form = tuple[Any, ...]  # nested values, in which each array is a `_Slot`
 
 
@@ -70,6 +69,7 @@ class Compiler:
         self._shapes = LRUCache[_Shape, dict[int, _Layer]](_KEPT_SHAPES)
         self._layers: dict[int, _Layer] | None = None  # of this pass, if it is compiled
         self._parts: dict[int, list[Switch]] = {}
+        self._scalars: dict[int, list[tuple[Any, str]]] = {}
 
     @property
     def trace_count(self) -> int:
@@ -101,7 +101,8 @@ class Compiler:
         if self._layers is None:
             return method(module, *args, **kwargs)
         context = self.context
-        arrays: list[Any] = [context.step.offset, *context.lora.inputs]
+        scalars = [owner[name] for owner, name in self._scalars_of(module)]
+        arrays: list[Any] = [context.step.offset, *scalars, *context.lora.inputs]
         try:
             inputs = _Arguments.of(args, kwargs, arrays)
         except _Untraceable:
@@ -123,16 +124,35 @@ class Compiler:
         step.offset = trace.arrays[0]
         context.trace = trace
         step.was_traced = True
+        places = self._scalars_of(module)
+        scalars = [owner[name] for owner, name in places]
         try:
+            _put(places, trace.arrays[1 : 1 + len(places)])
             for switch in self._parts[id(module)]:
                 switch.turn(on=True)
-            with context.lora.reading(trace.arrays[1:]):
+            with context.lora.reading(trace.arrays[1 + len(places) :]):
                 yield
         finally:
+            _put(places, scalars)
             step.offset = offset
             context.trace = None
             for switch in self._parts[id(module)]:
                 switch.turn(on=False)
+
+    def _scalars_of(self, module: Any) -> list[tuple[Any, str]]:
+        """Where the layer keeps weights of one element.
+
+        They go in as inputs. MLX would write their values into its kernels, and so build new ones
+        for each layer.
+        """
+        if id(module) not in self._scalars:
+            self._scalars[id(module)] = [
+                (owner, name)
+                for owner in module.modules()
+                for name, value in owner.items()
+                if isinstance(value, mx.array) and value.size == 1
+            ]
+        return self._scalars[id(module)]
 
     def _part(self, method: Callable[..., Any], module: Any, *args: Any, **kwargs: Any) -> Any:
         return self.context.trace.part(id(module), partial(method, module, *args, **kwargs))
@@ -238,6 +258,11 @@ class _Trace:
             return _fill(self._results.pop(0), self.arrays)[0]
         self.defer(function, *args, **kwargs)
         raise _Pause
+
+
+def _put(places: Sequence[tuple[Any, str]], arrays: Sequence[mx.array]) -> None:
+    for (owner, name), array in zip(places, arrays, strict=True):
+        owner[name] = array
 
 
 def _close(layers: dict[int, _Layer]) -> None:

@@ -28,6 +28,8 @@ class ShowRequest(Body):
 @router.get("/v1/models/", include_in_schema=False)  # or it would name the model ""
 @router.get("/v1/models")
 async def list_models(request: Request) -> Response:
+    pool = service_of(request).pool
+    await pool.fit_contexts(pool.models)
     cards = [_card(served, name) for served, name in _names(request)]
     page = {"has_more": False, "first_id": cards[0]["id"], "last_id": cards[-1]["id"]}
     return json_response({"object": "list", "data": cards} | page)
@@ -35,7 +37,9 @@ async def list_models(request: Request) -> Response:
 
 @router.get("/v1/models/{name:path}")
 async def retrieve_model(request: Request, name: str) -> Response:
-    served = service_of(request).pool.find(name, task=None)
+    pool = service_of(request).pool
+    served = pool.find(name, task=None)
+    await pool.fit_contexts([served])
     return json_response(_card(served, served.adapter_named(name) or served.name))
 
 
@@ -51,11 +55,12 @@ async def ollama_tags(request: Request) -> Response:
 
 @router.get("/api/ps")
 async def ollama_ps(request: Request) -> Response:
+    await service_of(request).pool.refresh()
     loaded = [
         _tag(served, served.name)
         | dict.fromkeys(("size", "size_vram"), served.backend.info.weight_bytes)
         | {"expires_at": _date(time() + min(served.seconds_left, _CENTURY))}
-        | {"context_length": served.context_length}
+        | {"context_length": served.context.length}
         for served in service_of(request).pool.models
         if served.backend
     ]
@@ -66,6 +71,7 @@ async def ollama_ps(request: Request) -> Response:
 async def ollama_show(request: Request, body: ShowRequest) -> Response:
     pool = service_of(request).pool
     served = pool.find(body.model or body.name, task=None)
+    await pool.fit_contexts([served])
     listing = served.listing
     architecture = served.listing.architecture
     generates = listing.task == "generate"
@@ -93,7 +99,7 @@ async def ollama_show(request: Request, body: ShowRequest) -> Response:
             "model_info": {
                 "general.architecture": architecture,
                 "general.basename": served.name,
-                f"{architecture}.context_length": served.context_length,
+                f"{architecture}.context_length": served.context.length,
             },
             "capabilities": [name for name, able in abilities.items() if able],
         }
@@ -120,7 +126,7 @@ def _card(served: ServedModel, name: str) -> Json:
         "display_name": name,
         "created_at": _date(served.listing.modified),
         "lifecycle": "active",
-        "max_input_tokens": served.context_length,
+        "max_input_tokens": served.context.length,
     }
 
 

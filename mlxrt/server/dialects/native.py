@@ -1,5 +1,6 @@
 """The routes by which `mlxrt chat` and `generate` use this server's copy of a model."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar, Self, cast
 
@@ -11,7 +12,7 @@ from starlette.responses import Response
 from mlxrt.api.backend import Backend
 from mlxrt.api.messages import map_images, turn_starts
 from mlxrt.api.options import ROWS, Options
-from mlxrt.api.reply import Chunk, Progress
+from mlxrt.api.reply import Begun, Chunk, Progress
 from mlxrt.client import wire
 from mlxrt.server import limits
 from mlxrt.server.dialects.common import Image, Settings
@@ -107,16 +108,16 @@ class _Job(Generation):
     is_watched: bool
     accepted: list[wire.Accepted] = field(default_factory=list)  # until the client is told
 
-    def submit(self, backend: Backend, defaults: Json) -> Started:
+    def submit(self, backend: Backend, defaults: Json, begun: Sequence[Begun]) -> Started:
         """Without the server's defaults: a command samples the same with a server or without."""
         options = Options.of(self.options, {"adapter": defaults.get("adapter")})
         dropped = 0
         if self.turn is None:
-            streams = backend.submit(self.prompts, options, self.n, self.is_watched)
+            streams = backend.submit(self.prompts, options, self.n, self.is_watched, begun)
         else:
             messages = cast(list[Json], self.prompts[0])
             stream, dropped, _ = backend.submit_turn(
-                messages, options, self.turn.dropped_turns, self.is_watched
+                messages, options, self.turn.dropped_turns, self.is_watched, begun
             )
             streams = [stream]
         tokens = streams[0].prompt_tokens

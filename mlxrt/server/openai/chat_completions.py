@@ -8,7 +8,7 @@ from pydantic import model_validator
 from starlette.requests import Request
 from starlette.responses import Response
 
-from mlxrt.api.reply import Chunk, TokenLogprob
+from mlxrt.api.reply import Chunk, Reply, TokenLogprob
 from mlxrt.api.types import ToolCallDelta
 from mlxrt.server import history
 from mlxrt.server.dialects import common
@@ -183,7 +183,8 @@ class ChatWriter(ChoicesWriter):
         if delta:
             events.append(self.event(_choice(index, delta, logprobs)))
         if chunk.reply:
-            events.append(self.event(_choice(index, {}, (), chunk.reply.finish_reason)))
+            last = _choice(index, {}, (), chunk.reply.finish_reason)
+            events.append(self.event(last | _why_ended(chunk.reply)))
         return events
 
     def empty_choice(self, index: int) -> Json:
@@ -202,7 +203,12 @@ class ChatWriter(ChoicesWriter):
             "message": message,
             "logprobs": _logprobs(self._logprobs[index]) if self.job.options["logprobs"] else None,
             "finish_reason": reply.finish_reason,
+            **_why_ended(reply),
         }
+
+
+def _why_ended(reply: Reply) -> Json:
+    return {"stop_reason": "repetition"} if reply.repeated else {}
 
 
 def _choice(

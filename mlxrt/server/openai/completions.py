@@ -60,18 +60,25 @@ class CompletionWriter(ChoicesWriter):
         super().__init__(request.job(), request)
         self._request = request
         self._prompts: list[tuple[str, str]] = []  # each one's text, and its first token's
+        self._echoes: dict[int, Json] = {}  # by prompt, for all its choices
         self._offsets: dict[int, int] = {}
         self._pieces: dict[int, list[Json]] = defaultdict(list)
 
     def prepare(self, backend: Backend) -> None:
-        self._prompts.clear()  # after a crash it is prepared again
+        self._prompts.clear()  # after an interruption it is prepared again
+        scored_tokens = 0
         for prompt in self._request.prompts:
             text = prompt if isinstance(prompt, str) else backend.detokenize(prompt)
             first = ""
             if self.job.options["prompt_logprobs"]:
                 tokens = backend.encode(prompt) if isinstance(prompt, str) else prompt
                 first = backend.detokenize(tokens[:1])
+                scored_tokens += len(tokens)
             self._prompts.append((text, first))
+        echoed = scored_tokens * self.job.n * (1 + (self._request.logprobs or 0))
+        if echoed > limits.ECHOED_LOGPROBS:
+            message = f"asks for {echoed:,} logprobs, over the limit of {limits.ECHOED_LOGPROBS:,}"
+            raise Refusal(message, field="echo")
 
     def feed(self, index: int, chunk: Chunk) -> list[Json]:
         pieces = [] if index in self._offsets else self._begin(index, chunk)
@@ -96,18 +103,22 @@ class CompletionWriter(ChoicesWriter):
         return whole
 
     def _begin(self, index: int, chunk: Chunk) -> list[Json]:
-        text, first = self._prompts[index // self.job.n]
-        pieces = []
-        if self._request.echo:
-            self._offsets[index] = len(first) if text.startswith(first) else 0  # BOS has no width
-            scored = [each for each in chunk.prompt_logprobs or () if each is not None]
-            pieces.append(self._piece(index, text, scored))
-            table = pieces[0]["logprobs"]
-            if table:  # nothing predicts the first token
-                for column, cell in zip(_LOGPROB_COLUMNS, (first, None, None, 0), strict=True):
-                    table[column].insert(0, cell)
+        prompt, choice = divmod(index, self.job.n)
+        text, first = self._prompts[prompt]
+        if self._request.echo and not choice:
+            self._echoes[prompt] = self._echo(index, text, first, chunk)
         self._offsets[index] = len(text)
-        return pieces
+        return [self._echoes[prompt] | {"index": index}] if self._request.echo else []
+
+    def _echo(self, index: int, text: str, first: str, chunk: Chunk) -> Json:
+        self._offsets[index] = len(first) if text.startswith(first) else 0  # BOS has no width
+        scored = [each for each in chunk.prompt_logprobs or () if each is not None]
+        piece = self._piece(index, text, scored)
+        table = piece["logprobs"]
+        if table:  # nothing predicts the first token
+            for column, cell in zip(_LOGPROB_COLUMNS, (first, None, None, 0), strict=True):
+                table[column].insert(0, cell)
+        return piece
 
     def _piece(self, index: int, text: str, logprobs: Sequence[TokenLogprob]) -> Json:
         piece = self.empty_choice(index) | {"text": text}

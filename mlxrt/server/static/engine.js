@@ -48,6 +48,7 @@ function drawMemory(stats) {
   for (const cell of all("#legend dd")) cell.textContent = stats ? size(stats[cell.dataset.field]) : "–";
   const used = stats && stats.weight_bytes + stats.kv_bytes + stats.prefix_bytes;
   byId("memory").textContent = stats ? `${size(used)} of ${size(stats.memory_limit)}` : "";
+  byId("pressure").hidden = (stats?.memory_pressure ?? "normal") === "normal";
 }
 
 // `model` is an entry of `/stats`, or undefined when the server does not answer.

@@ -28,6 +28,7 @@ async function* stream(reply, body, signal) {
     reply.content += choice?.delta?.content ?? "";
     reply.reasoning += choice?.delta?.reasoning_content ?? "";
     if (choice?.finish_reason) reply.end = choice.finish_reason === "length" ? "length" : "stop";
+    if (choice?.stop_reason === "repetition") reply.end = "repeated";
     if (hasText(reply)) firstAt ||= performance.now();
     if (event.usage) {
       const { prompt_tokens: prompt, completion_tokens: completion, prompt_tokens_details: details } = event.usage;

@@ -4,7 +4,12 @@ import { action, copier, element, write } from "./dom.js";
 import { MarkdownView } from "./markdown.js";
 import { shortName, stateOf } from "./models.js";
 
-const ENDS = { length: "cut at the token limit", stopped: "Stopped", cut: "Cut off before the end" };
+const ENDS = {
+  length: "cut at the token limit",
+  repeated: "ended, as it kept repeating itself",
+  stopped: "Stopped",
+  cut: "Cut off before the end",
+};
 const WAITS = {
   loading: "Loading the model",
   "not loaded": "Waiting for the model",

@@ -6,7 +6,7 @@
 //             { chat, id, parent, created, role: "assistant", content, reasoning, model, end, skipped,
 //               room?, usage?, rate? }
 //             `parent` is the id of the message before, or null; messages with one parent are versions
-//             `end` is "stop", "length", "stopped" or "cut"
+//             `end` is "stop", "length", "repeated", "stopped" or "cut"
 //             `skipped` counts the first messages, which the model was not sent
 //             `room` is the server's { context, memory } at the time, in tokens and bytes
 //             `usage` is { prompt, cached, completion }, in tokens
