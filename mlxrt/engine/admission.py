@@ -222,6 +222,8 @@ class Admission:
     def _reclaim_for_call(self, jobs: Sequence[Job]) -> bool:
         """Failing all else, a lone session drops a shared prefix that it hardly uses."""
         has_more_room = self._reclaim()
+        for job in jobs:
+            has_more_room |= self._prefix_cache.take_back_prefix(job.sequence)
         if has_more_room or self._running or len(jobs) > 1:
             return has_more_room
         (job,) = jobs

@@ -399,6 +399,10 @@ class PrefixCache:
                 return True
         return False
 
+    def take_back_prefix(self, session: SequenceState) -> bool:
+        """A shared prefix needs scratch, and may be longer than its last user needs."""
+        return self._sharing.take_back(session)
+
     def give_copies(self, running: Sequence[SequenceState], *, crowded: bool) -> None:
         self._sharing.give_copies(running, crowded=crowded)
 

@@ -99,6 +99,12 @@ class PrefixSharing:
             if not crowded:
                 self._copy_if_due(sequence, has_company)
 
+    def take_back(self, sequence: SequenceState) -> bool:
+        """Make a prefix that nobody else uses any more its own KV. Returns whether it had one."""
+        pieces = sequence.cache.prefix.pieces
+        is_last_user = bool(pieces) and all(piece.users == 1 for piece in pieces)
+        return is_last_user and self._refer(sequence, sequence, 0)
+
     def _copy_if_due(self, sequence: SequenceState, has_company: bool) -> None:
         is_last_user = all(piece.users == 1 for piece in sequence.cache.prefix.pieces)
         if not is_last_user:

@@ -62,5 +62,5 @@ def _is_crowded(budget: MemoryBudget) -> bool:
 
 def _note(budget: MemoryBudget, pressure: Pressure) -> None:
     if budget.pressure is Pressure.NORMAL and pressure is not Pressure.NORMAL:
-        log.warning("the system is short of memory, so caches are given back until it is not")
+        log.warning("the system is short of memory: giving caches back")
     budget.pressure = pressure

@@ -19,6 +19,9 @@ from mlxrt.server.refusal import Refusal, log
 from mlxrt.server.service import Service
 
 _WORKERS = 32  # enough that a few long prompts being tokenised do not delay the short ones
+# How often the models' status is read, in uvicorn's ticks of a tenth of a second.
+_BUSY_TICKS = 5
+_IDLE_TICKS = 30
 _OPEN_FILES = 10_240  # a socket for each waiting request; macOS starts processes at 256
 
 
@@ -78,7 +81,8 @@ class _Server(uvicorn.Server):
         self.should_exit = True
 
     async def on_tick(self, counter: int) -> bool:
-        if counter % 5 == 0:  # twice a second
+        interval = _BUSY_TICKS if self._service.exchanges else _IDLE_TICKS
+        if counter % interval == 0:
             pool = self._service.pool
             status = await pool.refresh()
             self._failure = None if pool.loader.recovers else status.failure

@@ -24,6 +24,7 @@ from mlxrt.worker.proxy import Client, WorkerBackend
 
 SILENCE_SECONDS = 30.0  # a swapping Mac can hold the interpreter lock for many seconds
 POLL_SECONDS = 0.5
+IDLE_POLL_SECONDS = 2.0
 FREE_RESTARTS = 3  # of workers in a row that die young; then each wait doubles
 YOUNG_SECONDS = 60.0
 LONGEST_WAIT_SECONDS = 60.0
@@ -88,7 +89,8 @@ class _Worker:
                         self.kill(f"failed: {status.failure}")
                     elif status.seconds_since_progress > STALL_SECONDS:
                         self.kill(f"made no progress for {STALL_SECONDS:.0f} s")
-                time.sleep(POLL_SECONDS)
+                is_busy = any(each.running for each in self._status.models.values())
+                time.sleep(POLL_SECONDS if is_busy else IDLE_POLL_SECONDS)
 
     def _listen(self) -> None:
         try:

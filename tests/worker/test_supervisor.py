@@ -43,6 +43,7 @@ class App:
 
 def scenario(test):
     async def run(monkeypatch):
+        monkeypatch.setattr(supervisor, "IDLE_POLL_SECONDS", 0.1)
         with closing(supervisor.Supervisor(Scripted)) as loader:
             await asyncio.wait_for(test(App(loader), monkeypatch), 120)
 
