@@ -144,7 +144,7 @@ def _draw(path, shape, random):
         return 1 + 0.2 * noise
     is_kernel = "conv" in path and len(shape) == 3 and 1 in shape[1:]
     weights = noise / np.sqrt(np.prod(shape[1:]) if is_kernel else shape[-1])
-    if shape[0] == VOCAB_SIZE and not any(part.isdigit() for part in parts):
+    if shape[:-1] == (VOCAB_SIZE,) and not any(part.isdigit() for part in parts):
         return weights * _token_scales()
     # Sharper attention makes each position matter, where a flat one averages them away.
     return 2 * weights if "q_proj" in parts else weights

@@ -27,10 +27,13 @@ from mlx.utils import tree_map
 from mlx_lm.generate import maybe_quantize_kv_cache
 from mlx_lm.models.cache import make_prompt_cache
 
+from mlxrt.checkpoints.config import is_qwen4
 from mlxrt.forward.packed import PackedModel
 from mlxrt.forward.patching.hooks import Packing
 from mlxrt.forward.segment import Segment
 from mlxrt.forward.structure import ModelStructure
+from mlxrt.models.qwen4.args import Args as Qwen4Args
+from mlxrt.models.qwen4.model import Model as Qwen4
 
 Pass = Callable[[], Any]  # builds the next pass, and returns what its runtime would evaluate
 
@@ -68,8 +71,18 @@ QUICK_LAYERS = 6
 
 def build(config: dict[str, Any]) -> Any:
     """A 4-bit bfloat16 model whose every weight is a view of one zero."""
+    if is_qwen4(config):
+        return _emptied(Qwen4(Qwen4Args.from_dict(config)))
     architecture = importlib.import_module(f"mlx_lm.models.{config['model_type']}")
-    model = architecture.Model(architecture.ModelArgs.from_dict(config))
+    return _emptied(architecture.Model(architecture.ModelArgs.from_dict(config)))
+
+
+def build_in_mlx_vlm(config: dict[str, Any]) -> Any:
+    package = importlib.import_module(f"mlx_vlm.models.{config['model_type']}")
+    return _emptied(package.Model(package.ModelConfig.from_dict(config)).language_model)
+
+
+def _emptied(model: Any) -> Any:
     model.set_dtype(mx.bfloat16)
     nn.quantize(model, 64, 4)
     model.update(
@@ -115,7 +128,8 @@ def theirs(model: Any, case: Case) -> Pass:
     tokens = mx.array([[0] * case.tokens] * case.rows)
 
     def run() -> Any:
-        logits = model(tokens, cache=caches)
+        output = model(tokens, cache=caches)
+        logits = getattr(output, "logits", output)
         return [cache.state for cache in caches] if case.tokens > 1 else logits[:, -1]
 
     return run
@@ -143,15 +157,18 @@ def measure(sides: Sequence[Pass]) -> list[dict[str, float]]:
 
 def count(name: str, quick: bool) -> Iterator[dict[str, Any]]:
     tier, quantises, config = MODELS[name]
-    model = build(config | ({"num_hidden_layers": QUICK_LAYERS} if quick else {}))
+    config = config | ({"num_hidden_layers": QUICK_LAYERS} if quick else {})
+    model = build(config)
+    peers_model = build_in_mlx_vlm(config) if is_qwen4(config) else model
     with as_on_metal():
         structure = ModelStructure(model)
     with patch.object(mx, "concatenate", _stacked_zeros):
         structure.fuse()
     with as_on_metal():
         for case in QUICK_CASES if quick else CASES:
-            if quantises or not case.kv_bits:
-                mine, peer = measure([ours(structure, tier, case), theirs(model, case)])
+            is_batch_in_mlx_vlm = case.rows > 1 and is_qwen4(config)  # it pads by values
+            if (quantises or not case.kv_bits) and not is_batch_in_mlx_vlm:
+                mine, peer = measure([ours(structure, tier, case), theirs(peers_model, case)])
                 setting = {"model": name, "pass": case.name, "rows": case.rows}
                 yield setting | {"context": case.context, "mlxrt": mine, "mlx-lm": peer}
 

@@ -45,6 +45,13 @@ MODELS = {
     "Qwen3.5-27B": FullSize("hybrid", True, _config(
         "qwen3_5", 64, 5120, 17408, (24, 4, 256), 248_320, linear_num_value_heads=48,
         linear_num_key_heads=16, linear_key_head_dim=128, linear_value_head_dim=128)),
+    # Without n-gram layers, whose lookups need the values of the tokens.
+    "Qwen4-35B-A3B": FullSize("split", False, _config(
+        "qwen4_moe_text", 40, 2048, 512, (16, 2, 256), 248_320, linear_num_value_heads=32,
+        linear_num_key_heads=16, linear_key_head_dim=128, linear_value_head_dim=128,
+        num_experts=256, num_experts_per_tok=8, moe_intermediate_size=512, indexer_head_dim=256,
+        shared_expert_intermediate_size=512, ple_layer_ids=[], rope_parameters={
+            "rope_type": "default", "rope_theta": 1e7, "partial_rotary_factor": 0.25})),
     "gemma-3-27b": FullSize("routed", False, _config(
         "gemma3_text", 62, 5376, 21504, (32, 16, 128), 262_208, sliding_window=1024,
         query_pre_attn_scalar=168, rope_scaling={"rope_type": "linear", "factor": 8.0})),

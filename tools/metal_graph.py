@@ -12,6 +12,7 @@ from unittest.mock import patch
 import mlx.core as mx
 from mlx.utils import tree_flatten
 from mlx_lm.models import gated_delta
+from mlx_vlm.models.qwen3_5 import gated_delta as vlm_delta
 
 # On a CPU an `mx.fast` op expands into many nodes. Two scans that no model uses, and that
 # `mx.compile` leaves alone, mark a fused kernel (CumMin) and attention that has missed one.
@@ -95,6 +96,7 @@ def as_on_metal() -> Iterator[None]:
         patch.multiple(mx, softmax=marked_softmax, dequantize=dequantize),
         patch.multiple(mx, eval=_nothing, async_eval=_nothing),
         patch.object(gated_delta, "gated_delta_ops", recurrence),
+        patch.multiple(vlm_delta, gated_delta_ops=recurrence, gated_delta_chunked=recurrence),
         patch.dict(os.environ, MLXRT_METAL_SETTINGS="1"),
     ):
         yield

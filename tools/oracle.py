@@ -27,8 +27,8 @@ from mlx_lm.models.cache import make_prompt_cache  # noqa: E402
 from safetensors.numpy import load_file  # noqa: E402
 from transformers.models.auto import modeling_auto  # noqa: E402
 
-from mlxrt.checkpoints.checkpoint import locate  # noqa: E402
 from mlxrt.checkpoints.config import is_supported, text_section  # noqa: E402
+from mlxrt.checkpoints.finding import locate  # noqa: E402
 from mlxrt.loading.weights import load_weights  # noqa: E402
 from tests import tiny  # noqa: E402
 from tests.loading import recorded  # noqa: E402
@@ -120,8 +120,12 @@ def record(root):
         (folder := root / case).mkdir(parents=True)
         write_case(folder, family, known[family], variant)
         config = json.loads((folder / "config.json").read_text())
-        shapes = {name: x.shape for name, x in load_file(folder / "model.safetensors").items()}
+        tensors = load_file(folder / "model.safetensors")
+        shapes = {name: x.shape for name, x in tensors.items()}
         entry = {"case": case, "config": config, "shapes": shapes}
+        integers = {name: x.tolist() for name, x in tensors.items() if x.dtype == np.int64}
+        if integers:  # constants, which cannot be drawn
+            entry["integers"] = integers
         recorded.write_checkpoint(folder, entry)
         logits = their_logits(folder, getattr(transformers, known[family]))[-1, :32]
         entry["logits"] = [round(float(logit), 6) for logit in logits]

@@ -19,7 +19,7 @@ SCALINGS = {
     "dynamic": {"rope_type": "dynamic", "factor": 4.0},
     "longrope": {"rope_type": "longrope", **STRETCH},
 }
-VARIANTS = ("saved", "sparse", "head", "two-heads", "window", *SCALINGS)
+VARIANTS = ("saved", "sparse", "head", "two-heads", "window", "shared-index", *SCALINGS)
 
 # Only sizes are shrunk: every other setting is transformers' default.
 SIZES = {
@@ -41,7 +41,24 @@ HYBRID = {"layer_types": ["linear_attention", "full_attention"] * 2}
 CONVOLVING = {"layer_types": ["conv", "full_attention"] * 2}
 LATENT = {"num_key_value_heads": 4}
 GEMMA4 = {**ALTERNATING, "global_head_dim": 32, "hidden_size_per_layer_input": 16}
+QWEN4 = {
+    "layer_types": ["linear_attention", "indexed_attention"] * 2,
+    "hc_lowrank": 32,
+    "indexer_n_heads": 16,
+    "indexer_kv_heads": 1,
+    "indexer_head_dim": 32,
+    "indexer_budget": 16,
+    "indexer_compress_ratio": 4,
+}
+NGRAMS = {"ple_layer_ids": [1, 3], "ple_embed_dim": 128, "heads_per_ngram": 2}
+NGRAMS |= {"ngram_vocab_size_base": 500, "split_ngram_parts": 2, "eos_token_id": 18}
 DIFFERENCES = {
+    **dict.fromkeys(("qwen4", "qwen4_text"), QWEN4),
+    **dict.fromkeys(("qwen4_moe", "qwen4_moe_text"), QWEN4 | NGRAMS),
+    **dict.fromkeys(
+        ("qwen4_exp", "qwen4_exp_text"), QWEN4 | NGRAMS | {"output_gate_type": "sigmoid"}
+    ),
+    **dict.fromkeys(("qwen3_5_text", "qwen3_5_moe_text"), HYBRID),
     **dict.fromkeys(("gemma3", "gemma3_text", "cohere2", "mellum"), ALTERNATING),
     **dict.fromkeys(("gemma4", "gemma4_text", "gemma4_unified"), GEMMA4),
     **dict.fromkeys(("qwen3_5", "qwen3_5_moe", "qwen3_next", "granitemoehybrid"), HYBRID),
@@ -90,6 +107,10 @@ def configure(family, variant):
         text |= shrunk(inner, {"use_sliding_window": True, "max_window_layers": 2})
     elif not slides and not getattr(inner, "sliding_window", None):
         text.pop("sliding_window", None)
+    if variant == "shared-index":
+        if not hasattr(inner, "indexer_types"):
+            return None
+        text["indexer_types"] = ["full", "shared"] * 2
     if variant == "two-heads":
         text["tie_word_embeddings"] = False
     if variant == "head":

@@ -140,7 +140,7 @@ def main() -> None:
             recorded[folder.name] = (verdicts if name == "qwen3" else logits)(str(folder))
         for name in variants.EMBEDDERS:
             recorded[name] = vectors(str(variants.write(Path(parent), name)))
-        for name in variants.RERANKERS:
+        for name in (*variants.RERANKERS, *variants.HEADS):
             recorded[name] = logits(str(variants.write(Path(parent), name)))
         instructed = str(variants.write(Path(parent) / "again", "own-prompt-and-tokens"))
         recorded["instructed"] = logits(instructed, variants.INSTRUCTION)

@@ -10,9 +10,9 @@ import numpy as np
 
 from mlxrt.bench.jobs import Run, Side, Skipped
 from mlxrt.checkpoints.finding import locate
+from mlxrt.checkpoints.vlm import mlx_vlm
 from mlxrt.errors import LoadError
 from mlxrt.retrievers import Embedder
-from mlxrt.vision.processor import mlx_vlm
 
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 PEER_BATCH = 32  # sentence-transformers' default

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,6 +12,8 @@ from mlxrt.checkpoints import files, recipe
 from mlxrt.errors import InvalidArgument
 from mlxrt.system import device
 
+NGRAM_TABLE = ".ple_embedding.ngram_embedding."  # in the names of tensors that stay on disk
+_TOWER = re.compile("vis|vpm|vit")
 _ITEM_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2}
 _FLOATS = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 
@@ -40,7 +43,7 @@ class Checkpoint:
     @property
     def is_judge(self) -> bool:
         """Whether it is a language model that reranks by answering yes or no."""
-        return self.task == "rerank" and self.architecture in recipe.DECODERS
+        return self.task == "rerank" and recipe.is_judge(self.path, self.config)
 
     @property
     def context_length(self) -> int:
@@ -55,7 +58,7 @@ class Checkpoint:
     @property
     def has_vision(self) -> bool:
         # Text-only conversions keep the vision config, but not the tower.
-        has_tower = any("vis" in name for name in self.tensors)
+        has_tower = any(_TOWER.search(name) for name in self.tensors)
         return bool(self.config.get("vision_config")) and has_tower
 
     @property
@@ -92,13 +95,14 @@ class Checkpoint:
         return self.stored_dtype
 
     def weight_bytes(self, dtype: str) -> int:
-        """Memory for every tensor in the files, with floats as `dtype`."""
+        """Memory for the tensors that are loaded, with floats as `dtype`."""
         cast = set() if dtype == self.stored_dtype else set(_FLOATS)
         if self.quantization == "fp8":
             cast.add("F8_E4M3")  # mlx-lm expands these as it loads them.
         return sum(
             tensor.size * _ITEM_BYTES[dtype] if tensor.dtype in cast else tensor.nbytes
-            for tensor in self.tensors.values()
+            for name, tensor in self.tensors.items()
+            if NGRAM_TABLE not in name
         )
 
 

@@ -1,12 +1,17 @@
 """What a checkpoint's config.json says, in its many spellings."""
 
-from typing import Any, TypeGuard
+from contextlib import suppress
+from typing import Any, TypeGuard, cast
 
+from mlxrt.checkpoints import vlm
 from mlxrt.errors import LoadError
 
 Config = dict[str, Any]
 
 _TEXT_SECTIONS = ("text_config", "language_config", "llm_config")
+_QWEN4 = ("qwen4", "qwen4_moe", "qwen4_exp")
+# Saves of just the language model, which mlx-lm's file for the whole one reads too.
+_TEXT_SAVES = {"qwen3_5_text": "qwen3_5", "qwen3_5_moe_text": "qwen3_5_moe"}
 _CONTEXT_KEYS = (
     "max_position_embeddings",
     "n_positions",
@@ -31,16 +36,26 @@ def text_section(config: Config) -> Config:
     return next((section for section in sections if isinstance(section, dict)), config)
 
 
-def is_supported(config: Config) -> bool:
-    """Whether mlx-lm has a model file for this config."""
+def is_qwen4(config: Config) -> bool:
+    """We have our own file for it."""
+    return str(config.get("model_type")).removesuffix("_text") in _QWEN4
+
+
+def mlx_lm_classes(config: Config) -> tuple[type, type] | None:
+    """mlx-lm's model and its arguments, if it has a file for this config."""
     from mlx_lm.utils import _get_classes
 
-    try:
-        _get_classes(config)
-    except (KeyError, ValueError, TypeError, AttributeError, SystemExit):
+    family = config.get("model_type")
+    for name in (family, _TEXT_SAVES.get(str(family))):
         # One model file exits on import when a package that it needs is missing.
-        return False
-    return True
+        with suppress(KeyError, ValueError, TypeError, AttributeError, SystemExit):
+            return cast(tuple[type, type], _get_classes({**config, "model_type": name}))
+    return None
+
+
+def is_supported(config: Config) -> bool:
+    """Whether it runs without mlx-vlm."""
+    return is_qwen4(config) or mlx_lm_classes(config) is not None
 
 
 def wraps_language_model(config: Config) -> bool:
@@ -54,10 +69,13 @@ def check_loadable(name: str, config: Config, *, trust_remote_code: bool) -> Non
     if config.get("model_file") is not None:
         if not trust_remote_code:
             raise needs_trust(name, repr(config["model_file"]))
-    elif not is_supported(config) and not wraps_language_model(config):
+    elif not (is_supported(config) or wraps_language_model(config) or vlm.has_family(config)):
+        lacking = f"{name} has the architecture {config.get('model_type')!r}, which"
+        if not vlm.is_installed():
+            raise LoadError(f"{lacking} mlx-lm lacks and mlx-vlm may have: {vlm.HOW_TO_INSTALL}")
         raise LoadError(
-            f"{name} has the architecture {config.get('model_type')!r}, which the installed mlx-lm "
-            "cannot run: choose another model, or upgrade mlxrt"
+            f"{lacking} neither the installed mlx-lm nor mlx-vlm can run: choose another model, "
+            "or upgrade mlxrt"
         )
 
 

@@ -18,6 +18,7 @@ SINGLE_FILE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 VOCABULARIES = ("tokenizer.json", "*.model", "*.tiktoken", "vocab.json", "vocab.txt")
 SETTINGS = ("*.json", "*.jinja", "*.py", "merges.txt", *VOCABULARIES)
+TEMPLATE_ASIDE = "tokenizer-compat/chat_template.jinja"
 GGUF_ADVICE = "mlxrt reads safetensors, not GGUF: use an MLX build, such as mlx-community's"
 
 _SHARD = re.compile(r"-of-(\d+)\.")
@@ -31,6 +32,8 @@ class Tensor(NamedTuple):
     size: int
     nbytes: int
     file: Path
+    shape: tuple[int, ...]
+    offset: int  # of its data in the file
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -98,19 +101,24 @@ def read_tensors(path: Path) -> dict[str, Tensor]:
     try:
         # Python's own error says better why a file cannot be opened.
         with path.open("rb"), safe_open(path, "numpy") as file:
-            tensors = {name: _described(file.get_slice(name), path) for name in file.offset_keys()}
+            tensors = {}
+            end = path.stat().st_size
+            for name in reversed(file.offset_keys()):  # the format allows no gaps
+                tensors[name] = _described(file.get_slice(name), path, end)
+                end = tensors[name].offset
     except OSError as error:
         raise LoadError(f"cannot read {path}: {error.strerror}") from error
     except SafetensorError as error:
         raise LoadError(f"{path} is cut off or damaged; {_repair(path)}") from error
-    return tensors
+    return dict(reversed(tensors.items()))
 
 
-def _described(entry: Any, path: Path) -> Tensor:
+def _described(entry: Any, path: Path, end: int) -> Tensor:
     dtype = entry.get_dtype()
     size = math.prod(entry.get_shape())
     bits = int(found[0]) if (found := _BITS.search(dtype)) else 8  # as in BF16, F8_E4M3 and BOOL
-    return Tensor(dtype, size, size * bits // 8, path)
+    nbytes = size * bits // 8
+    return Tensor(dtype, size, nbytes, path, tuple(entry.get_shape()), end - nbytes)
 
 
 def identity(path: Path) -> str:

@@ -14,6 +14,7 @@ from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
 from huggingface_hub.utils.tqdm import tqdm
 
 from mlxrt.checkpoints import files, heads, recipe, recipe_files
+from mlxrt.checkpoints.checkpoint import NGRAM_TABLE
 from mlxrt.errors import LoadError, MlxrtError, OutOfMemory, format_bytes
 from mlxrt.system import terminal
 from mlxrt.system.awake import Wakefulness
@@ -105,16 +106,30 @@ def download(
             raise LoadError(f"{repository} {files.why_no_model(sizes)}")
         needed = sum(sizes.get(name, 0) for name in weights)
         if budget is not None and needed > budget:
-            raise OutOfMemory(repository, needed, budget)
+            in_memory = needed - _bytes_left_on_disk(api, repository, files.weight_map(index))
+            if in_memory > budget:
+                raise OutOfMemory(repository, in_memory, budget)
         _check_disk(repository, needed, may_ask=progress)
         settings = [name for name in sizes if _is_setting(name)]
         # Weights come last, so their presence shows that a download was completed.
         folder = _fetch(repository, settings, progress=False)
         _fetch_missing(repository, folder, sizes, _module_settings(folder), progress=False)
         check(folder)
-        more = [heads.MTP_FILE, *_module_weights(folder)]
+        more = [heads.MTP_FILE, files.TEMPLATE_ASIDE, *_module_weights(folder)]
         _fetch_missing(repository, folder, sizes, more, progress=progress)
         return _fetch(repository, weights, progress=progress)
+
+
+def _bytes_left_on_disk(
+    api: huggingface_hub.HfApi, repository: str, weight_map: dict[str, str]
+) -> int:
+    """Of the tensors that are never loaded. Only the headers of their files are fetched."""
+    total = 0
+    for file in {file for name, file in weight_map.items() if NGRAM_TABLE in name}:
+        header = api.parse_safetensors_file_metadata(repository, file)
+        spans = [each.data_offsets for name, each in header.tensors.items() if NGRAM_TABLE in name]
+        total += sum(end - start for start, end in spans)
+    return total
 
 
 def fetch_modules(repository: str, folder: Path, *, progress: bool) -> bool:

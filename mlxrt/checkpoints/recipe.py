@@ -17,6 +17,7 @@ ENCODERS = ("bert", "roberta", "xlm-roberta", "modernbert")
 # Conversions drop the pooling's folder. Only these families always pool in one way.
 DECODERS = {"qwen3": "lasttoken", "gemma3_text": "mean"}
 
+_CLASSIFIES = "ForSequenceClassification"
 _POOLINGS = ("cls", "mean", "max", "lasttoken")
 _POOLING_SWITCH = re.compile(r"pooling_mode_(\w+?)(_tokens?)?")
 
@@ -36,6 +37,7 @@ _EMBEDDER = _Pipeline(
     "last_hidden_state",
     "token_embeddings",
 )
+_POOLED_SCORER = _EMBEDDER._replace(modules="Transformer, Pooling(, Dense)+")
 _CLASSIFIER = _Pipeline("Transformer", "sequence-classification", "logits", "scores")
 _JUDGE = _Pipeline("Transformer, LogitScore", "text-generation", "logits", "causal_logits")
 
@@ -60,7 +62,6 @@ class Judge(NamedTuple):
 
     answers: tuple[int, ...]  # the token for true, and any for false; empty if none are stated
     lost_answers: bool  # it lists a LogitScore, whose settings are missing
-    may_use_qwens_prompt: bool  # if it has no chat template for a query and a document
 
 
 @dataclass(frozen=True)
@@ -71,8 +72,10 @@ class Recipe:
     default_prompt: str | None
     chat: Chat | None
     # Only for a reranker:
+    reranks: bool = False
     judge: Judge | None = None
-    # Only for an embedding model:
+    may_use_qwens_prompt: bool = False  # if it has no chat template for a query and a document
+    # For an embedding model, and for a reranker that scores a pooled vector:
     pooling: str = ""
     dense: tuple[Dense, ...] = ()
     normalize: bool = False
@@ -83,10 +86,11 @@ def task_of(folder: Path, config: Config) -> str:
     """One of "generate", "embed" and "rerank"."""
     family = config.get("model_type")
     kinds = [module.kind for module in recipe_files.modules_of(folder)]
-    classes = " ".join(map(str, config.get("architectures") or ()))
+    classes = _classes(config)
     if "Pooling" in kinds:
-        return "embed"
-    if family in ENCODERS and classes.endswith("ForSequenceClassification"):
+        is_cross = files.read_json(folder / MODEL_SETTINGS).get("model_type") == "CrossEncoder"
+        return "rerank" if is_cross else "embed"
+    if family in (*ENCODERS, "qwen3") and classes.endswith(_CLASSIFIES):
         return "rerank"
     if family in ENCODERS and classes.endswith("Model"):
         return "embed"
@@ -98,6 +102,17 @@ def task_of(folder: Path, config: Config) -> str:
         if _is_named("qwen3-embedding", folder):
             return "embed"
     return "generate"
+
+
+def is_judge(folder: Path, config: Config) -> bool:
+    """Whether a reranker is a language model, and has no head of its own for the score."""
+    pools = any(module.kind == "Pooling" for module in recipe_files.modules_of(folder))
+    has_head = pools or _classes(config).endswith(_CLASSIFIES)
+    return config.get("model_type") in DECODERS and not has_head
+
+
+def _classes(config: Config) -> str:
+    return " ".join(map(str, config.get("architectures") or ()))
 
 
 def lacks_files(folder: Path) -> bool:
@@ -160,16 +175,20 @@ def read(name: str, folder: Path, config: Config) -> Recipe:
         prompts=prompts,
         default_prompt=default_prompt,
         chat=_chat(transformer),
+        reranks=not embeds,
     )
 
-    if embeds:
-        pipeline = _EMBEDDER
+    _check_dense_outputs(name, modules, recipe.reranks)
+    if embeds or any(module.kind == "Pooling" for module in modules):
+        pipeline = _EMBEDDER if embeds else _POOLED_SCORER
         recipe = _with_pooling(recipe, name, family, modules, model)
-    elif family in DECODERS:
+    elif is_judge(folder, config):
         pipeline = _JUDGE
         recipe = _with_judge(recipe, name, folder, config, modules)
     else:
         pipeline = _CLASSIFIER
+        is_qwens = not transformer and _is_named("qwen3-reranker", folder)
+        recipe = replace(recipe, may_use_qwens_prompt=is_qwens)
         labels = len(config.get("id2label") or "1")
         refuse_unless(labels == 1, name, f"{labels} labels, not one score")
     _check_order(name, pipeline, modules)
@@ -203,6 +222,19 @@ def _check_order(name: str, pipeline: _Pipeline, modules: list[Module]) -> None:
     order = ", ".join(module.kind for module in modules)
     is_usual = re.fullmatch(pipeline.modules, order) is not None
     refuse_unless(is_usual or not modules, name, f"the modules {order}")
+
+
+def _check_dense_outputs(name: str, modules: list[Module], reranks: bool) -> None:
+    """Each Dense passes the vector on, but for a reranker's last, which gives the score."""
+    layers = [module.settings() for module in modules if module.kind == "Dense"]
+    for number, settings in enumerate(layers, 1):
+        scores = reranks and number == len(layers)
+        output = settings.get("module_output_name") or "sentence_embedding"
+        is_usual = output == ("scores" if scores else "sentence_embedding")
+        refuse_unless(is_usual, name, f"a Dense with module_output_name = {output!r}")
+        if scores:
+            labels = settings.get("out_features")
+            refuse_unless(labels == 1, name, f"{labels} labels, not one score")
 
 
 def _check_outputs(what: str, pipeline: _Pipeline, transformer: Config) -> None:
@@ -259,12 +291,12 @@ def _with_judge(
     judge = Judge(
         answers=_answers(name, score, config.get("vocab_size", 0)),
         lost_answers=lost_answers,
-        may_use_qwens_prompt=may_lack_template or not is_described,
     )
     chat = recipe.chat
     if chat is not None and may_lack_template:
         chat = chat._replace(is_required=False)
-    return replace(recipe, judge=judge, chat=chat)
+    may_use_qwens_prompt = may_lack_template or not is_described
+    return replace(recipe, judge=judge, chat=chat, may_use_qwens_prompt=may_use_qwens_prompt)
 
 
 def _answers(name: str, score: Config, vocab_size: int) -> tuple[int, ...]:
@@ -282,8 +314,6 @@ def _answers(name: str, score: Config, vocab_size: int) -> tuple[int, ...]:
 def _with_pooling(
     recipe: Recipe, name: str, family: str, modules: list[Module], model: Config
 ) -> Recipe:
-    is_reranker = model.get("model_type") == "CrossEncoder"
-    refuse_unless(not is_reranker, name, "a CrossEncoder with a Pooling module")
     pooling = recipe_files.settings_of("Pooling", modules)
     if not pooling and family in ENCODERS:
         raise LoadError(

@@ -114,6 +114,7 @@ MODULES = {
             "activation_function": (*IDENTITY, *TANH),
             "use_residual": (False,),
             **_ON_THE_POOLED_VECTOR,
+            "module_output_name": ("sentence_embedding", "scores"),
         },
     ),
     "Normalize": KnownKeys(refused=_ON_THE_POOLED_VECTOR),

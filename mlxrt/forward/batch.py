@@ -78,6 +78,10 @@ class ForwardBatch:
             tokens = tokens[mx.array(np.argsort(self._rows).astype(np.int32))]
         return mx.expand_dims(tokens, 1 - self.axis)
 
+    def position_array(self) -> mx.array:
+        """[axes, rows, tokens], for a model that takes its positions as an input."""
+        return mx.expand_dims(mx.array(self.positions), 2 - self.axis)
+
     def _positions(self, decoding: list[int]) -> list[list[int]]:
         positions = np.empty((max(self.axes, default=0) + 1, self.size), np.int32)
         positions[:, : len(decoding)] = decoding

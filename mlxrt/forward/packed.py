@@ -71,8 +71,9 @@ def pack(
     if kv_bits is not None:
         widths = {
             part.width
-            for layer in structure.layout(packing.slabs, None).layers
+            for layer in structure.layout(packing.slabs, kv_bits).layers
             for part in layer.plain
+            if layer.bits
         }
         if not widths or any(width % 32 or not width for width in widths):
             cause = "it keeps no plain keys and values"
@@ -246,9 +247,14 @@ class PackedModel:
 
     def _check_positions(self, positions: mx.array, axes: Sequence[int], count: int) -> None:
         widths = [layer.plain[0].width for layer in self.store.layout.layers if layer.plain]
-        if self.tier not in ("routed", "hybrid"):
+        structure = self.structure
+        has_packed_ropes = self.tier in ("routed", "hybrid") or (
+            self.tier == "split" and structure.ropes_are_packed
+        )
+        if not (has_packed_ropes or (structure.takes_positions and self._packing.slabs)):
             raise InvalidArgument(f"in the {self.tier} tier, a span cannot have its own positions")
-        fits = self.structure.ropes and 2 * len(axes) <= min(widths, default=0)
+        has_frequencies = bool(structure.ropes) and 2 * len(axes) <= min(widths, default=0)
+        fits = has_frequencies or structure.takes_positions
         if axes and (not fits or min(axes) < 0):
             raise InvalidArgument("a span's axes do not match this model's rotary frequencies")
         shape = (max(axes, default=0) + 1, count)

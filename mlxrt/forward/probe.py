@@ -110,9 +110,26 @@ def candidates_for(structure: ModelStructure) -> list[Packing]:
     """The packings that are worth a try, fastest first."""
     unsuited = "routed" if not all(structure.slabbed) else "hybrid"
     candidates = [each for each in PACKINGS if each.tier != unsuited and each != UNTOUCHED]
-    if any(structure.is_index):  # padding could change what it picks
+    if any(structure.is_index) and not structure.is_made_for_packing:
+        # Padding could change what it picks.
         candidates.remove(Packing("split", True))
-    return candidates if structure.packable else candidates[-1:]
+    if not structure.packable:
+        candidates = candidates[-1:]
+    if structure.is_borrowed:
+        candidates = [each for each in candidates if each.tier in _provable_tiers(structure)]
+    return candidates
+
+
+def _provable_tiers(structure: ModelStructure) -> tuple[str, ...]:
+    """For a family that nobody has swept. Some of its code runs only in longer contexts."""
+    layout = structure.layout(True, None)
+    if not all(layer.plain for layer in layout.layers):  # a cache that is only written later
+        return ()
+    if layout.rings:  # which it might read in the wrong order, once they have wrapped
+        return ("routed", "hybrid")
+    if any(structure.is_index):  # whose picks it might hand from one mixer to another
+        return ("serial",)
+    return ("routed", "hybrid", "split", "serial")
 
 
 def _probe(

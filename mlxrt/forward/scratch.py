@@ -49,7 +49,7 @@ class Scratch:
 
         # Latent and quantised keys are expanded in full, a layer at a time.
         self._per_key = 0
-        if not is_routed:
+        if not (is_routed or structure.is_made_for_packing):
             self._per_key += 2 * structure.heads * 256 * item_bytes
         if any(layer.bits for layer in layout.layers):
             self._per_key += 2 * max(plain_cell_bytes)

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -14,6 +14,7 @@ from mlxrt.forward.optimise.fusion import Fusion, rows_to_fill
 from mlxrt.forward.patching.shadow import hook, shadow
 from mlxrt.kv.layout import ArraySpec, KVLayout, LayerCache
 from mlxrt.kv.state import arrays_in, detached
+from mlxrt.loading.from_vlm import Language
 
 _TOKENS = 3
 _HEADS = ("num_attention_heads", "n_heads", "n_head", "num_heads")
@@ -56,6 +57,8 @@ class ModelStructure:
     def __init__(self, module: Any) -> None:
         self.module = module
         self._modules = {id(m): m for m in module.modules()}
+        self.is_borrowed = isinstance(module, Language)
+        self.takes_positions = self.is_borrowed and bool(module.takes_positions)
         self.template = make_prompt_cache(module)
         self.layers = [None if layer is None else id(layer) for layer in module.layers]
         self.context: int | None = self._setting(_CONTEXT)
@@ -74,6 +77,10 @@ class ModelStructure:
         self.widest = max(math.prod(c.shape) for c in calls if c.shape != logits.shape) // _TOKENS
         self.mixers = {c.module: any(map(_is_recurrent, c.caches)) for c in in_layers if c.caches}
         self.is_index = self._find_indexes(in_layers)
+        attention = [self._modules[key] for key, recurrent in self.mixers.items() if not recurrent]
+        self.is_made_for_packing = bool(attention) and all(
+            getattr(mixer, "is_made_for_packing", False) for mixer in attention
+        )
         self.min_prefill_chunk = max(map(self._tokens_to_batch_experts, calls))
         scans = [m["D"] for m in self._modules.values() if "D" in m and "dt_bias" in m]
         self.scan_heads: int = max((heads.size for heads in scans), default=0)
@@ -83,6 +90,9 @@ class ModelStructure:
         last = calls[-1]
         ends_in_head = self._is(last.module, "Linear") and last.shape == logits.shape
         self.head = last.module if ends_in_head else None
+        self.ropes_are_packed = not any(
+            _is_inside(call, self.mixers) for call in calls if call.module in self.ropes
+        )
         self.last_mlp = self._last_mlp(calls, in_layers)
         self.siblings = [[self._modules[key] for key in keys] for keys in _siblings(calls)]
         self._simple = {c.module for c in calls} - {c.module for c in calls if not c.simple}
@@ -116,7 +126,7 @@ class ModelStructure:
         for call in in_layers:
             attention_caches = [cache for cache in call.caches if not _is_recurrent(cache)]
             indexes.update(map(id, attention_caches[1:]))
-        return [id(cache) in indexes for cache in self._used]
+        return [id(cache) in indexes or _has_no_values(cache) for cache in self._used]
 
     def _is(self, module: int, kind: str) -> bool:
         names = [base.__name__ for base in type(self._modules[module]).__mro__]
@@ -190,8 +200,10 @@ class ModelStructure:
         leaves = []
         blank = []
         used = []
-        for fresh, cache in zip(leaves_of(self.template), self._used, strict=True):
-            leaf = _layer_cache(cache, bits) if slabs else None
+        fresh_caches = leaves_of(self.template)
+        for fresh, cache, is_index in zip(fresh_caches, self._used, self.is_index, strict=True):
+            # Rounding an index would change which keys it picks.
+            leaf = _layer_cache(cache, None if is_index else bits) if slabs else None
             if leaf is not None:
                 leaves.append(leaf)
             else:
@@ -213,6 +225,16 @@ def _siblings(calls: Sequence[_Call]) -> list[list[int]]:
             key = (id(call.parent), call.written, *map(id, call.inputs))
             groups.setdefault(key, []).append(call.module)
     return [group for group in groups.values() if len(group) > 1]
+
+
+def _is_inside(call: _Call, modules: Container[int]) -> bool:
+    parent = call.parent
+    return parent is not None and (parent.module in modules or _is_inside(parent, modules))
+
+
+def _has_no_values(cache: Any) -> bool:
+    values = getattr(cache, "values", None)
+    return isinstance(values, mx.array) and values.size == 0
 
 
 def _is_recurrent(cache: Any) -> bool:

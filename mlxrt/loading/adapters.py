@@ -58,7 +58,10 @@ _BUILD = re.compile(
 )
 _REWRITES_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga", "astra")
 # transformers and mlx-lm nest the same layers under different ones of these.
-_WRAPPERS = {"base_model", "model", "language_model", "text_model", "transformer"}
+_WRAPPERS = {"base_model", "model", "language_model", "text_model", "transformer", "backbone"}
+_TOWER = re.compile(r"(^|\.)(vision|visual|multi_modal_projector|connector|embed_vision)")
+# PEFT saves the weight of a head that it has adapted, which training leaves as it was.
+_HEAD_COPY = "lm_head.base_layer."
 _FACTOR = re.compile(r"(.+)\.lora_(?:([ab])|([AB])\.weight)")
 
 
@@ -147,10 +150,23 @@ def read(name: str, folder: Path, model: Module, model_name: str, dtype: str) ->
     tell_of_other_base(folder, model_name)
     modules = {_unwrapped(path): (path, module) for path, module in model.named_modules()}
     factors = {}
-    for target, a, b in _pairs(file, what):
+    stored: Any = mx.load(str(file))
+    head = modules.get("lm_head", ("", None))[1]
+    for key in [key for key in stored if _HEAD_COPY in key]:
+        if not _is_copy(stored.pop(key), head, key.rpartition(".")[2]):
+            raise LoadError(
+                f"{what} holds a head that is not {model_name}'s ({key}): merge it into its "
+                "base with PEFT"
+            )
+    for target, a, b in _pairs(stored, what):
         path, module = modules.get(_unwrapped(target), (target, None))
         if module is None and not b.any():
             continue  # never trained, like a vision tower's in a fine-tune on text
+        if module is None and _TOWER.search(target):
+            raise LoadError(
+                f"{what} has trained factors for the vision tower, such as {target}: merge it "
+                "into its base with PEFT"
+            )
         if is_peft or a.ndim == 3:
             a = a.swapaxes(-1, -2)
             b = b.swapaxes(-1, -2)
@@ -199,8 +215,23 @@ def _peft_scale(config: Mapping[str, Any], target: str, a: mx.array) -> float:
     return alpha / (math.sqrt(rank) if config.get("use_rslora") else rank)
 
 
-def _pairs(file: Path, what: str) -> Iterator[tuple[str, mx.array, mx.array]]:
-    stored: Any = mx.load(str(file))
+def _is_copy(saved: mx.array, head: Module, part: str) -> bool:
+    """Whether `saved` is that part of the head, as far as its dtype and quantisation can tell."""
+    if not isinstance(head, PROJECTIONS) or part not in head:
+        return False
+    own = head[part]
+    tolerance = 0.01
+    if part == "weight" and isinstance(head, QuantizedLinear):
+        scheme = head.group_size, head.bits, head.mode
+        own = mx.dequantize(own, head.scales, head.get("biases"), *scheme)
+        tolerance = 4 / 2**head.bits
+    if own.shape != saved.shape:
+        return False
+    saved = saved.astype(mx.float32)
+    return bool(mx.linalg.norm(saved - own) <= tolerance * mx.linalg.norm(saved))
+
+
+def _pairs(stored: Mapping[str, mx.array], what: str) -> Iterator[tuple[str, mx.array, mx.array]]:
     halves: dict[str, dict[str, mx.array]] = {}
     for name, array in stored.items():
         found = _FACTOR.fullmatch(name)

@@ -1,6 +1,7 @@
-"""Has mlx-lm build a checkpoint's model, as its makers meant it. The weights are left unread."""
+"""Builds a checkpoint's model, as its makers meant it. The weights are left unread."""
 
 import contextlib
+import copy
 import json
 import tempfile
 from collections.abc import Iterator
@@ -10,13 +11,15 @@ from typing import Any
 from mlx_lm import utils as mlx_lm
 
 from mlxrt.checkpoints import config as configs
-from mlxrt.checkpoints import files
+from mlxrt.checkpoints import files, vlm
 from mlxrt.checkpoints.checkpoint import Checkpoint
 from mlxrt.checkpoints.config import Config
 from mlxrt.errors import LoadError
-from mlxrt.loading import tensors
+from mlxrt.loading import from_vlm, tensors
 from mlxrt.loading.corrections import Module, Unsupported, correct
 from mlxrt.loading.normalise import normalise
+from mlxrt.models.qwen4.args import Args as Qwen4Args
+from mlxrt.models.qwen4.model import Model as Qwen4
 
 # Raise it when a change here, in `normalise` or in `corrections` gives some model other logits.
 # It is part of every fingerprint, so KV that was stored before is computed again.
@@ -24,6 +27,8 @@ VERSION = 1
 
 # How MLX says that weights do not fit a model.
 _MISFITS = ("Expected shape", "Missing", "Received")
+# Families of which mlx-vlm has a later model than mlx-lm: GLM-5.2, whose layers share an indexer.
+_NEWER_IN_MLX_VLM = ("glm_moe_dsa",)
 _TIED = "tie_word_embeddings"
 
 
@@ -33,7 +38,7 @@ def assemble(checkpoint: Checkpoint, trust_remote_code: bool) -> Module:
     except Unsupported as error:
         raise LoadError(
             f"{checkpoint.name} has {error}, "
-            f"which mlx-lm's {checkpoint.architecture} model cannot run"
+            f"which {_source(checkpoint)}'s {checkpoint.architecture} model cannot run"
         ) from error
     except Exception as error:  # Model files raise whatever a bad config leads them to.
         # The files are whole: their lengths have been checked.
@@ -43,9 +48,21 @@ def assemble(checkpoint: Checkpoint, trust_remote_code: bool) -> Module:
             configs.check_layout(checkpoint.name, checkpoint.config)
             raise configs.unreadable_layout(checkpoint.name, layout, detail) from error
         raise LoadError(
-            f"mlx-lm cannot build {checkpoint.name}{detail}: its config and weights may not "
-            "match, or be in a layout that mlx-lm does not read; use an MLX build, such as "
+            f"{_source(checkpoint)} cannot build {checkpoint.name}{detail}: its config and weights "
+            "may not match, or be in a layout that it does not read; use an MLX build, such as "
             "mlx-community's"
+        ) from error
+
+
+def check_borrowed(module: from_vlm.Language, checkpoint: Checkpoint) -> None:
+    """Once its weights are read."""
+    try:
+        module.check()
+    except Exception as error:
+        cause = f"it has {error}" if isinstance(error, Unsupported) else files.one_line(error)
+        raise LoadError(
+            f"mlxrt cannot run mlx-vlm's {checkpoint.architecture} model ({cause}): "
+            f"choose another model than {checkpoint.name}"
         ) from error
 
 
@@ -58,6 +75,58 @@ def _assemble(checkpoint: Checkpoint, trust_remote_code: bool) -> Module:
         ) as folder:
             return mlx_lm.load_model(folder, lazy=True, trust_remote_code=trust_remote_code)[0]
 
+    if _source(checkpoint) == "mlx-vlm":
+        return _from_mlx_vlm(checkpoint)
+    try:
+        return _from_mlx_lm(checkpoint, stated)
+    except Unsupported:
+        raise
+    except Exception as error:
+        # mlx-lm may know only an earlier model of the family, or another of the same name.
+        if not vlm.has_family(stated) or _is_copy_of_mlx_lms(stated):
+            raise
+        try:
+            return _from_mlx_vlm(checkpoint)
+        except Exception:
+            raise error from None
+
+
+def _source(checkpoint: Checkpoint) -> str:
+    config = checkpoint.config
+    if "model_file" in config or configs.is_supported(config):
+        return "mlx-lm"
+    # mlx-lm's model of the same name could not give an image's tokens their places.
+    if configs.wraps_language_model(config) and not _has_position_axes(config):
+        return "mlx-lm"
+    return "mlx-vlm" if vlm.has_family(config) else "mlx-lm"
+
+
+def _has_position_axes(config: Config) -> bool:
+    text = configs.text_section(config)
+    return any(
+        "mrope_section" in (text.get(key) or ()) for key in ("rope_scaling", "rope_parameters")
+    )
+
+
+def _is_copy_of_mlx_lms(config: Config) -> bool:
+    """Then a config that we could not mend for the one must not run, unmended, on the other."""
+    return configs.is_supported(config) and config["model_type"] not in _NEWER_IN_MLX_VLM
+
+
+def _from_mlx_vlm(checkpoint: Checkpoint) -> Module:
+    config = copy.deepcopy(checkpoint.config)
+    text = configs.text_section(config)
+    rope = configs.text_section(normalise(config)[0])
+    for key in ("rope_theta", "rope_scaling"):  # as transformers means them, by their old names
+        if rope.get(key) is not None:
+            text.setdefault(key, rope[key])
+    if checkpoint.architecture in _NEWER_IN_MLX_VLM:  # It takes its config as mlx-lm's does.
+        config = normalise(config)[0]
+    with _staged(checkpoint, config) as folder:
+        return from_vlm.load(folder)
+
+
+def _from_mlx_lm(checkpoint: Checkpoint, stated: Config) -> Module:
     config, meant = normalise(stated)
     tied = _settle_head(checkpoint, config, stated)
     try:
@@ -71,6 +140,8 @@ def _assemble(checkpoint: Checkpoint, trust_remote_code: bool) -> Module:
         except Exception:
             raise error from None
     correct(module, meant, checkpoint)
+    if isinstance(module, Qwen4):
+        module.open_tables(checkpoint)
     return module
 
 
@@ -100,7 +171,7 @@ def _load(checkpoint: Checkpoint, config: Config, tied: bool | None) -> Module:
         config = {**config, **configs.text_section(config), _TIED: tied or not stores_head}
 
     def classes(config: Config) -> tuple[type, type]:
-        model_class, arguments_class = mlx_lm._get_classes(config)
+        model_class, arguments_class = _classes(config)
 
         def sanitize(model: Module, _: tensors.Arrays) -> Any:
             model.__class__ = model_class
@@ -121,6 +192,12 @@ def _load(checkpoint: Checkpoint, config: Config, tied: bool | None) -> Module:
 
     with _staged(checkpoint, config) as folder:
         return mlx_lm.load_model(folder, lazy=True, get_model_classes=classes)[0]
+
+
+def _classes(config: Config) -> tuple[Any, type]:
+    found = (Qwen4, Qwen4Args) if configs.is_qwen4(config) else configs.mlx_lm_classes(config)
+    assert found
+    return found
 
 
 def _has_head(model: Module) -> bool:

@@ -1,18 +1,17 @@
 """A checkpoint's tensors, under the names and in the shapes that mlx-lm's model files take."""
 
 import re
-from collections import defaultdict
 
 import mlx.core as mx
 
 from mlxrt.checkpoints.checkpoint import Checkpoint
+from mlxrt.models.experts import as_switch_layers
 
 Arrays = dict[str, mx.array]
 
 HEAD = re.compile(r"(^|\.)(lm_head|embed_out)\.")
 _EMBEDDING = re.compile("embed|wte")
 _LANGUAGE_PREFIX = re.compile(r"(model\.)?(text_model|language_model)\.(model\.)?|(?=lm_head\.)")
-_EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.(gate|up|down)_proj\.weight")
 
 
 def read(checkpoint: Checkpoint) -> Arrays:
@@ -56,25 +55,6 @@ def as_first_published(architecture: str, arrays: Arrays) -> Arrays:
         arrays = dict(arrays)
         for name in [name for name in arrays if name.endswith((".gate_up_proj", ".down_proj"))]:
             arrays[f"{name}.weight"] = mx.contiguous(arrays.pop(name).swapaxes(1, 2))
-    if architecture == "qwen3_5_moe":
-        return _with_fused_experts(arrays)
+    if architecture.removesuffix("_text") == "qwen3_5_moe":
+        return as_switch_layers(arrays)
     return arrays
-
-
-def _with_fused_experts(arrays: Arrays) -> Arrays:
-    kept: Arrays = {}
-    experts: dict[str, dict[tuple[str, int], mx.array]] = defaultdict(dict)
-    for name, array in arrays.items():
-        found = _EXPERT.fullmatch(name)
-        if found:
-            experts[found[1]][found[3], int(found[2])] = array
-        else:
-            kept[name] = array
-    for prefix, parts in experts.items():
-        gate, up, down = (
-            mx.stack([parts[kind, index] for index in range(len(parts) // 3)])
-            for kind in ("gate", "up", "down")
-        )
-        kept[f"{prefix}.gate_up_proj"] = mx.concatenate([gate, up], axis=1)
-        kept[f"{prefix}.down_proj"] = down
-    return kept

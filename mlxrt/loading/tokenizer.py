@@ -1,9 +1,10 @@
 """A checkpoint's tokenizer."""
 
+import inspect
 from typing import Any
 
 from huggingface_hub.errors import StrictDataclassError
-from mlx_lm import utils as mlx_lm
+from mlx_lm import tokenizer_utils
 from transformers import PreTrainedConfig
 
 from mlxrt.checkpoints import config as configs
@@ -99,17 +100,23 @@ def _load(checkpoint: Checkpoint, options: dict[str, Any]) -> Any:
     end_tokens = checkpoint.generation_config.get("eos_token_id") or checkpoint.config.get(
         "eos_token_id"
     )
+    # mlx-lm's `load_tokenizer` would import a model file that may end the process.
+    classes = configs.mlx_lm_classes(checkpoint.config)
+    defaults = getattr(classes and inspect.getmodule(classes[0]), "TOKENIZER_DEFAULTS", None)
     try:
-        return mlx_lm.load_tokenizer(checkpoint.path, options, end_tokens)
+        return tokenizer_utils.load(checkpoint.path, options, end_tokens, defaults=defaults)
     except (StrictDataclassError, TypeError):
         # transformers refuses some model configs that mlx-lm runs. The tokenizer needs none.
         options = {**options, "config": PreTrainedConfig()}
-        return mlx_lm.load_tokenizer(checkpoint.path, options, end_tokens)
+        return tokenizer_utils.load(checkpoint.path, options, end_tokens, defaults=defaults)
 
 
 def _processor_template(checkpoint: Checkpoint) -> dict[str, Any]:
-    """Older vision checkpoints keep their chat template where only a processor looks."""
+    """Older vision checkpoints, and Qwen4's, keep their template where only a processor looks."""
     template = files.read_json(checkpoint.path / "chat_template.json").get("chat_template")
+    aside = checkpoint.path / files.TEMPLATE_ASIDE
+    if not template and aside.is_file():
+        template = aside.read_text("utf-8")
     if not template or (checkpoint.path / "chat_template.jinja").exists():
         return {}
     has_own = files.read_json(checkpoint.path / "tokenizer_config.json").get("chat_template")

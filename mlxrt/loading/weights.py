@@ -16,6 +16,7 @@ from mlxrt.checkpoints.checkpoint import Checkpoint, digest
 from mlxrt.errors import LoadError
 from mlxrt.loading import adapters, assembly
 from mlxrt.loading.corrections import Module as Module
+from mlxrt.loading.from_vlm import Language
 from mlxrt.loading.parameters import read_parameters
 
 # Projections, embeddings and norms. A router or a recurrence's constant may be float32 on purpose.
@@ -76,6 +77,8 @@ def load_weights(
         nbytes = read_parameters(module.parameters())
     except RuntimeError as error:
         raise LoadError(f"cannot load {checkpoint.name}: {files.one_line(error)}") from error
+    if isinstance(module, Language) and prepare is None:
+        assembly.check_borrowed(module, checkpoint)
     return Weights(module, dtype, nbytes, parameters, fingerprint)
 
 

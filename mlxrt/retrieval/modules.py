@@ -12,12 +12,12 @@ from mlx.nn.layers.quantized import quantize
 from mlxrt.checkpoints import files
 from mlxrt.checkpoints.checkpoint import Checkpoint
 from mlxrt.checkpoints.config import Config
-from mlxrt.checkpoints.recipe import Recipe, lacks_dense
+from mlxrt.checkpoints.recipe import DECODERS, Recipe, lacks_dense
+from mlxrt.checkpoints.vlm import mlx_vlm
 from mlxrt.errors import LoadError, MlxrtError
 from mlxrt.loading import tensors
 from mlxrt.loading.normalise import FULL, normalise
 from mlxrt.loading.weights import Module
-from mlxrt.vision.processor import mlx_vlm
 
 _PACKAGES = {
     "bert": "bert",
@@ -79,9 +79,11 @@ def _build(checkpoint: Checkpoint, config: Config, recipe: Recipe, answers: list
         )
     package = package_for(checkpoint)
     stored = tensors.read(checkpoint)
-    classifies = checkpoint.task == "rerank" and not checkpoint.is_judge
-    kind = package.SequenceClassificationModel if classifies else package.Model
+    classifies = recipe.reranks and not recipe.judge and not recipe.pooling
+    is_decoder = checkpoint.architecture in DECODERS
+    kind = package.SequenceClassificationModel if classifies and not is_decoder else package.Model
     module = kind(package.ModelConfig.from_dict(config))
+    score = {name: stored.pop(name) for name in list(stored) if name.startswith("score.")}
     arrays = module.sanitize(stored)
     if "dense.0.weight" in arrays:  # where conversions of EmbeddingGemma keep their two
         outer = config["hidden_size"]
@@ -92,6 +94,9 @@ def _build(checkpoint: Checkpoint, config: Config, recipe: Recipe, answers: list
     if answers and "lm_head.weight" in stored:
         module.lm_head = Embedding(config["vocab_size"], config["hidden_size"])  # to take rows of
         arrays |= {name: array for name, array in stored.items() if name.startswith("lm_head.")}
+    if classifies and is_decoder:
+        module.score = Linear(config["hidden_size"], 1, bias=False)
+        arrays |= score
     settings = config.get("quantization")
     if settings:
         quantize(

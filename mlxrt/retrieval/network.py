@@ -70,7 +70,12 @@ class Network:
             hidden = self._module.model.norm(hidden)
         elif self._family == "modernbert":
             hidden = self._module.final_norm(hidden)
-        output = self._vectors(hidden, real) if self._recipe.pooling else self._logits(hidden, real)
+        if self._recipe.pooling:
+            output = self._vectors(hidden, real)
+        elif "score" in self._module:
+            output = self._score(hidden, is_real & (tokens != self._config.get("pad_token_id")))
+        else:
+            output = self._logits(hidden, real)
         return np.array(output.astype(mx.float32))
 
     def row_bytes(self, length: int) -> int:
@@ -109,6 +114,11 @@ class Network:
         for index, projection in enumerate(self._module.dense):
             vectors = mx.tanh(projection(vectors)) if index in with_tanh else projection(vectors)
         return vectors
+
+    def _score(self, hidden: mx.array, is_text: NDArray[np.bool]) -> Any:
+        """transformers classifies a decoder's row at its last token that is not the pad token."""
+        last = (is_text * np.arange(is_text.shape[1])).argmax(axis=1)
+        return self._module.score(hidden[mx.arange(len(hidden)), mx.array(last)])
 
     def _logits(self, hidden: mx.array, real: mx.array) -> Any:
         module = self._module

@@ -46,12 +46,11 @@ class RowMaker:
         self._recipe = recipe
         self._limit = recipe.max_tokens
         self._vocab_size = vocab_size
-        self._texts_in_row = 1 if recipe.pooling else 2
+        self._texts_in_row = 2 if recipe.reranks else 1
         self._template = find_template(
             name, tokenizer, recipe.chat, self._texts_in_row, self._prompt(None)
         )
-        is_qwens = recipe.judge is not None and recipe.judge.may_use_qwens_prompt
-        self._uses_qwens_prompt = is_qwens and self._template is None
+        self._uses_qwens_prompt = recipe.may_use_qwens_prompt and self._template is None
 
         markup = ""
         if self._template is not None:

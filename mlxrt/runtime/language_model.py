@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 from mlxrt.api.backend import ModelInfo
 from mlxrt.checkpoints import generation
@@ -18,6 +18,7 @@ from mlxrt.kv.disk.prefixes import DiskPrefixes
 from mlxrt.loading import adapters
 from mlxrt.loading.tokenizer import load_tokenizer
 from mlxrt.loading.weights import Module, Weights, content_id, load_weights
+from mlxrt.memory.budget import MemoryBudget
 from mlxrt.memory.ledger import Ledger
 from mlxrt.runtime.backend import LocalBackend
 from mlxrt.runtime.context import Context
@@ -31,6 +32,8 @@ from mlxrt.vision import tower
 
 if TYPE_CHECKING:
     from mlxrt.vision.model import Vision
+
+T = TypeVar("T")
 
 
 class LanguageModel:
@@ -50,7 +53,9 @@ class LanguageModel:
                 self._adapter_codecs[adapter] = self._codec_with(template)
         self._drafter = find_drafter(pipeline, self.checkpoint, self._codec)
         self._content_id = content_id(self.checkpoint, self._options.adapter)
-        self._tower_files = HeldFiles(self.checkpoint) if tower.available(self.checkpoint) else None
+        self._tower_files = None
+        if tower.available(self.checkpoint):
+            self._tower_files = HeldFiles(self.checkpoint, trusted=self._options.trust_remote_code)
         self._vision: Vision | None = None
 
     @property
@@ -61,7 +66,9 @@ class LanguageModel:
         """Give it sight, if it can see. The tower's room is then counted with the weights."""
         if self._tower_files is not None:
             trust = self._options.trust_remote_code
-            weights, self._vision = tower.attach(self.checkpoint, self._tower_files, weights, trust)
+            run = partial(_beside_the_steps, self._pipeline.budget)
+            held = self._tower_files
+            weights, self._vision = tower.attach(self.checkpoint, held, weights, trust, run)
         return weights
 
     def with_adapters(self, weights: Weights, packed: PackedModel) -> Weights:
@@ -187,6 +194,18 @@ def read_weights(
         prepare=split,
         read_first=None if split else read_stacked,  # a rank's share cannot run by itself
     )
+
+
+def _beside_the_steps(budget: MemoryBudget, work: Callable[[], T], nbytes: int) -> T:
+    """Do long work in a task, with as many of those bytes set aside as can be had."""
+
+    def with_room() -> T:
+        claimed = min(nbytes, budget.obtainable)
+        budget.make_room(claimed)
+        with budget.loading(claimed):
+            return work()
+
+    return engine_thread().call_as_task(with_room)
 
 
 def _template_of(adapter: str | Path | None) -> str | None:

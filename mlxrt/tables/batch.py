@@ -67,8 +67,10 @@ class Batch:
 
 
 @contextmanager
-def open_batch(path: Path, template: str | None, output: Path | None) -> Iterator[Batch]:
-    parsed = None if template is None else Template(template)
+def open_batch(
+    path: Path, template: str | None, output: Path | None, image_column: str | None = None
+) -> Iterator[Batch]:
+    parsed = None if template is None else Template(template, image_column, path.parent)
     if output:
         table.check_output(output, path)
     with open_text(path) as file:

@@ -8,6 +8,7 @@ from collections.abc import Generator, Iterable
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from functools import lru_cache
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from mlxrt.api.backend import Backend
@@ -44,13 +45,19 @@ _OTHER_SPELLINGS = {
 class Template:
     """A prompt in which `{name}` stands for a column, and `{{name}}` for the text `{name}`."""
 
-    def __init__(self, text: str) -> None:
+    def __init__(self, text: str, image_column: str | None = None, folder: Path = Path()) -> None:
+        """The paths in `image_column` start from `folder`."""
         self.text = text
+        self.image_column = image_column
+        self._folder = folder
         self.columns = [match[2] for match in _PLACEHOLDER.finditer(text) if match[2]]
+        if image_column is not None:
+            self.columns.append(image_column)
         if not self.columns:
             raise InvalidArgument("--template names no column; write one in single braces: {text}")
 
-    def fill(self, fields: Record) -> str:
+    def fill(self, fields: Record) -> Record:
+        """The row's prompt, and any image."""
         cells = {folded(name): value for name, value in fields.items()}
         values = {}
         for column in self.columns:
@@ -59,7 +66,15 @@ class Template:
             values[column] = _tidy(as_text(cells[folded(column)]))
         if not any(values.values()):
             raise InvalidArgument(f"the row's {' and '.join(values)} is empty")
-        return _PLACEHOLDER.sub(lambda match: match[1] or values[match[2]], self.text)
+        prompt = _PLACEHOLDER.sub(lambda match: match[1] or values[match[2]], self.text)
+        if self.image_column is None:
+            return {"prompt": prompt}
+        # Not tidied: on Linux, a name in another Unicode form is another file.
+        name = as_text(cells[folded(self.image_column)]).strip()
+        if not name:
+            raise InvalidArgument(f"the row's {self.image_column} is empty")
+        path = Path(name).expanduser() if name.startswith("~/") else self._folder / name
+        return {"prompt": prompt, "images": [path]}
 
 
 @dataclass(frozen=True)
@@ -105,9 +120,7 @@ class RowReader:
             return replace(request, problem=str(error))
 
     def _complete(self, request: RowRequest, fields: Record) -> RowRequest:
-        given: Record = (
-            {"prompt": self.template.fill(fields)} if self.template else self._given(fields)
-        )
+        given = self.template.fill(fields) if self.template else self._given(fields)
         if "body" in fields and not given.keys() & {"prompt", "messages"}:
             body = _read_body(fields)
             own = {k: v for k, v in request.columns.items() if k not in ("method", "url", "body")}

@@ -134,6 +134,7 @@ def _settings(backend: Backend, reader: RowReader, adapter: object) -> Record:
         "model": in_full(backend.name),
         "adapter_path": adapter,
         "template": reader.template and reader.template.text,
+        "image_column": reader.template and reader.template.image_column,
         "system": reader.system,
     }
     return {name: value for name, value in (shared | reader.defaults).items() if value is not None}

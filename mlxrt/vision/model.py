@@ -2,7 +2,7 @@
 
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 
@@ -16,6 +16,7 @@ from mlxrt.vision.encoder import Encoder
 from mlxrt.vision.images import MAX_IMAGES, to_bytes
 from mlxrt.vision.item import MultimodalItem
 from mlxrt.vision.processor import Processed, Processor
+from mlxrt.vision.trial import Traits
 
 _KEPT_LAYOUT_TOKENS = 1 << 20
 _KEPT_PIXEL_BYTES = 256 << 20
@@ -26,6 +27,7 @@ _KEPT_SPAN_BYTES = 2 << 30
 class _Image:
     digest: bytes
     data: bytes = field(repr=False)
+    marker: int
     splitting: bool
 
 
@@ -57,13 +59,27 @@ class _ImageItem:
         return self.image.digest
 
     def span(self) -> EmbeddedSpan:
-        return replace(self.vision._encode(self.image), start=self.start, end=self.end)
+        return replace(
+            self.vision._encode(self.image),
+            start=self.start,
+            end=self.end,
+            bidirectional=self.bidirectional,
+            causal_in_full_layers=self.vision.is_causal_in_full_layers,
+        )
 
 
 class Vision:
     """`place` is safe in any thread. The rest, and an item's `span`, belong to the engine's."""
 
-    def __init__(self, processor: Processor, encoder: Encoder) -> None:
+    def __init__(
+        self,
+        processor: Processor,
+        encoder: Encoder,
+        traits: Callable[[int], Traits],
+        is_causal_in_full_layers: bool,
+    ) -> None:
+        self.is_causal_in_full_layers = is_causal_in_full_layers
+        self._traits = traits
         self._processor = processor
         self._encoder = encoder
         self._layouts = LRUCache[bytes, _Layout](_KEPT_LAYOUT_TOKENS, lambda it: len(it.tokens))
@@ -91,12 +107,18 @@ class Vision:
             return prompt, []
         assert prompt.vocabulary is not None
         files = _read(prompt.images)
-        markers = [at for at, token in enumerate(prompt.tokens) if token == self._processor.marker]
+        marker = next((each for each in self._processor.markers if each in prompt.tokens), -1)
+        markers = [at for at, token in enumerate(prompt.tokens) if token == marker]
         if len(markers) != len(files):
             raise ImageError(
                 f"the chat template made {len(markers)} places for {len(files)} images: "
                 "put images in user messages"
             )
+        traits = self._traits(marker)
+        if traits.bos is not None and prompt.tokens[0] != traits.bos:
+            boundaries = tuple(boundary + 1 for boundary in prompt.boundaries)
+            opened = replace(prompt, tokens=[traits.bos, *prompt.tokens], boundaries=boundaries)
+            return self.place(opened, splitting=splitting)
         tokens = prompt.tokens[: markers[0]]
         growth = []
         mm_items: list[MultimodalItem] = []
@@ -104,7 +126,8 @@ class Vision:
             before = len(tokens)
             text = prompt.tokens[markers[index] + 1 : until]
             with _naming(index, len(files)):
-                mm_items.append(self._append(tokens, data, splitting, prompt.vocabulary))
+                image = _Image(self._processor.digest(data, splitting), data, marker, splitting)
+                mm_items.append(self._append(tokens, image, traits, prompt.vocabulary))
             _extend(tokens, text, prompt.vocabulary)
             growth.append(len(tokens) - before - len(text) - 1)
         boundaries = tuple(
@@ -114,24 +137,22 @@ class Vision:
         return replace(prompt, tokens=tokens, boundaries=boundaries), mm_items
 
     def _append(
-        self, tokens: list[int], data: bytes, splitting: bool, vocabulary: Vocabulary
+        self, tokens: list[int], image: _Image, traits: Traits, vocabulary: Vocabulary
     ) -> MultimodalItem:
-        family = self._processor.family
-        image = _Image(self._processor.digest(data, splitting), data, splitting)
         layout = self._lay_out(image)
         _extend(tokens, layout.tokens, vocabulary)
         offset = len(tokens) - len(layout.tokens)
         start = offset + layout.start
         end = offset + layout.end
-        if family.filler is not None:
-            tokens[start:end] = [family.filler] * (end - start)
+        if traits.filler is not None:
+            tokens[start:end] = [traits.filler] * (end - start)
         return _ImageItem(
-            start, end, family.bidirectional, layout.scratch_bytes, image, weakref.proxy(self)
+            start, end, traits.bidirectional, layout.scratch_bytes, image, weakref.proxy(self)
         )
 
     @cachedmethod(lambda self: self._pixels, _by_digest, lambda self: self._lock)
     def _process(self, image: _Image) -> Processed:
-        return self._processor.process(image.data, image.splitting)
+        return self._processor.process(image.data, image.marker, image.splitting)
 
     @cachedmethod(lambda self: self._spans, _by_digest)
     def _encode(self, image: _Image) -> EmbeddedSpan:

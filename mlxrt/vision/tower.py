@@ -1,30 +1,35 @@
 """Loading a checkpoint that can see. Works without the extra, and costs text models nothing."""
 
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from importlib.util import find_spec
+from typing import Any
 
-from mlxrt.checkpoints import files
+from mlxrt.checkpoints import files, vlm
 from mlxrt.checkpoints.checkpoint import Checkpoint
+from mlxrt.checkpoints.config import text_section
 from mlxrt.checkpoints.held import HeldFiles
 from mlxrt.errors import ImageError
 from mlxrt.loading.weights import Weights
 from mlxrt.vision.encoder import Encoder
-from mlxrt.vision.families import FAMILIES, family_of
 from mlxrt.vision.model import Vision
 from mlxrt.vision.processor import SETTINGS, Processor
+from mlxrt.vision.trial import Trial
 
 _EXTRA = ("mlx_vlm", "PIL", "pillow_heif")
 
 
 def available(checkpoint: Checkpoint) -> bool:
-    if not checkpoint.has_vision or family_of(checkpoint) is None:
+    if not checkpoint.has_vision or "model_file" in checkpoint.config:
         return False
-    return _processor_problem(checkpoint) is None and all(map(find_spec, _EXTRA))
+    has_extra = all(map(find_spec, _EXTRA))
+    return has_extra and vlm.has_family(checkpoint.config) and not _processor_problem(checkpoint)
 
 
 def _processor_problem(checkpoint: Checkpoint) -> str | None:
     own, joint = (files.read_json(checkpoint.path / name) for name in SETTINGS)
-    settings = joint.get("image_processor") or own
+    settings = joint.get("image_processor") or own or ("image_mean" in joint and joint)
     if not settings:  # mlx-vlm would use sizes of its own
         return f"has no {SETTINGS[0]}, which says how images are prepared: copy its original's"
     if settings.get("do_pan_and_scan"):  # each of Gemma 3's crops would need a span of its own
@@ -36,27 +41,33 @@ def refusal(checkpoint: Checkpoint) -> ImageError:
     """Why a checkpoint that is not `available` takes no images."""
     if not checkpoint.has_vision:
         return ImageError(f"{checkpoint.name} is a text model: send images to a vision model")
-    if family_of(checkpoint) is None:
+    if not all(map(find_spec, _EXTRA)):
+        return ImageError(f"images need the vision extra: {vlm.HOW_TO_INSTALL}")
+    if "model_file" in checkpoint.config or not vlm.has_family(checkpoint.config):
         return ImageError(
-            f"mlxrt runs {checkpoint.name} on text only; images need one of these architectures, "
-            f"without code of its own: {', '.join(FAMILIES)}"
+            f"mlxrt runs {checkpoint.name} on text only: images need an architecture that mlx-vlm "
+            "has, without code of its own"
         )
-    problem = _processor_problem(checkpoint)
-    if problem:
-        return ImageError(f"{checkpoint.name} {problem}")
-    return ImageError("images need the vision extra: pip install '.[vision]'")
+    return ImageError(f"{checkpoint.name} {_processor_problem(checkpoint)}")
 
 
 def attach(
-    checkpoint: Checkpoint, held: HeldFiles, weights: Weights, trust_remote_code: bool = False
+    checkpoint: Checkpoint,
+    held: HeldFiles,
+    weights: Weights,
+    trust_remote_code: bool = False,
+    run: Callable[[Callable[[], Any], int], Any] = lambda work, nbytes: work(),
 ) -> tuple[Weights, Vision]:
     """Sight for an `available` checkpoint's language model, with room counted for its tower.
 
-    `held` must be from before the `weights` were read, so that both are of one version.
+    `held` must be from before the `weights` were read, so that both are of one version. `run`
+    does work that takes some bytes, on the engine's thread.
     """
-    family = family_of(checkpoint)
-    assert family is not None
-    processor = Processor(checkpoint, held, family, trust_remote_code)
-    vision = Vision(processor, Encoder(checkpoint, held, family, weights))
+    processor = Processor(checkpoint, held, trust_remote_code)
+    encoder = Encoder(checkpoint, held, weights)
+    trial = Trial(checkpoint, held, weights, processor, encoder)
+    # Here transformers, which such a model is made for, departs from mlx-vlm.
+    sees_ahead = text_section(checkpoint.config).get("use_bidirectional_attention")
+    vision = Vision(processor, encoder, partial(trial.traits, run=run), sees_ahead == "vision")
     with_tower = max(weights.nbytes, checkpoint.weight_bytes(weights.dtype))
     return replace(weights, nbytes=with_tower), vision

@@ -21,7 +21,7 @@ def rows():
 
 def test_one_row_takes_fewer_dispatches_than_mlx_lm(rows):
     alone = [row for row in rows if row["rows"] == 1]
-    assert len({row["model"] for row in alone}) == 6
+    assert len({row["model"] for row in alone}) == 7
     for row in alone:
         share = {"decode": 0.85, "decode, 8-bit KV": 0.9}[row["pass"]]
         assert row["mlxrt"]["dispatches"] <= share * row["mlx-lm"]["dispatches"], row

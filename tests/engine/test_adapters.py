@@ -142,6 +142,29 @@ def test_a_peft_adapter_matches_its_merged_weights(checkpoint, tmp_path, named):
     np.testing.assert_allclose(logits, merged(mx.array([PROMPT]))[0, -1], atol=1e-3)
 
 
+@pytest.mark.parametrize(
+    ("architecture", "theirs", "ours"),
+    [
+        ("llama", "lm_head", "lm_head"),
+        ("nemotron_h", "model.layers.0.mixer.out_proj", "backbone.layers.0.mixer.out_proj"),
+    ],
+)
+def test_pefts_other_names_match_merged_weights(checkpoint, tmp_path, architecture, theirs, ours):
+    base = checkpoint(architecture, tie_word_embeddings=False)
+    merged = mlx_lm.load(str(base))[0]
+    linear = dict(merged.named_modules())[ours]
+    outputs, inputs = linear.weight.shape
+    random = np.random.default_rng(0)
+    a, b = (mx.array(random.normal(0, 0.1, shape)) for shape in ((4, inputs), (outputs, 4)))
+    tensors = {f"{theirs}.lora_A.weight": a, f"{theirs}.lora_B.weight": b}
+    if theirs == "lm_head":
+        tensors["lm_head.base_layer.weight"] = linear.weight.astype(mx.bfloat16)
+    linear.weight += 2 * b @ a
+    with mlxrt.load(base, adapters={"a": write_peft(tmp_path, tensors)}) as model:
+        logits = logits_of(model.session(adapter="a"), model, PROMPT)
+    np.testing.assert_allclose(logits, merged(mx.array([PROMPT]))[0, -1], atol=1e-3)
+
+
 def test_what_cannot_run_is_refused_by_name(checkpoint, tmp_path):
     stock = mlx_lm.load(str(checkpoint()))[0]
     outputs, inputs = stock.layers[0].mlp.up_proj.weight.shape
@@ -156,6 +179,8 @@ def test_what_cannot_run_is_refused_by_name(checkpoint, tmp_path):
         (pair(), {"init_lora_weights": "pissa_niter_4"}, "pissa"),
         (pair(), {"lora_alpha": None}, "no scale"),
         (pair() | {"lm_head.weight": mx.ones((2, 2))}, {}, "holds .*lm_head.weight"),
+        (pair() | {"lm_head.base_layer.weight": mx.ones((2, 2))}, {}, "a head that is not"),
+        (pair("model.visual.blocks.0.attn.qkv"), {}, "factors for the vision tower"),
         (dict([pair().popitem()]), {}, "only one"),
         (pair(width=7), {}, r"does not fit tiny: .*up_proj has factors of \(7, 4\)"),
         (pair("model.layers.9.mlp.up_proj"), {}, "layers.9.* is not in the model"),

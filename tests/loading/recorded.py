@@ -43,6 +43,11 @@ CASES = [
     "granitemoehybrid/saved",
     "qwen3_5_moe/saved",
     "deepseek_v2/saved",
+    "qwen3_5_text/saved",
+    "glm_moe_dsa/shared-index",
+    "qwen4/saved",
+    "qwen4_moe_text/saved",
+    "qwen4_exp/yarn",
 ]
 
 
@@ -58,6 +63,7 @@ def write_checkpoint(folder, record):
             tensors[name] = np.asarray(0.1 * noise + ("norm" in name or "ln_" in name), np.float32)
         else:
             tensors[name] = noise / max(shape[-1], 16) ** 0.5
+    tensors |= {name: np.array(x, np.int64) for name, x in record.get("integers", {}).items()}
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
     (folder / "config.json").write_text(json.dumps(record["config"]))
     tiny.write_tokenizer(folder)

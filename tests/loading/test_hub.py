@@ -19,6 +19,7 @@ from numpy.testing import assert_allclose
 import mlxrt
 from mlxrt.checkpoints.finding import locate, on_disk
 from mlxrt.errors import LoadError, OutOfMemory
+from tests.loading import recorded
 from tests.retrieval import checkpoints, variants
 from tests.retrieval.test_families import logits, vectors
 
@@ -52,6 +53,10 @@ class Handler(BaseHTTPRequestHandler):
     def send_file(self, name):
         content = self.server.files[name]
         headers = {"ETag": f'"{digest(content)}"', "X-Repo-Commit": COMMIT}
+        if "Range" in self.headers:
+            first, last = self.headers["Range"].removeprefix("bytes=").split("-")
+            self.answer(206, content[int(first) : int(last or len(content)) + 1], headers)
+            return
         if self.command == "GET":
             self.server.served.append(name)
         self.answer(200, content, headers, cut=name == self.server.cut_off)
@@ -193,6 +198,15 @@ def test_a_model_too_large_is_refused_before_any_download(hub):
         locate(REPOSITORY, budget=1000)
     assert caught.value.needed == len(hub.files["model.safetensors"])
     assert hub.served == []
+
+
+def test_a_table_that_stays_on_disk_need_not_fit_in_memory(hub, tmp_path):
+    record = recorded.read()["qwen4_moe_text/saved"]
+    folder = recorded.write_checkpoint(tmp_path, record)
+    hub.files = {file.name: file.read_bytes() for file in folder.iterdir()}
+    index = {"weight_map": dict.fromkeys(record["shapes"], "model.safetensors")}
+    hub.files["model.safetensors.index.json"] = json.dumps(index).encode()
+    assert locate(REPOSITORY, budget=len(hub.files["model.safetensors"]) - 400_000).tensors
 
 
 def test_a_damaged_cache_says_what_to_delete(hub, tmp_path):

@@ -117,6 +117,29 @@ def write_reranker(parent, family):
     return _write(parent / f"{family}-reranker", family, shapes, config)
 
 
+def write_decoder_classifier(parent):
+    shapes = {_PREFIXES["qwen3"] + name: shape for name, shape in _trunk("qwen3").items()}
+    config = {"architectures": ["Qwen3ForSequenceClassification"], "id2label": {"0": "relevant"}}
+    config["pad_token_id"] = tiny.TURN_END  # which also closes each row
+    folder = _write(parent / "classifier", "qwen3", shapes | {"score.weight": (1, WIDTH)}, config)
+    return change(folder, {"tokenizer_config.json": {"pad_token": tiny.SPECIAL_TOKENS[2]}})
+
+
+def write_pooled_reranker(parent):
+    """A CrossEncoder of Transformer, Pooling and Dense."""
+    folder = write_embedder(parent, "modernbert")
+    listed = json.loads((folder / "modules.json").read_text())[:2]
+    listed.append(
+        {"idx": 2, "name": "2", "path": "2_Dense", "type": "sentence_transformers.models.Dense"}
+    )
+    dense = {"in_features": WIDTH, "out_features": 1, "module_output_name": "scores"}
+    dense["activation_function"] = "torch.nn.modules.linear.Identity"
+    write_json(folder / "2_Dense" / "config.json", dense)
+    _save(folder / "2_Dense", _layer("linear", 1, WIDTH))
+    model = {"model_type": "CrossEncoder"}
+    return change(folder, {"modules.json": listed, "config_sentence_transformers.json": model})
+
+
 def write_json(path, content):
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(json.dumps(content))

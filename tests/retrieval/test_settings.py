@@ -39,7 +39,7 @@ def test_vectors_follow_the_setting(name, tmp_path, reference):
     assert_allclose(vectors(variants.write(tmp_path, name)), reference[name], atol=5e-5)
 
 
-@pytest.mark.parametrize("name", variants.RERANKERS)
+@pytest.mark.parametrize("name", [*variants.RERANKERS, *variants.HEADS])
 def test_scores_follow_the_setting(name, tmp_path, reference):
     assert_allclose(logits(variants.write(tmp_path, name)), reference[name], atol=1e-4)
 
@@ -167,7 +167,7 @@ CHAT = modalities("feature-extraction", "flat")
         ({"1_Pooling/config.json": {"pooling_mode_min": True}}, "pooling_mode_min.*does not know"),
         ({DENSE: {"scale": 2}}, "2_Dense/config.json has scale = 2.*does not know"),
         ({MODEL: {"model_type": "SparseEncoder"}}, "model_type = 'SparseEncoder'"),
-        ({MODEL: {"model_type": "CrossEncoder"}}, "CrossEncoder with a Pooling module"),
+        ({MODEL: {"model_type": "CrossEncoder"}}, "a Dense with module_output_name"),
         ({MODEL: {"truncate_dim": -1}}, "truncate_dim = -1"),
         ({MODEL: {"default_prompt_name": "title"}}, "default_prompt_name = 'title'"),
         ({MODEL: {"prompts": ["query"]}}, "prompts is not a JSON object"),

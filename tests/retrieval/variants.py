@@ -171,7 +171,16 @@ RERANKERS = {
 }
 
 
+# Rerankers whose score comes from a head of another kind.
+HEADS = {
+    "qwen3-classifier": checkpoints.write_decoder_classifier,
+    "pooled-cross-encoder": checkpoints.write_pooled_reranker,
+}
+
+
 def write(parent, name):
+    if name in HEADS:
+        return HEADS[name](parent / name)
     if name in EMBEDDERS:
         base, changes = EMBEDDERS[name]
         folder = checkpoints.write_embedder(parent / name, base)

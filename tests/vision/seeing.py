@@ -83,6 +83,66 @@ def _pixtral(text, merge):
     }
 
 
+def _glm(name, text):
+    tokens = {"image_start": "begin_of_image", "image": "image", "image_end": "end_of_image"}
+    tower = {**_QWEN_TOWER, "out_hidden_size": 128, "image_size": 32}
+    return {
+        "tokens": {f"{key}_token": f"<|{token}|>" for key, token in tokens.items()},
+        "marker": "<|begin_of_image|><|image|><|end_of_image|>",
+        "config": {
+            "text_config": text | {"model_type": f"{name}_text"},
+            "vision_config": {"model_type": name, **tower},
+        },
+        "pixels": {"patch_size": 4, "size": {"shortest_edge": 256, "longest_edge": 4096}},
+    }
+
+
+def _llava(text, tower, processor):
+    grid = {"image_grid_pinpoints": [[32, 32], [32, 64]]}
+    strategy = {"vision_feature_select_strategy": "default" if "clip" in tower else "full"}
+    return {
+        "tokens": {"image_token": "<image>"},
+        "config": {
+            "text_config": _text(text, head_dim=16),
+            "vision_config": {"model_type": tower, **_TOWER, "patch_size": 8},
+            **grid,
+            **strategy,
+        },
+        "pixels": {
+            "image_processor_type": processor,
+            "size": {"shortest_edge": 32} if "Next" in processor else {"height": 32, "width": 32},
+            "crop_size": {"height": 32, "width": 32},
+            **grid,
+        },
+        "processor": {
+            "patch_size": 8,
+            "num_image_tokens": 16,
+            **strategy,
+            "num_additional_image_tokens": int("clip" in tower),
+        },
+    }
+
+
+def _deepseek_ocr(tower, projector):
+    text = {"qk_nope_head_dim": 0, "qk_rope_head_dim": 0, "num_key_value_heads": 4}
+    text |= {"rope_scaling": None, "q_lora_rank": None, "kv_lora_rank": None}
+    return {
+        # Its processor takes the first token for granted as the start of a text.
+        "tokens": {"image_token": "<image>", "bos_token": tiny.SPECIAL_TOKENS[0]},
+        "marker": "<image>",
+        "processor": {
+            "candidate_resolutions": [[1024, 1024]],
+            "patch_size": 16,
+            "downsample_ratio": 4,
+        },
+        "config": {
+            "language_config": _text("deepseek_v2", **text),
+            "vision_config": {"model_type": "vision", **tower},
+            "projector_config": {"n_embed": 64, **projector},
+        },
+    }
+
+
 def _text(architecture, **settings):
     config = config_for(architecture, **settings)
     return {"tie_word_embeddings": False, **config.get("text_config", config)}
@@ -100,6 +160,18 @@ def _families():
     hybrid = {"rope_parameters": {"type": "default", **partial}}
     deepstack = {"deepstack_visual_indexes": [0, 1]}
     windows = {"out_hidden_size": 128, "window_size": 16, "fullatt_block_indexes": [1]}
+    qwen4 = hybrid | {"indexer_n_heads": 16, "indexer_head_dim": 32, "indexer_budget": 16}
+    qwen4 |= {
+        "indexer_kv_heads": 1,
+        "indexer_compress_ratio": 4,
+        "hc_lowrank": 32,
+        "output_gate_type": "sigmoid",
+    }
+    ngrams = {"ple_layer_ids": [1], "ple_embed_dim": 128, "heads_per_ngram": 2, "eos_token_id": 2}
+    ngrams |= {"ngram_vocab_size_base": 500, "split_ngram_parts": 2}
+    sparse_experts = _text("qwen3_5_moe", **qwen4) | qwen4 | ngrams
+    axes = {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 1.0, **_SECTIONS}
+    lfm3 = {"model_type": "lfm3", "layer_types": ["conv", "full_attention"], "num_hidden_layers": 2}
     return {
         "gemma3": {
             "tokens": gemma_tokens,
@@ -168,7 +240,93 @@ def _families():
         "qwen3_vl": _qwen("qwen3_vl", _text("qwen3", **rope), deepstack),
         "qwen3_vl_moe": _qwen("qwen3_vl_moe", _text("qwen3_moe", **rope), deepstack),
         "smolvlm": _idefics("SmolVLMImageProcessor"),
+        "qwen4": _qwen("qwen4", _text("qwen3_5", **qwen4) | {"model_type": "qwen4_text"}, {}),
+        "qwen4_moe": _qwen("qwen4_moe", sparse_experts | {"model_type": "qwen4_moe_text"}, {}),
+        "qwen4_exp": _qwen("qwen4_exp", sparse_experts | {"model_type": "qwen4_exp_text"}, {}),
+        "gemma4_unified": {
+            "tokens": gemma_tokens,
+            "config": {
+                "text_config": _text("gemma4_text", tie_word_embeddings=True, **gemma4)
+                | {"model_type": "gemma4_unified_text", "hidden_size_per_layer_input": 0}
+                | {
+                    "attention_k_eq_v": True,
+                    "num_global_key_value_heads": 1,
+                    "num_kv_shared_layers": 0,
+                },
+                "vision_config": {"mm_embed_dim": 64, "output_proj_dims": 64, "patch_size": 4}
+                | {"model_patch_size": 12},
+                "audio_config": None,
+            },
+            "processor": {"image_processor": {"patch_size": 4, "max_soft_tokens": 70}},
+        },
+        "glm_ocr": _glm("glm_ocr", _text("glm4", hidden_size=128, rope_parameters=axes)),
+        "paddleocr_vl": {
+            "tokens": {
+                "image_token": "<|IMAGE_PLACEHOLDER|>",
+                "vision_start_token": "<|IMAGE_START|>",
+                "vision_end_token": "<|IMAGE_END|>",
+            },
+            "marker": "<|IMAGE_START|><|IMAGE_PLACEHOLDER|><|IMAGE_END|>",
+            "config": {
+                **_text("llama", hidden_size=1024, **rope),  # its projector has that width
+                "hidden_act": "silu",
+                "use_bias": False,
+                "pad_token_id": 0,
+                "vision_config": {"model_type": "paddleocr_vl", **_TOWER},
+            },
+            "pixels": {"patch_size": 4, "min_pixels": 256, "max_pixels": 4096},
+        },
+        "lfm3_vl": {
+            "tokens": {"image_token": "<|image|>", "video_token": "<|video|>"},
+            "config": {
+                "text_config": _text("llama") | lfm3,
+                "vision_config": _TOWER
+                | {"num_key_value_heads": 2, "patch_size": 16}
+                | {"layer_types": lfm3["layer_types"]},
+                "projector_hidden_size": 32,
+            },
+            "pixels": {"patch_size": 4, "min_pixels": 256, "max_pixels": 4096},
+        },
+        "deepseekocr": _deepseek_ocr({"layers": 1, "width": 1024}, {}),
+        "deepseekocr_2": _deepseek_ocr({}, {"input_dim": 896}),
+        "aya_vision": {
+            "tokens": {"image_token": "<|IMG_PATCH|>"},
+            "others": ["<image>", "<|START_OF_IMG|>", "<|END_OF_IMG|>", "TILE_GLOBAL"],
+            "marker": "<image>",
+            "config": {
+                "text_config": _text("cohere2", hidden_size=128, tie_word_embeddings=True),
+                "vision_config": {"model_type": "siglip_vision_model", **_TOWER},
+                "alignment_intermediate_size": 64,
+            },
+            "pixels": {
+                "image_processor_type": "GotOcr2ImageProcessor",
+                "size": {"height": 32, "width": 32},
+            },
+            "processor": {"patch_size": 8, "img_size": 32},
+        },
+        "llava_onevision": _llava("qwen2", "siglip_vision_model", "LlavaOnevisionImageProcessor"),
+        "llava_next": _llava("llama", "clip_vision_model", "LlavaNextImageProcessor"),
+        "idefics2": {
+            "tokens": {"image_token": "<image>", "image_boundary_token": "<boundary>"},
+            "others": ["<end_of_utterance>"],
+            "config": {
+                "text_config": _text("llama", head_dim=16, model_type="mistral"),
+                "vision_config": {"model_type": "idefics2", **_TOWER},
+                "perceiver_config": {"model_type": "idefics2", "resampler_n_latents": 8}
+                | {"resampler_depth": 1, "resampler_n_heads": 4, "resampler_head_dim": 16},
+            },
+            "pixels": {
+                "image_processor_type": "Idefics2ImageProcessor",
+                "size": {"shortest_edge": 16, "longest_edge": 32},
+            },
+            "processor": {"image_seq_len": 8},
+        },
     }
+
+
+# They need what the general path does not give.
+REFUSED = ("llava_next", "idefics2")
+FAMILIES = [name for name in _families() if name not in REFUSED]
 
 
 def write_checkpoint(folder, architecture, bits=None, **text_settings):
@@ -192,9 +350,10 @@ def write_checkpoint(folder, architecture, bits=None, **text_settings):
     package, _ = utils.get_model_and_args(config)
     config.setdefault("text_config", {})
     settings = package.ModelConfig.from_dict(config)
-    settings = utils.update_module_configs(settings, package, config, ["text", "vision"])
+    sections = ["text", "vision", "perceiver", "projector"]
+    settings = utils.update_module_configs(settings, package, config, sections)
     model = package.Model(settings)
-    model.update(tree_map_with_path(_randomised, model.parameters()))
+    model.update(tree_map_with_path(randomised, model.parameters()))
     if architecture == "gemma3":  # mlx-vlm keeps a head of its own, and ties it as it loads.
         model.language_model.lm_head.weight = model.language_model.model.embed_tokens.weight
     if bits:
@@ -211,14 +370,15 @@ def _write_tokenizer(folder, family):
     tokenizer.add_tokens(["\n" * count for count in range(2, 5)])
     tokenizer.save(str(folder / "tokenizer.json"))
     settings = json.loads((folder / "tokenizer_config.json").read_text())
-    settings["extra_special_tokens"] = family["tokens"]
+    settings["extra_special_tokens"] = dict(family["tokens"])
+    settings["bos_token"] = settings["extra_special_tokens"].pop("bos_token", None)
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
     marker = family.get("marker", family["tokens"]["image_token"])
     (folder / "chat_template.jinja").write_text(TEMPLATE.replace("MARKER", marker))
     return {f"{name}_id": tokenizer.token_to_id(text) for name, text in family["tokens"].items()}
 
 
-def _randomised(path, parameter):
+def randomised(path, parameter):
     if not mx.issubdtype(parameter.dtype, mx.floating):
         return parameter
     random = np.random.default_rng(zlib.crc32(path.encode()))
@@ -264,7 +424,9 @@ class Reference:
     def inputs(self, messages):
         parts = [part for m in messages if m["role"] == "user" for part in m["content"]]
         images = [Image.open(io.BytesIO(part["image"])) for part in parts if "image" in part]
-        inputs = self.processor(text=[self.text(messages)], images=images or None)
+        inputs = self.processor(
+            text=[self.text(messages)], images=images or None, return_tensors="mlx"
+        )
         return {
             name: value if isinstance(value, list) and name != "input_ids" else mx.array(value)
             for name, value in inputs.items()
@@ -275,7 +437,9 @@ class Reference:
         """The prompt's tokens, and the logits after each of them and each of `reply`."""
         inputs = self.inputs(messages)
         prompt = inputs.pop("input_ids")[0].tolist()
-        for name in inputs.keys() & {"mm_token_type_ids", "token_type_ids"}:
+        if "images" in inputs:
+            inputs["pixel_values"] = inputs.pop("images")
+        for name in inputs.keys() & {"mm_token_type_ids", "token_type_ids", "images_seq_mask"}:
             inputs[name] = mx.pad(mx.array(inputs[name]), [(0, 0), (0, len(reply))])
         # Qwen's language models would go on with the last prompt's positions.
         self.model.language_model._position_ids = self.model.language_model._rope_deltas = None

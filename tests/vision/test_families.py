@@ -15,10 +15,15 @@ from mlxrt.loading.weights import load_weights
 from mlxrt.system import tasks
 from mlxrt.text.codec import Codec
 from mlxrt.vision import tower
-from mlxrt.vision.families import FAMILIES
+from mlxrt.vision.trial import Trial
 from tests.engine.support import held_engine
-from tests.vision.seeing import Reference, asking, picture
+from tests.vision.seeing import REFUSED, Reference, asking, picture
 
+# One family of each kind. tools/sweep.py runs all.
+TESTED = [
+    *("gemma3", "gemma4", "gemma4_unified", "glm_ocr", "lfm2_vl", "lfm3_vl", "llava", "mistral3"),
+    *("qwen2_5_vl", "qwen3_5_moe", "qwen3_vl", "qwen4_moe", "smolvlm"),
+]
 PROMPTS = [
     [asking("look\n", picture(0), picture(1, (30, 60)), "what is this?")],
     [asking(picture(2, (64, 24)), "\nand this one, is it the sky or the road?")],
@@ -44,7 +49,7 @@ def assert_same_logprobs(reply, reference, messages, tolerance=2e-4):
         np.testing.assert_allclose(found, row[[each.token for each in step.top]], atol=tolerance)
 
 
-@pytest.mark.parametrize("architecture", FAMILIES)
+@pytest.mark.parametrize("architecture", TESTED)
 def test_replies_in_shared_passes_have_mlx_vlms_logprobs(sighted, architecture, monkeypatch):
     def finish_tasks(resume=tasks.resume_next):
         """Or a reply could be over before the next image is encoded, and share no pass."""
@@ -62,6 +67,21 @@ def test_replies_in_shared_passes_have_mlx_vlms_logprobs(sighted, architecture, 
     reference = Reference(folder)
     for reply, messages in zip(replies, PROMPTS, strict=True):
         assert_same_logprobs(reply, reference, messages)
+
+
+@pytest.mark.parametrize("architecture", REFUSED)
+def test_a_family_that_needs_more_is_refused_and_still_serves_text(sighted, architecture):
+    with mlxrt.load(sighted(architecture)) as model:
+        with pytest.raises(mlxrt.ImageError, match="on text only"):
+            model.generate(PROMPTS[1], max_tokens=1)
+        assert model.generate(PROMPTS[2], max_tokens=1).tokens
+
+
+def test_the_verdict_is_remembered(sighted, monkeypatch):
+    for _ in range(2):
+        with mlxrt.load(sighted("llava")) as model:
+            assert model.generate(PROMPTS[1], max_tokens=1).tokens
+        monkeypatch.setattr(Trial, "_judge", lambda *_: pytest.fail("it was checked again"))
 
 
 @pytest.mark.parametrize("architecture", ["gemma3", "qwen3_vl"])
@@ -93,10 +113,10 @@ def test_large_gemma4_sees_ahead_in_its_sliding_layers_only(sighted, monkeypatch
         return ["causal" if layer.layer_type == "full_attention" else m for layer, m in pairs]
 
     original = Gemma4TextModel._make_masks
-    monkeypatch.setattr(Gemma4TextModel, "_make_masks", masks)
     folder = sighted("gemma4", use_bidirectional_attention="vision", num_kv_shared_layers=0)
     with mlxrt.load(folder, prefill_chunk=24) as model:
         reply = model.generate(PROMPTS[1], max_tokens=4, temperature=0, logprobs=20)
+    monkeypatch.setattr(Gemma4TextModel, "_make_masks", masks)
     assert_same_logprobs(reply, Reference(folder), PROMPTS[1])
 
 
@@ -120,7 +140,7 @@ def test_the_tower_runs_in_the_models_dtype(sighted, architecture):
     assert 0 < error.item() < 0.1
 
 
-@pytest.mark.parametrize("architecture", FAMILIES)
+@pytest.mark.parametrize("architecture", TESTED)
 def test_a_tower_stays_within_its_scratch_bytes(sighted, architecture):
     images = [[asking(picture(seed, (200, 200)))] for seed in (0, 1)]
     _, _vision, [(_, [first]), (_, [second])] = placed(sighted(architecture), images)

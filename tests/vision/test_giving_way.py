@@ -9,7 +9,7 @@ import pytest
 import mlxrt
 from mlxrt.engine import loop
 from mlxrt.system import tasks
-from mlxrt.vision import encoder
+from mlxrt.vision import layers
 from tests.engine.support import greedy, held_engine, settled, watch_tasks
 from tests.vision.seeing import picture
 
@@ -45,7 +45,7 @@ def test_each_layer_counts_as_progress(model, monkeypatch):
         now[0] += 1000
         tasks.give_way()
 
-    monkeypatch.setattr(encoder, "give_way", slow_layer)
+    monkeypatch.setattr(layers, "give_way", slow_layer)
     silences = watch_tasks(monkeypatch, lambda: model.stats().seconds_since_progress)
     model.generate("a", images=[picture(2)], max_tokens=1)
     assert len(silences) > 2 and not any(silences)
@@ -54,7 +54,7 @@ def test_each_layer_counts_as_progress(model, monkeypatch):
 def test_a_fault_in_a_tower_costs_the_others_nothing(model, monkeypatch):
     expected, before = model.generate("b", **greedy(20)).tokens, settled(model)
     singular = lambda: mx.eval(mx.linalg.inv(mx.zeros((2, 2)), stream=mx.cpu))  # noqa: E731
-    monkeypatch.setattr(encoder, "give_way", singular)
+    monkeypatch.setattr(layers, "give_way", singular)
     text, image = beside_a_stream(model, 3)
     with pytest.raises(mlxrt.GenerationError, match="failed on this request"):
         image.result()

@@ -14,9 +14,9 @@ import pytest
 from PIL import Image
 
 import mlxrt
+from mlxrt.checkpoints import vlm
 from mlxrt.errors import ImageError, OutOfMemory
 from mlxrt.memory.budget import MemoryBudget
-from mlxrt.vision import families
 from tests.engine.support import around_passes, engine_of, settled
 from tests.vision.seeing import asking, encoded, picture
 
@@ -203,11 +203,11 @@ def test_a_text_model_refuses_images(checkpoint):
 
 
 def test_an_unknown_family_serves_text_only(sighted, monkeypatch):
-    monkeypatch.delitem(families.FAMILIES, "gemma3")
+    monkeypatch.setattr(vlm, "has_family", lambda config: False)
     with mlxrt.load(sighted("gemma3")) as model:
         assert not model.info.vision
         assert model.generate("a", **GREEDY).tokens
-        with pytest.raises(ImageError, match=r"on text only.*qwen3_vl"):
+        with pytest.raises(ImageError, match=r"on text only.*that mlx-vlm has"):
             model.generate("a", images=[picture(0)])
 
 
@@ -277,7 +277,7 @@ def test_text_needs_no_extra_and_an_image_names_the_command_for_it(sighted):
     result = subprocess.run(command, capture_output=True, text=True)
     installed, missing = result.stdout.splitlines()
     assert installed == missing and installed.endswith("] False")
-    assert "ImageError: images need the vision extra: pip install '.[vision]'" in result.stderr
+    assert f"ImageError: images need the vision extra: {vlm.HOW_TO_INSTALL}" in result.stderr
 
 
 def test_finished_requests_keep_no_image_files(sighted):

@@ -95,6 +95,10 @@ def generate(
     template: Annotated[
         str | None, Option(help="With --batch, the prompt for a row: 'Sentiment of: {text}'.")
     ] = None,
+    image_column: Annotated[
+        str | None,
+        Option(help="With --template, a column of image paths, from the table's folder."),
+    ] = None,
     output: Annotated[
         Path | None, Option(help="With --batch, a .csv, .tsv, .jsonl or .json file. It resumes.")
     ] = None,
@@ -108,13 +112,15 @@ def generate(
         raise InvalidArgument("give only one of PROMPT, --prompt and --batch")
     if batch is None and (template is not None or output is not None):
         raise InvalidArgument("--template and --output go with --batch")
+    if image_column is not None and template is None:
+        raise InvalidArgument("--image-column goes with --batch and --template")
     options = request.keywords() | sampling.keywords()
     system_prompt = system.read()
     slot = ModelSlot(where, loading)
     if batch is not None:
         from mlxrt.tables.batch import open_batch
 
-        with open_batch(batch, template, output) as rows, slot:
+        with open_batch(batch, template, output, image_column) as rows, slot:
             opened = slot.open(model)
             system_prompt = opened.system_under(system_prompt, raw=request.raw)
             options = with_defaults(options, opened.sampling)

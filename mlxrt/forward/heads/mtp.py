@@ -1,6 +1,5 @@
 """Qwen's multi-token prediction: one more layer of the target's own kind, after its last."""
 
-import re
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -12,8 +11,7 @@ from mlx_lm.models import qwen3_5, qwen3_next
 from mlxrt.checkpoints.config import text_section
 from mlxrt.checkpoints.heads import MTP_TARGETS
 from mlxrt.forward.heads.base import Attention, Head, Mismatch, Target, Tensors
-
-_EXPERT = re.compile(r"(.*)\.experts\.(\d+)\.(\w+_proj\.\w+)")
+from mlxrt.models.experts import as_switch_layers
 
 
 class QwenMTP(Head):
@@ -44,19 +42,7 @@ class QwenMTP(Head):
 
     def sanitize(self, tensors: Tensors) -> Tensors:
         """Experts come one by one in Qwen3-Next, and with gate and up joined in Qwen3.5."""
-        kept: Tensors = {}
-        experts: dict[str, dict[int, mx.array]] = {}
-        for name, array in tensors.items():
-            mlp, _, rest = name.partition(".experts.")
-            found = _EXPERT.fullmatch(name)
-            if found:
-                experts.setdefault(f"{mlp}.switch_mlp.{found[3]}", {})[int(found[2])] = array
-            elif rest == "gate_up_proj":
-                for part, half in zip(("gate", "up"), mx.split(array, 2, axis=-2), strict=True):
-                    kept[f"{mlp}.switch_mlp.{part}_proj.weight"] = mx.contiguous(half)
-            else:
-                kept[f"{mlp}.switch_mlp.down_proj.weight" if rest == "down_proj" else name] = array
-        return kept | {name: mx.stack([e[i] for i in sorted(e)]) for name, e in experts.items()}
+        return as_switch_layers(tensors)
 
     def features(self, hidden: Sequence[mx.array]) -> Any:
         return self.target.trunk.norm(hidden[0])

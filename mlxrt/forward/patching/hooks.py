@@ -49,7 +49,8 @@ class Shadow:
         for layer in set(structure.layers):
             if self.compiler and layer is not None and callable(copies[layer]):
                 hook(copies[layer], self.compiler.call)
-        self._ropes = [Switch(copies[rope], partial(_rope, context)) for rope in structure.ropes]
+        ropes = () if structure.takes_positions else structure.ropes
+        self._ropes = [Switch(copies[rope], partial(_rope, context)) for rope in ropes]
         self._layers = {
             index: Switch(copies[layer], partial(_layer, context, index))
             for index, layer in enumerate(structure.layers)

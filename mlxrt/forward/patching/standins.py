@@ -106,6 +106,10 @@ class KVStandIn(StandIn):
     def offset(self) -> int | mx.array:
         return self.context.step.offset
 
+    @property
+    def positions(self) -> mx.array:
+        return self.context.step.position_array()
+
     def make_mask(self, n: int, return_array: bool = False, window_size: int | None = None) -> Mask:
         return Mask(self.layer, window_size, return_array)
 
@@ -150,6 +154,17 @@ class View(StandIn):
     def offset(self) -> int | mx.array:
         group = self._group
         return group.offset + group.length if self.index in group.fetched else group.offset
+
+    @property
+    def positions(self) -> mx.array:
+        """For the top of a model that runs once for each session."""
+        return self.context.step.position_array()
+
+    def size(self) -> int:
+        group = self._group
+        written = group.length if self.index in group.fetched else 0
+        size = max(cache.length for cache in group.caches) + written
+        return min(size, self._layer.window or size)
 
     def make_mask(
         self, n: int, return_array: bool = False, window_size: int | None = None

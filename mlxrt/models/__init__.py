@@ -1,0 +1,1 @@
+"""Model files of our own, for what mlx-lm lacks. They follow its conventions."""
