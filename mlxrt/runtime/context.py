@@ -81,7 +81,8 @@ class Context:
 
 def _advice(ledger: Ledger) -> str:
     ways = []
-    layers = [layer for layer in ledger.store.layout.layers if layer.plain and layer.plain[1].width]
+    pairs = (layer for layer in ledger.store.layout.layers if len(layer.plain) == 2)
+    layers = [layer for layer in pairs if layer.plain[1].width]  # not an index, which has no values
     widths = [part.width for layer in layers for part in layer.plain]
     if layers and all(width and width % 32 == 0 for width in widths):
         fewer_bits = {None: 8, 8: 4}.get(layers[0].bits)

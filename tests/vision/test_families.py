@@ -60,6 +60,7 @@ def test_replies_in_shared_passes_have_mlx_vlms_logprobs(sighted, architecture, 
     folder = sighted(architecture)
     with mlxrt.load(folder, prefill_chunk=24) as model:
         assert model.info.vision
+        model.count_tokens("?", images=picture(9))  # the family's trial needs the engine
         with held_engine():
             streams = [model.stream(p, max_tokens=6, temperature=0, logprobs=20) for p in PROMPTS]
         replies = [stream.result() for stream in streams]
