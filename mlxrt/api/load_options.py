@@ -68,6 +68,10 @@ class LoadOptions:
         int | None,
         Option("Memory for idle prefixes.", checked_count, ("--prompt-cache-bytes",), Bytes),
     ] = None
+    expert_pool: Annotated[
+        int | None,
+        Option("Memory for experts that are read from disk; 0 is off.", checked_count, (), Bytes),
+    ] = None
     cache_dir: Annotated[
         str | Path | None,
         Option("Keep prefixes in this folder between runs.", _folder, flag_type=Path),

@@ -39,6 +39,11 @@ class Stats(Totals):
     weight_bytes: int
     kv_bytes: int
     prefix_bytes: int
+    # For a model whose experts are read from disk:
+    expert_pool_bytes: int = 0
+    expert_hits: int = 0  # how often a layer found an expert in the pool
+    expert_misses: int = 0  # and how often it had to wait for the disk
+    expert_bytes_read: int = 0
     active_bytes: int
     seconds_since_progress: float
     failure: str | None

@@ -19,6 +19,7 @@ from mlxrt.bench.peer import PEER_CHUNK, Limits, Peer
 from mlxrt.bench.prompts import Prompts
 from mlxrt.checkpoints.checkpoint import Checkpoint
 from mlxrt.checkpoints.finding import locate
+from mlxrt.checkpoints.fit import fit
 from mlxrt.errors import OutOfMemory, format_bytes
 from mlxrt.forward.structure import ModelStructure
 from mlxrt.loading.tokenizer import load_tokenizer
@@ -55,9 +56,11 @@ class Rig:
             None if draft_model is None else locate(draft_model, budget=budget, drafter=True)
         )
         self.dtype = self.source.choose_dtype(None, budget // 2)
+        plan = fit(self.source, None, budget)
         self._weight_bytes = self.source.weight_bytes(self.dtype)
         drafts = 2 * self.draft.weight_bytes(self.dtype) if self.draft else 0
-        if self._weight_bytes + drafts > budget:
+        self._streams = plan.streams and plan.nbytes <= budget
+        if self._weight_bytes + drafts > budget and not self._streams:
             raise OutOfMemory(model, self._weight_bytes + drafts, budget)
         self.peer_server = None if peer is None else remote.Server(peer)
         if self.peer_server:
@@ -75,6 +78,23 @@ class Rig:
         model = Model(build(self.source.path, checked, loaded=self._weights))
         self.tier = f"{model.info.tier}: {model.info.tier_reason}"
         return Ours(self._open.enter_context(model))
+
+    def streamed(self) -> dict[str, Side]:
+        """With a quarter of the weights as the pool, or with no flags if they do not fit."""
+        if self._streams:
+            model = self._open.enter_context(Model(build(self.source.path, LoadOptions())))
+            return {"experts on disk": Ours(model).streams}
+        pool = self._weight_bytes // 4
+        if not fit(self.source, self.dtype, self._budget, pool).streams:
+            raise Skipped("the model has no routed experts")
+        if self._weight_bytes + 2 * pool > self._budget:
+            raise Skipped("memory does not hold both the model and a pool")
+        limit = self._budget - self._weight_bytes
+        options = LoadOptions(
+            dtype=self.dtype, memory_limit=limit, expert_pool=pool, speculation="off"
+        )
+        model = self._open.enter_context(Model(build(self.source.path, options)))
+        return {"experts on disk": Ours(model).streams, "resident": self.ours().streams}
 
     def adapted(self) -> Ours:
         with TemporaryDirectory() as folder:
@@ -117,6 +137,8 @@ class Rig:
 
     @cached_property
     def _weights(self) -> Weights:
+        if self._streams:
+            raise Skipped("the model is larger than memory: only the experts workload runs it")
         return self.load(self.source)
 
     def make_way(self, copies: int) -> None:

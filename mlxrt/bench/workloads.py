@@ -204,6 +204,8 @@ WORKLOADS = {each.name: each for each in [
     Workload("overlap-1", "overlapped steps at 1 row", _even(1, 48), _overlap),
     Workload("overlap-8", "overlapped steps at 8 rows", _even(8, 24, 32), _overlap),
     Workload("compile", "compiled steps at 1 row", _even(1, 48), _compile),
+    Workload("experts", "one stream of prose, with experts read from disk",
+             lambda p: p.prose(1, 64), Rig.streamed, (FIRST_TOKEN, DECODE)),
     Workload("http", "8 streams over HTTP and in process", Prompts.chats, _http, (TOTAL,)),
     Workload("server", "8 greedy requests to each server", Prompts.chats, _servers, (TOTAL,)),
     Workload("server-seeded", "8 seeded requests to each server",

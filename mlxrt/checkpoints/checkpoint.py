@@ -96,14 +96,17 @@ class Checkpoint:
 
     def weight_bytes(self, dtype: str) -> int:
         """Memory for the tensors that are loaded, with floats as `dtype`."""
+        return sum(self.tensor_bytes(dtype).values())
+
+    def tensor_bytes(self, dtype: str) -> dict[str, int]:
         cast = set() if dtype == self.stored_dtype else set(_FLOATS)
         if self.quantization == "fp8":
             cast.add("F8_E4M3")  # mlx-lm expands these as it loads them.
-        return sum(
-            tensor.size * _ITEM_BYTES[dtype] if tensor.dtype in cast else tensor.nbytes
+        return {
+            name: tensor.size * _ITEM_BYTES[dtype] if tensor.dtype in cast else tensor.nbytes
             for name, tensor in self.tensors.items()
             if NGRAM_TABLE not in name
-        )
+        }
 
 
 def digest(described: object) -> str:

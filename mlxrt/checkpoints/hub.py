@@ -4,17 +4,17 @@ import contextlib
 import errno
 import platform
 import shutil
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from fnmatch import fnmatchcase
 from pathlib import Path
+from typing import Any
 
 import huggingface_hub
 from huggingface_hub import constants, errors
 from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
 from huggingface_hub.utils.tqdm import tqdm
 
-from mlxrt.checkpoints import files, heads, recipe, recipe_files
-from mlxrt.checkpoints.checkpoint import NGRAM_TABLE
+from mlxrt.checkpoints import files, fit, heads, recipe, recipe_files
 from mlxrt.errors import LoadError, MlxrtError, OutOfMemory, format_bytes
 from mlxrt.system import terminal
 from mlxrt.system.awake import Wakefulness
@@ -106,7 +106,7 @@ def download(
             raise LoadError(f"{repository} {files.why_no_model(sizes)}")
         needed = sum(sizes.get(name, 0) for name in weights)
         if budget is not None and needed > budget:
-            in_memory = needed - _bytes_left_on_disk(api, repository, files.weight_map(index))
+            in_memory = needed - _bytes_left_on_disk(api, repository, weights, index)
             if in_memory > budget:
                 raise OutOfMemory(repository, in_memory, budget)
         _check_disk(repository, needed, may_ask=progress)
@@ -121,15 +121,17 @@ def download(
 
 
 def _bytes_left_on_disk(
-    api: huggingface_hub.HfApi, repository: str, weight_map: dict[str, str]
+    api: huggingface_hub.HfApi, repository: str, weights: Iterable[str], index: dict[str, Any]
 ) -> int:
-    """Of the tensors that are never loaded. Only the headers of their files are fetched."""
-    total = 0
-    for file in {file for name, file in weight_map.items() if NGRAM_TABLE in name}:
+    """Of the tensors that need not be loaded. Only the headers of their files are fetched."""
+    listed = files.weight_map(index)
+    holders = {file for name, file in listed.items() if fit.may_stay_on_disk(name)}
+    sizes = {}
+    for file in holders if listed else weights:
         header = api.parse_safetensors_file_metadata(repository, file)
-        spans = [each.data_offsets for name, each in header.tensors.items() if NGRAM_TABLE in name]
-        total += sum(end - start for start, end in spans)
-    return total
+        for name, tensor in header.tensors.items():
+            sizes[name] = tensor.data_offsets[1] - tensor.data_offsets[0]
+    return sum(sizes.values()) - fit.least_bytes(sizes)
 
 
 def fetch_modules(repository: str, folder: Path, *, progress: bool) -> bool:

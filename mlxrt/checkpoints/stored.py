@@ -4,7 +4,7 @@ They are read and not mapped: a mapped file that is cut or unplugged would kill 
 """
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from pathlib import Path
@@ -24,13 +24,14 @@ class StoredTensor(NamedTuple):
     shape: tuple[int, ...]
     row_bytes: int
 
+    def read_into(self, buffer: memoryview, row: int, skipped_bytes: int = 0) -> None:
+        offset = self.offset + row * self.row_bytes + skipped_bytes
+        count = os.preadv(self.file.descriptor, [buffer], offset)
+        if count != buffer.nbytes:
+            raise OSError("a file ends early")
 
-class Read(NamedTuple):
-    """Fill `into` from the tensor, starting at a row."""
 
-    tensor: StoredTensor
-    row: int
-    into: memoryview
+Read = Callable[[], None]
 
 
 class StoredFiles:
@@ -48,24 +49,30 @@ class StoredFiles:
         file = self._files[tensor.file]
         return StoredTensor(file, tensor.offset, tensor.dtype, tensor.shape, row_bytes)
 
+    def check_unchanged(self) -> None:
+        for file in self._files.values():
+            file.check_unchanged()
 
-def read_all(reads: Sequence[Read]) -> None:
-    """Raises, and never gives other bytes, if a file has been written into, cut or unplugged."""
-    shares = [reads[first::THREADS] for first in range(min(THREADS, len(reads)))]
-    running = [_threads().submit(_read_in_turn, share) for share in shares]
-    errors = [each.exception() for each in running]  # none may still write when this returns
-    for file in {read.tensor.file for read in reads}:
-        file.check_unchanged()
-    for error in filter(None, errors):
-        raise GenerationError(f"cannot read the model's weights from disk: {error}") from error
+
+class Reading:
+    """Reads from these files, which are under way on other threads."""
+
+    def __init__(self, files: StoredFiles, reads: Sequence[Read]) -> None:
+        self._files = files
+        shares = [reads[first::THREADS] for first in range(min(THREADS, len(reads)))]
+        self._running = [_threads().submit(_read_in_turn, share) for share in shares]
+
+    def wait(self) -> None:
+        """Raises, and never leaves other bytes, if a file was written into, cut or unplugged."""
+        errors = [each.exception() for each in self._running]  # none may still write afterwards
+        self._files.check_unchanged()
+        for error in filter(None, errors):
+            raise GenerationError(f"cannot read the model's weights from disk: {error}") from error
 
 
 def _read_in_turn(reads: Sequence[Read]) -> None:
-    for tensor, row, into in reads:
-        offset = tensor.offset + row * tensor.row_bytes
-        count = os.preadv(tensor.file.descriptor, [into], offset)
-        if count != into.nbytes:
-            raise OSError("a file ends early")
+    for read in reads:
+        read()
 
 
 @cache

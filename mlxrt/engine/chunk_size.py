@@ -8,6 +8,7 @@ multiply it, so the two are told apart by comparing steps of different sizes.
 import math
 import time
 from collections import deque
+from typing import Self
 
 from mlxrt.api.stats import StepRecord
 from mlxrt.engine.footprint import MIN_CHUNK
@@ -16,6 +17,7 @@ TILE = 64  # Metal multiplies in tiles of rows, so a chunk between multiples pay
 FIRST_CHUNK = 256  # before anything has been measured; near a dense model's full speed
 MAX_CHUNK = 2048
 MAX_STREAMING_CHUNK = 512
+STREAMED_EXPERTS_CHUNK = 8192
 
 # With no stream waiting, a step is only as long as a newcomer or a cancellation may wait.
 IDLE_SECONDS = 1.0
@@ -45,6 +47,13 @@ class ChunkSizer:
         self._fitted = False  # whether recent steps differed enough in size
         self._cap = MAX_CHUNK
         self._capped_until = 0.0
+
+    @classmethod
+    def for_streamed_experts(cls, fixed_chunk: int | None) -> Self:
+        """Each chunk reads nearly all the experts again, so only memory limits it."""
+        sizer = cls(fixed_chunk or STREAMED_EXPERTS_CHUNK, least=FIRST_CHUNK)
+        sizer.efficient = MAX_CHUNK
+        return sizer
 
     def observe(self, step: StepRecord) -> None:
         if step.prefill_tokens >= MIN_CHUNK:

@@ -135,6 +135,8 @@ class Engine:
             return False
         self._chunk = plan.prefill_tokens
         plan = self._draft(plan)
+        if not plan.chunks:  # a prompt's chunks have better use for the memory
+            self.memory.grow_experts()
         self.memory.fit()
         result = self._runner.run(plan, self.speculator.taps)
         self._committer.commit(plan, result)
@@ -272,6 +274,7 @@ class Engine:
         jobs = len(self._scheduler)
         prefix_bytes = self.prefix_cache.nbytes
         progressed = max(self._progressed, tasks.last_progress())
+        experts = self.ledger.experts
         return Stats(
             **asdict(self._totals),
             running=sum(isinstance(job, Request) and not job.ended for job in running),
@@ -283,6 +286,10 @@ class Engine:
             weight_bytes=self.ledger.weights,
             kv_bytes=max(self.ledger.kv - prefix_bytes, 0),
             prefix_bytes=prefix_bytes,
+            expert_pool_bytes=experts.least_bytes + experts.extra_bytes if experts else 0,
+            expert_hits=experts.hits if experts else 0,
+            expert_misses=experts.misses if experts else 0,
+            expert_bytes_read=experts.bytes_read if experts else 0,
             active_bytes=mx.get_active_memory(),
             seconds_since_progress=time.monotonic() - progressed if jobs else 0.0,
             failure=str(self.failure) if self.failure else None,

@@ -99,7 +99,7 @@ class Reserver:
             wanted = min(wanted, efficient)
         chunk = max(wanted, MIN_CHUNK)
         efficient_bytes = self._step_bytes(self._footprints, min(chunk, efficient))
-        budget.evict(efficient_bytes - self._ledger.scratch, up_to=Idle.STALE_PREFIXES)
+        budget.evict(efficient_bytes - self._ledger.scratch, up_to=Idle.EXPERTS)
         within_target = budget.free + self._ledger.scratch
         within_ceiling = within_target + budget.ceiling - budget.target
         # A smaller chunk than the efficient one would only prolong the system's shortage.

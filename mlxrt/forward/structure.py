@@ -74,7 +74,7 @@ class ModelStructure:
         self.embedding = embedding.module if embedding else None
         self.hidden_size = embedding.shape[-1] if embedding else self._setting(["hidden_size"])
         self.heads: int = self._setting(_HEADS) or max(self.hidden_size // 64, 1)
-        self.widest = max(math.prod(c.shape) for c in calls if c.shape != logits.shape) // _TOKENS
+        self.widest = max(self._size(c) for c in calls if c.shape != logits.shape) // _TOKENS
         self.mixers = {c.module: any(map(_is_recurrent, c.caches)) for c in in_layers if c.caches}
         self.is_index = self._find_indexes(in_layers)
         attention = [self._modules[key] for key, recurrent in self.mixers.items() if not recurrent]
@@ -132,6 +132,11 @@ class ModelStructure:
         names = [base.__name__ for base in type(self._modules[module]).__mro__]
         batched = any(word in names[0] for word in ("Multi", "Switch", "Rotary"))
         return not batched and any(name.endswith(kind) for name in names)
+
+    def _size(self, call: _Call) -> int:
+        """Of its output or, for experts whose parts are not traced, of what lies between them."""
+        inner_width: int = getattr(self._modules[call.module], "inner_width", 0)
+        return max(math.prod(call.shape), math.prod(call.shape[:-1]) * inner_width)
 
     def _tokens_to_batch_experts(self, call: _Call) -> int:
         module = self._modules[call.module]

@@ -17,6 +17,7 @@ from mlx_lm.models.switch_layers import QuantizedSwitchLinear, SwitchLinear
 from mlxrt.checkpoints import files
 from mlxrt.checkpoints.keys import KnownKeys
 from mlxrt.errors import InvalidArgument, LoadError
+from mlxrt.experts.streaming import StreamedExperts
 from mlxrt.loading.corrections import Module
 from mlxrt.system import device
 
@@ -162,6 +163,12 @@ def read(name: str, folder: Path, model: Module, model_name: str, dtype: str) ->
         path, module = modules.get(_unwrapped(target), (target, None))
         if module is None and not b.any():
             continue  # never trained, like a vision tower's in a fine-tune on text
+        owner = modules.get(_unwrapped(target).rpartition(".")[0], ("", None))[1]
+        if isinstance(owner, StreamedExperts):
+            raise LoadError(
+                f"{what} changes experts, such as {target}, and {model_name}'s are read from disk: "
+                "merge it into its base, or raise the memory limit"
+            )
         if module is None and _TOWER.search(target):
             raise LoadError(
                 f"{what} has trained factors for the vision tower, such as {target}: merge it "

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,8 @@ from mlxrt.checkpoints import config as configs
 from mlxrt.checkpoints import files
 from mlxrt.checkpoints.checkpoint import Checkpoint, digest
 from mlxrt.errors import LoadError
+from mlxrt.experts.pool import ExpertPool
+from mlxrt.experts.streaming import stream_experts
 from mlxrt.loading import adapters, assembly
 from mlxrt.loading.corrections import Module as Module
 from mlxrt.loading.from_vlm import Language
@@ -32,6 +35,7 @@ class Weights:
     nbytes: int
     parameters: int
     fingerprint: str
+    experts: ExpertPool | None = None  # if they stay on disk; `nbytes` counts its least size
 
 
 def load_weights(
@@ -43,6 +47,7 @@ def load_weights(
     trust_remote_code: bool = False,
     prepare: Callable[[Module], None] | None = None,
     read_first: Callable[[Module], None] | None = None,
+    streams_experts: bool = False,
 ) -> Weights:
     """Load on the thread that owns MLX.
 
@@ -67,7 +72,9 @@ def load_weights(
     if prepare is not None:
         prepare(module)
     module.eval()
-    module.update(in_dtype(module, module.parameters(), dtype, checkpoint.stored_dtype))
+    cast = partial(in_dtype, module, dtype=dtype, stored_dtype=checkpoint.stored_dtype)
+    experts = stream_experts(module, checkpoint, cast) if streams_experts else None
+    module.update(cast(module.parameters()))
     fingerprint = digest([assembly.VERSION, content_id(checkpoint, adapter), dtype])
 
     # 3. Read.
@@ -77,9 +84,12 @@ def load_weights(
         nbytes = read_parameters(module.parameters())
     except RuntimeError as error:
         raise LoadError(f"cannot load {checkpoint.name}: {files.one_line(error)}") from error
+    if experts:
+        experts.is_open = True
+        nbytes += experts.least_bytes
     if isinstance(module, Language) and prepare is None:
         assembly.check_borrowed(module, checkpoint)
-    return Weights(module, dtype, nbytes, parameters, fingerprint)
+    return Weights(module, dtype, nbytes, parameters, fingerprint, experts)
 
 
 def _apply_adapter(module: Module, file: Path, model_name: str) -> None:

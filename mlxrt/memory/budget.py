@@ -23,6 +23,7 @@ class Idle(IntEnum):
     """The kinds of memory that can be made again, in the order in which they are evicted."""
 
     STALE_PREFIXES = auto()
+    EXPERTS = auto()
     TRACES = auto()
     RECENT_PREFIXES = auto()
     IMAGES = auto()

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from itertools import zip_longest
 from typing import Protocol
 
+from mlxrt.experts.pool import ExpertPool
 from mlxrt.kv.store import Cache, Store
 from mlxrt.memory.sequence import SequenceState
 from mlxrt.sampling import draw
@@ -56,9 +57,11 @@ class Ledger:
         weights: int,
         images: ImageCache | None = None,
         draft_model: ModelCosts | None = None,
+        experts: ExpertPool | None = None,
     ) -> None:
         self.store = model.store
         self.images = images
+        self.experts = experts
         self.models = [model] if draft_model is None else [model, draft_model]
         self.model_weights = weights
         self.draft_weights = 0  # and whatever else the drafting strategies keep
@@ -71,7 +74,17 @@ class Ledger:
 
     @property
     def used(self) -> int:
-        return self.weights + self.scratch + self.kv + self.trace_bytes + self.image_bytes
+        return self.weights + self.scratch + self.kv + self.cache_bytes
+
+    @property
+    def cache_bytes(self) -> int:
+        """All that can be made again, but KV."""
+        return self.trace_bytes + self.image_bytes + self.expert_bytes
+
+    @property
+    def expert_bytes(self) -> int:
+        """Beyond the least that their pool needs, which counts among the weights."""
+        return self.experts.extra_bytes if self.experts else 0
 
     @property
     def weights(self) -> int:

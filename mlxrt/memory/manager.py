@@ -13,6 +13,7 @@ from mlxrt.kv.store import Cache
 from mlxrt.memory.budget import Idle, MemoryBudget
 from mlxrt.memory.ledger import Ledger, Reservation
 from mlxrt.memory.sequence import SequenceState
+from mlxrt.system.pressure import Pressure
 
 
 class Turn(Protocol):
@@ -52,6 +53,19 @@ class MemoryManager:
         if fits:
             self.ledger.scratch = nbytes
         return fits
+
+    def grow_experts(self) -> None:
+        """Give their pool what it wants of the free memory. That empties it, so it grows seldom."""
+        pool = self.ledger.experts
+        if pool is None or self.budget.pressure is not Pressure.NORMAL:
+            return
+        held = pool.extra_bytes
+        wanted = pool.wanted_extra_bytes
+        if held < wanted:
+            self.budget.evict(2 * (wanted - held), up_to=Idle.STALE_PREFIXES)
+            size = min(wanted, (held + self.budget.free) * 3 // 4)  # the rest is for KV to grow in
+            if size > 1.5 * held or size == wanted:
+                pool.resize(size)
 
     # Padding
 
@@ -196,12 +210,15 @@ class MemoryManager:
     @property
     def evictable_bytes(self) -> int:
         """Beside KV, which is the prefix cache's to evict."""
-        return self.ledger.trace_bytes + self.ledger.image_bytes
+        return self.ledger.cache_bytes
 
     def evict(self, kind: Idle) -> bool:
         ledger = self.ledger
         if kind is Idle.IMAGES and ledger.images and ledger.image_bytes:
             ledger.images.evict()
+            return True
+        if kind is Idle.EXPERTS and ledger.experts and ledger.expert_bytes:
+            ledger.experts.resize(ledger.expert_bytes // 2)
             return True
         if kind is Idle.TRACES:
             for model in ledger.models:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, cast
 
 from mlxrt.api.load_options import LoadOptions
 from mlxrt.checkpoints.checkpoint import Checkpoint
+from mlxrt.checkpoints.fit import fit
 from mlxrt.engine.thread import engine_thread
 from mlxrt.errors import EngineFailure, InvalidArgument
 from mlxrt.forward.packed import PackedModel
@@ -40,11 +41,15 @@ def build(
     pipeline = Pipeline(options, demand)
     model = LanguageModel(pipeline, name)
 
+    expert_pool = 0 if loaded else options.expert_pool
+    plan = fit(model.checkpoint, options.dtype, pipeline.budget.ceiling, expert_pool)
+
     def read(dtype: str) -> Weights:
-        return model.with_tower(loaded or read_weights(pipeline, model.checkpoint, dtype))
+        weights = loaded or read_weights(pipeline, model.checkpoint, dtype, streams=plan.streams)
+        return model.with_tower(weights)
 
     def load() -> LocalBackend:
-        weights = pipeline.load(model.checkpoint, read)
+        weights = pipeline.load(model.checkpoint, read, plan)
         packed = pipeline.pack(weights, options.kv_bits)
         return model.serve(model.with_adapters(weights, packed), packed)
 
@@ -61,6 +66,8 @@ def _check(options: LoadOptions) -> None:
             raise InvalidArgument("sharding needs several ranks: start them with mlx.launch")
     elif options.cache_dir is not None:
         raise InvalidArgument("cache_dir is not available for a model that is split over ranks")
+    elif options.expert_pool:
+        raise InvalidArgument("expert_pool is not available for a model that is split over ranks")
     elif options.adapters:
         raise InvalidArgument(
             "named adapters are not available for a model that is split over ranks"

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from mlxrt.checkpoints import heads
 from mlxrt.checkpoints.checkpoint import Checkpoint
+from mlxrt.checkpoints.fit import Fit
 from mlxrt.errors import InvalidArgument, LoadError, OutOfMemory, format_bytes
 from mlxrt.forward.heads.load import build_head
 from mlxrt.forward.packed import PackedModel, read_stacked
@@ -97,7 +98,8 @@ def _load_head(
     build = partial(
         build_head, structure=packed.structure, architecture=target.architecture, dtype=dtype
     )
-    weights = pipeline.load(found, lambda _: load_weights(found, dtype=dtype, build=build), dtype)
+    plan = Fit(dtype, found.weight_bytes(dtype))
+    weights = pipeline.load(found, lambda _: load_weights(found, dtype=dtype, build=build), plan)
     strategy = Trained(packed.attach(weights.module), found.identity())
     note = f"{weights.module.name}, {format_bytes(weights.nbytes)}"
     return Drafter(strategy, note, stored_with_model=strategy.config_hash)

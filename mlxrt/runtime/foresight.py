@@ -4,7 +4,7 @@ from pathlib import Path
 
 from mlxrt.api.load_options import LoadOptions
 from mlxrt.api.loader import FittedContext
-from mlxrt.checkpoints.checkpoint import Checkpoint
+from mlxrt.checkpoints.fit import fit
 from mlxrt.engine.thread import engine_thread
 from mlxrt.forward.packed import pack_unprobed
 from mlxrt.loading.assembly import assemble
@@ -18,19 +18,15 @@ def foresee_context(name: str | Path, options: LoadOptions) -> FittedContext:
     pipeline = Pipeline(options)
     ceiling = pipeline.budget.ceiling
     checkpoint = pipeline.find(name)
-    parts = [checkpoint]
+    dtype, weights, _ = fit(checkpoint, options.dtype, ceiling, options.expert_pool)
     if options.draft_model is not None:
-        parts.append(pipeline.find(options.draft_model, drafter=True))
-
-    def dtype_of(part: Checkpoint) -> str:
-        return part.choose_dtype(options.dtype, ceiling)
+        drafter = pipeline.find(options.draft_model, drafter=True)
+        weights += fit(drafter, options.dtype, ceiling, 0).nbytes
 
     def measure() -> FittedContext:
         module = assemble(checkpoint, options.trust_remote_code)
         module.eval()
-        dtype = dtype_of(checkpoint)
         module.update(in_dtype(module, module.parameters(), dtype, checkpoint.stored_dtype))
-        weights = sum(part.weight_bytes(dtype_of(part)) for part in parts)
         ledger = Ledger(pack_unprobed(module, options.kv_bits, options.compile), weights)
         own_length = options.max_context or checkpoint.context_length
         return Context(own_length, ledger, lambda: ceiling).fitted

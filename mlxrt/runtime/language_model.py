@@ -1,5 +1,6 @@
 """A language model's way through the pipeline, and the engine that is put together around it."""
 
+import logging
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -13,6 +14,8 @@ from mlxrt.checkpoints.held import HeldFiles
 from mlxrt.engine.chunk_size import ChunkSizer
 from mlxrt.engine.loop import Engine
 from mlxrt.engine.thread import engine_thread
+from mlxrt.errors import format_bytes
+from mlxrt.experts.pool import ExpertPool
 from mlxrt.forward.packed import PackedModel, read_stacked
 from mlxrt.kv.disk.prefixes import DiskPrefixes
 from mlxrt.loading import adapters
@@ -34,6 +37,7 @@ if TYPE_CHECKING:
     from mlxrt.vision.model import Vision
 
 T = TypeVar("T")
+log = logging.getLogger("mlxrt")
 
 
 class LanguageModel:
@@ -131,21 +135,38 @@ class LanguageModel:
         overlap = options.overlap
         if overlap is None:
             overlap = not device.has_cpu_settings()
+        sizer = ChunkSizer(options.prefill_chunk, least=packed.min_prefill_chunk)
+        if weights.experts:
+            self._size_pool(weights.experts, weights.nbytes)
+            sizer = ChunkSizer.for_streamed_experts(options.prefill_chunk)
         return self._pipeline.start(
             lambda place: Engine(
                 packed,
                 self._codec,
                 self._pipeline.budget,
-                Ledger(packed, weights.nbytes, self._vision, drafter.model),
+                Ledger(packed, weights.nbytes, self._vision, drafter.model, weights.experts),
                 speculator,
                 place,
-                sizer=ChunkSizer(options.prefill_chunk, least=packed.min_prefill_chunk),
+                sizer=sizer,
                 overlap=overlap,
                 prefix_cache_limit=options.prefix_cache_limit,
                 disk=disk,
                 shares_prefixes=self._shares_prefixes(packed),
             )
         )
+
+    def _size_pool(self, pool: ExpertPool, weight_bytes: int) -> None:
+        size = self._options.expert_pool
+        if size is None:
+            # No more than half, since the system's own cache of the files needs memory too.
+            size = pool.least_bytes + (self._pipeline.budget.ceiling - weight_bytes) // 2
+            log.warning(
+                "%s is larger than the memory budget, so its experts (%s) are read from disk as "
+                "they are needed: the replies are the same, but slower",
+                self.checkpoint.name,
+                format_bytes(pool.stored_bytes),
+            )
+        pool.want(size)
 
     def _describe(self, weights: Weights, packed: PackedModel, drafter: Drafter) -> ModelInfo:
         return ModelInfo(
@@ -156,6 +177,7 @@ class LanguageModel:
             quantization=self.checkpoint.quantization,
             parameters=weights.parameters,
             weight_bytes=weights.nbytes,
+            streamed_bytes=weights.experts.stored_bytes if weights.experts else 0,
             kv_bytes_per_token=packed.store.bytes_per_token,
             vocab_size=packed.vocab_size,
             vision=self._vision is not None,
@@ -183,6 +205,8 @@ def read_weights(
     checkpoint: Checkpoint,
     dtype: str,
     split: Callable[[Module], None] | None = None,
+    *,
+    streams: bool = False,
 ) -> Weights:
     """`split` keeps only one rank's share."""
     options = pipeline.options
@@ -193,6 +217,7 @@ def read_weights(
         trust_remote_code=options.trust_remote_code,
         prepare=split,
         read_first=None if split else read_stacked,  # a rank's share cannot run by itself
+        streams_experts=streams,
     )
 
 

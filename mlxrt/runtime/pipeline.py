@@ -18,6 +18,7 @@ from mlxrt.api.load_options import LoadOptions
 from mlxrt.checkpoints.checkpoint import Checkpoint
 from mlxrt.checkpoints.config import text_section
 from mlxrt.checkpoints.finding import locate
+from mlxrt.checkpoints.fit import Fit, fit
 from mlxrt.engine.loop import Engine
 from mlxrt.engine.retrieval_loop import RetrievalEngine
 from mlxrt.engine.thread import engine_thread
@@ -90,12 +91,11 @@ class Pipeline:
         return engine_thread().call_as_task(holding)
 
     def load(
-        self, checkpoint: Checkpoint, read: Callable[[str], Weights], dtype: str | None = None
+        self, checkpoint: Checkpoint, read: Callable[[str], Weights], plan: Fit | None = None
     ) -> Weights:
-        """Plan a dtype and make room, then `read` in that dtype."""
+        """Make room, then `read` in the plan's dtype. Without a plan, all its weights are read."""
         budget = self.budget
-        dtype = dtype or checkpoint.choose_dtype(self.options.dtype, budget.ceiling)
-        needed = checkpoint.weight_bytes(dtype)
+        dtype, needed, _ = plan or fit(checkpoint, self.options.dtype, budget.ceiling, 0)
         self._make_room(checkpoint.name, needed)
         # While a layer's projections are stacked they are held twice, in room that steps use later.
         layers = text_section(checkpoint.config).get("num_hidden_layers")

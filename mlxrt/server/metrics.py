@@ -20,6 +20,9 @@ _COUNTERS = {
     "draft_accepted_tokens": ("accepted", "Draft tokens accepted"),
     "preemptions": ("preemptions", "Requests paused for lack of memory"),
     "faults": ("faults", "Forward passes that failed"),
+    "expert_hits": ("expert_hits", "Experts found in their pool"),
+    "expert_misses": ("expert_misses", "Experts that a pass waited for"),
+    "expert_read_bytes": ("expert_bytes_read", "Bytes of experts read from disk"),
 }
 _GAUGES = {
     "running_requests": ("running", "Requests in prefill or decode"),

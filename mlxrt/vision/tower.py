@@ -69,5 +69,7 @@ def attach(
     # Here transformers, which such a model is made for, departs from mlx-vlm.
     sees_ahead = text_section(checkpoint.config).get("use_bidirectional_attention")
     vision = Vision(processor, encoder, partial(trial.traits, run=run), sees_ahead == "vision")
-    with_tower = max(weights.nbytes, checkpoint.weight_bytes(weights.dtype))
-    return replace(weights, nbytes=with_tower), vision
+    with_tower = checkpoint.weight_bytes(weights.dtype)
+    if weights.experts:
+        with_tower -= weights.experts.stored_bytes - weights.experts.least_bytes
+    return replace(weights, nbytes=max(weights.nbytes, with_tower)), vision

@@ -103,7 +103,8 @@ class Trial:
 
     def _bytes_for(self, image: Processed) -> int:
         text = text_section(self._checkpoint.config)
-        layer_bytes = self._language.nbytes // max(text.get("num_hidden_layers", 1), 1)
+        weight_bytes = self._checkpoint.weight_bytes(self._language.dtype)
+        layer_bytes = weight_bytes // max(text.get("num_hidden_layers", 1), 1)
         logit_bytes = 4 * len(image.tokens) * text.get("vocab_size", 0)
         return int(self._encoder.scratch_bytes(image) + 4 * layer_bytes + 3 * logit_bytes)
 

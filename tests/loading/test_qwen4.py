@@ -15,7 +15,7 @@ from mlxrt.checkpoints import files
 from mlxrt.checkpoints.checkpoint import NGRAM_TABLE
 from mlxrt.checkpoints.finding import locate
 from mlxrt.loading.weights import load_weights
-from tests.engine.support import greedy, held_engine, ids, settled
+from tests.engine.support import engine_of, greedy, held_engine, ids, settled
 from tests.engine.test_adapters import write_peft
 from tests.loading import recorded
 from tests.loading.recorded import TOKENS
@@ -53,6 +53,7 @@ def test_ragged_sessions_in_shared_passes_past_the_sparse_budget(tmp_path, case,
         model.prefill({first: TOKENS[93:94], second: TOKENS[91:94], short: [5]})
         for token in TOKENS[94:]:
             model.prefill({first: [token], second: [token], short: [token]})
+        assert engine_of(model).packed.compiles
         assert_recorded(first.pending.logits, case)
         assert_recorded(second.pending.logits, case)
 

@@ -53,11 +53,13 @@ def _describe_model(model: "Backend") -> list[tuple[str, str]]:
     info = model.info
     abilities = {"chat": info.has_template, "reasoning": info.reasoning, "images": info.vision}
     drafter = [("Trained drafter", info.drafter)] if info.drafter else []
+    streamed = f"{format_bytes(info.streamed_bytes)} of experts stay on disk"
     context_note = f": {info.context_note}" if info.context_note else ""
     return [
         ("Model", model.name),
         ("Architecture", f"{info.architecture}, {info.parameters:,} parameters"),
         ("Weights", f"{format_bytes(info.weight_bytes)}, {info.quantization or info.dtype}"),
+        ("Memory", f"streams: {streamed}" if info.streamed_bytes else "fits"),
         ("Tier", f"{info.tier}: {info.tier_reason}"),
         ("Context length", f"{model.context_length:,} tokens{context_note}"),
         ("KV per token", f"{info.kv_bytes_per_token:,} bytes"),

@@ -40,6 +40,7 @@ def _agreed(question: str) -> bool:
 def models(memory_limit: Budget = None) -> None:
     """List the models on disk, and whether they fit in memory."""
     from mlxrt.checkpoints import finding
+    from mlxrt.checkpoints.fit import fit
 
     found = {each.name: each for each in finding.on_disk()}
     for name, folder in names.in_lm_studio().items():
@@ -48,9 +49,10 @@ def models(memory_limit: Budget = None) -> None:
     budget = _budget(memory_limit)
     rows = []
     for name, each in found.items():
-        needed = each.weight_bytes(each.choose_dtype(None, budget))
+        _, needed, streams = fit(each, None, budget)
         sizes = format_bytes(each.disk_bytes), format_bytes(needed)
-        rows.append((name, each.architecture, *sizes, "yes" if needed <= budget else "no"))
+        verdict = "no" if needed > budget else "streams" if streams else "yes"
+        rows.append((name, each.architecture, *sizes, verdict))
     if rows:
         print_table([("NAME", "FAMILY", "ON DISK", "IN MEMORY", "FITS"), *rows])
     else:
@@ -63,6 +65,8 @@ def pull(
     yes: Yes = False,
 ) -> None:
     """Download a model, without loading it."""
+    from mlxrt.checkpoints.fit import fit
+
     aliases = settings.read().aliases
     name = names.resolve(model, aliases)
     with names.suggesting([name], aliases):
@@ -76,6 +80,9 @@ def pull(
                 return
             found = _locate(name)
     notice(f"{found.name} is on disk: {format_bytes(found.disk_bytes)}.")
+    plan = fit(found, None, _budget(memory_limit))
+    if plan.streams and plan.nbytes <= _budget(memory_limit):
+        notice("It is larger than memory, so it streams: its experts are read as they are needed.")
 
 
 def rm(

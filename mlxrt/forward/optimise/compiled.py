@@ -245,8 +245,11 @@ class _Trace:
         key = (module, self._counts[module])
         if key in self._earlier:
             return _fill(self._earlier[key], self.arrays)[0]
-        self.parts[key] = call()
-        return self.parts[key]
+        results_left = len(self._results)
+        output = call()
+        if len(self._results) == results_left:  # or else it must take that result in every replay
+            self.parts[key] = output
+        return output
 
     def defer(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
         """A cache call whose result the layer does not need."""

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 import numpy as np
 
+from mlxrt.experts.streaming import StreamedExperts
 from mlxrt.forward.attention.attend import attend
 from mlxrt.forward.batch import ForwardBatch
 from mlxrt.forward.optimise.compiled import Compiler
@@ -89,6 +90,9 @@ def _add_hooks(
             hook(copies[key], partial(mixers.split, context, recurrent))
             for linear in structure.projections(key):
                 hook(copies[linear], partial(mixers.project, context))
+    for module in copies.values():
+        if isinstance(module, StreamedExperts):
+            hook(module, partial(_between_stretches, context))
     if structure.embedding is not None:
         hook(copies[structure.embedding], partial(_embed, context))
         if packing.slabs and hasattr(copies[structure.embedding], "as_linear"):
@@ -100,6 +104,13 @@ def _add_hooks(
     ):
         if packing.slabs and part is not None:
             hook(copies[part], partial(wrapper, context))
+
+
+def _between_stretches(context: ForwardContext, method: Method, module: Any, *args: Any) -> Any:
+    """For a module that reads its input on the host, which a compiled stretch cannot."""
+    if context.trace:
+        return context.trace.call(partial(method, module), *args)
+    return method(module, *args)
 
 
 def _rope(context: ForwardContext, method: Method, module: Any, x: mx.array, offset: Any) -> Any:

@@ -2,11 +2,12 @@
 
 import re
 from collections.abc import Mapping
+from functools import partial
 
 import mlx.core as mx
 import numpy as np
 
-from mlxrt.checkpoints.stored import Read, StoredTensor, read_all
+from mlxrt.checkpoints.stored import Reading, StoredFiles, StoredTensor
 from mlxrt.models.layers import DTYPES
 
 # After the table's own name: whole, or in shards under any of three namings.
@@ -17,7 +18,10 @@ _FLOATS = ("F32", "F16", "BF16")
 class Table:
     """`tensors` are named by what follows the table's own name."""
 
-    def __init__(self, tensors: Mapping[str, StoredTensor], width: int, rows: int) -> None:
+    def __init__(
+        self, files: StoredFiles, tensors: Mapping[str, StoredTensor], width: int, rows: int
+    ) -> None:
+        self._files = files
         shards: dict[int, dict[str, StoredTensor]] = {}
         for name, tensor in tensors.items():
             found = _PART.fullmatch(name)
@@ -42,11 +46,11 @@ class Table:
         first = self._shards[0]
         buffers = {name: np.empty((len(wanted), first[name].row_bytes), np.uint8) for name in first}
         reads = [
-            Read(self._shards[shard][name], row, buffer[at].data)
+            partial(self._shards[shard][name].read_into, buffer[at].data, row)
             for name, buffer in buffers.items()
             for at, (shard, row) in enumerate(wanted)
         ]
-        read_all(reads)
+        Reading(self._files, reads).wait()
         parts = {
             name: mx.array(buffer[places]).view(DTYPES[first[name].dtype])
             for name, buffer in buffers.items()

@@ -60,4 +60,4 @@ def open_table(lookup: NGramLookup, checkpoint: Checkpoint, layer: int) -> None:
             setattr(lookup, constant, np.array(stored[name]).astype(np.int64))
     parts = {name.partition(NGRAM_TABLE)[2]: files[name] for name in names if NGRAM_TABLE in name}
     rows = int(lookup.ngram_heads_offsets[-1] + lookup.ngram_heads_vocab_sizes[-1])
-    lookup.table = Table(parts, lookup.width, rows)
+    lookup.table = Table(files, parts, lookup.width, rows)

@@ -1,0 +1,52 @@
+"""Whether a model fits in memory whole, fits with its experts left on disk, or does not fit."""
+
+import re
+from collections import Counter
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from mlxrt.checkpoints.checkpoint import NGRAM_TABLE, Checkpoint
+from mlxrt.system import device
+
+# The group is the name of the layer's experts.
+_ROUTED = re.compile(
+    r"(.*\.(?:experts|switch_mlp|switch_glu)|.*moe(?=\.(?:(?:in|out)put_linear|\w+_proj)\.))\."
+)
+_FULLEST = 0.95  # of the budget; weights beyond this would leave next to no context
+
+
+class Fit(NamedTuple):
+    dtype: str
+    nbytes: int  # the least that the weights take
+    streams: bool = False
+
+
+def fit(
+    checkpoint: Checkpoint, dtype: str | None, budget: int, expert_pool: int | None = None
+) -> Fit:
+    """`dtype` and `expert_pool` are the load's options."""
+    chosen = checkpoint.choose_dtype(dtype, budget)
+    whole = checkpoint.weight_bytes(chosen)
+    is_wanted = whole > _FULLEST * budget if expert_pool is None else expert_pool > 0
+    if not is_wanted or least_bytes(checkpoint.tensor_bytes(chosen)) >= whole:
+        return Fit(chosen, whole)
+    if dtype in (None, "auto") and device.is_cpu():
+        chosen = "float32"  # MLX has no other product of experts there
+    return Fit(chosen, least_bytes(checkpoint.tensor_bytes(chosen)), streams=True)
+
+
+def least_bytes(sizes: Mapping[str, int]) -> int:
+    """For tensors of these sizes, with only one layer's routed experts in memory."""
+    resident = 0
+    layers = Counter[str]()
+    for name, nbytes in sizes.items():
+        routed = _ROUTED.match(name)
+        if routed:
+            layers[routed[1]] += nbytes
+        elif NGRAM_TABLE not in name:
+            resident += nbytes
+    return resident + max(layers.values(), default=0)
+
+
+def may_stay_on_disk(name: str) -> bool:
+    return NGRAM_TABLE in name or _ROUTED.match(name) is not None
