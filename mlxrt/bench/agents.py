@@ -18,6 +18,7 @@ _TASK = 40
 _THOUGHT = 16
 _CALL = 16
 _TITLE = 10
+_PAUSE = 2.0  # seconds before a user speaks again; real ones take most of a minute
 
 
 class _Script:
@@ -32,10 +33,14 @@ class _Script:
     def system(self, tokens: int) -> Message:
         return self._prompts.system(self.text(tokens))
 
-    def send(self, messages: list[Message], count: int, awaits: Sequence[int]) -> int:
+    def send(
+        self, messages: list[Message], count: int, awaits: Sequence[int], pause: float = 0
+    ) -> int:
         count = max(round(count * self._scale), 2)
         options = self._prompts.endless()
-        self.jobs.append(BenchRequest(messages, count, options, awaits=tuple(awaits)))
+        self.jobs.append(
+            BenchRequest(messages, count, options, awaits=tuple(awaits), pause=pause * self._scale)
+        )
         return len(self.jobs) - 1
 
 
@@ -54,20 +59,25 @@ class _Agent:
         if title:
             self._script.send([title, task], _TITLE, self.awaits)
         self._thoughts.clear()
-        self._send(task, reply)
+        self._send(task, reply, _PAUSE if len(self._history) > 1 else 0)
 
     def answer(self, result: int, reply: int) -> None:
         """A tool's result. The call before it is never quite what the model wrote."""
         self._thoughts[len(self._history) - 1] = f"{self._script.text(_THOUGHT)}\n\n"
         self._send({"role": "user", "content": f"Result:\n{self._script.text(result)}"}, reply)
 
-    def _send(self, message: Message, reply: int) -> None:
+    def clear_result(self, number: int) -> None:
+        """As agents do with old results, to save context."""
+        results = [at for at, each in enumerate(self._history) if each["content"][:7] == "Result:"]
+        self._history[results[number]] = {"role": "user", "content": "Result: [cleared]"}
+
+    def _send(self, message: Message, reply: int, pause: float = 0) -> None:
         self._history.append(message)
         messages = [
             each | {"content": self._thoughts.get(place, "") + each["content"]}
             for place, each in enumerate(self._history)
         ]
-        self.awaits = [self._script.send(messages, reply, self.awaits)]
+        self.awaits = [self._script.send(messages, reply, self.awaits, pause)]
         self._history.append({"role": "assistant", "content": self._script.text(_CALL)})
 
 
@@ -95,5 +105,7 @@ def mix(prompts: Prompts, scale: float = 1) -> list[BenchRequest]:
     first.answer(result=120, reply=32)
 
     first.ask(reply=32, title=title)
+    first.answer(result=100, reply=24)
+    first.clear_result(2)
     first.answer(result=100, reply=24)
     return script.jobs

@@ -64,6 +64,10 @@ def _first_token(run: Run) -> float:
     return last.times[0] - last.sent
 
 
+def _mean_wait(run: Run) -> float:
+    return fmean(trace.times[0] - trace.sent for trace in run.traces.values())
+
+
 def _longest_pause(run: Run) -> float:
     times = run.traces[0].times
     return max(times[index] - times[index - 1] for index in range(1, len(times)))
@@ -88,6 +92,7 @@ DECODE = Figure("decode", "tok/s", _decode_rate)
 ALONE = Figure("decode, once alone", "tok/s", _rate_alone)
 TOTAL = Figure("total time", "s", _total_time)
 FIRST_TOKEN = Figure("first token", "s", _first_token)
+MEAN_WAIT = Figure("mean first token", "s", _mean_wait)
 COLD = Figure("first token, cold", "s", _first_token, cold=True)
 PAUSE = Figure("longest pause", "s", _longest_pause)
 COMPUTED = Figure("prompt tokens computed", "tokens", _computed)

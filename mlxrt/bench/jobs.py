@@ -25,6 +25,7 @@ class BenchRequest:
     continues: bool = False  # that job's prompt and reply come before this prompt
     system: int = 0  # the length of the system prompt
     awaits: tuple[int, ...] = ()  # sent once those jobs are complete
+    pause: float = 0  # and, to a server, this many seconds later
 
 
 @dataclass

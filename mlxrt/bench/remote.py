@@ -54,6 +54,9 @@ class Server:
         return False
 
     def _read(self, job: BenchRequest, trace: Trace, on_tokens: Callable[[], None]) -> None:
+        if job.pause:
+            time.sleep(job.pause)
+            trace.sent = time.perf_counter()
         body = {"model": self.model, "messages": trace.prompt, "max_tokens": job.count}
         body |= {"temperature": 0, "stream": True, "stream_options": {"include_usage": True}}
         # Servers differ in what they sample with by default, so the common stages are named.

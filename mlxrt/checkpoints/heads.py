@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from mlxrt.checkpoints import files
 from mlxrt.checkpoints.checkpoint import Checkpoint
-from mlxrt.checkpoints.config import Config, text_section
+from mlxrt.checkpoints.config import Config, is_qwen4, text_section
 from mlxrt.errors import LoadError
 
 MTP_FILE = "mtp.safetensors"
@@ -14,6 +14,7 @@ MTP_TARGETS = ("qwen3_5", "qwen3_5_moe", "qwen3_next")
 
 _MODEL_TYPES = {
     "qwen3_5_mtp": "mtp",
+    "qwen4_exp_mtp": "qwen4_mtp",
     "gemma4_assistant": "assistant",
     "gemma4_unified_assistant": "assistant",
     "eagle3": "eagle3",
@@ -27,10 +28,14 @@ def kind_of(name: str, config: Config) -> str | None:
     names = f"{config.get('architectures')} {model_type}".lower()
     dflash = config.get("dflash_config")
     settings = {**config, **dflash} if isinstance(dflash, dict) else config
-    if "dspark" in f"{names} {settings.get('projector_type')}" or settings.get("markov_rank"):
-        variant = "DSpark"
-    elif "dflash2" in names:
-        variant = "DFlash2"
+    is_dspark = "dspark" in f"{names} {settings.get('projector_type')}" or settings.get(
+        "markov_rank"
+    )
+    has_qwens_layers = model_type in ("qwen3", "dspark", "dflash2")
+    if is_dspark or "dflash2" in names:
+        if has_qwens_layers:
+            return "dspark" if is_dspark else "dflash2"
+        variant = f"{model_type} {'DSpark' if is_dspark else 'DFlash2'}"
     elif model_type in _MODEL_TYPES:
         return _MODEL_TYPES[model_type]
     elif "speculators_model_type" in config:
@@ -45,7 +50,7 @@ def kind_of(name: str, config: Config) -> str | None:
         return None
     raise LoadError(
         f"{name} is a {variant} drafter, which mlxrt does not run: it runs Qwen's MTP, DFlash, "
-        "Gemma 4's assistant and EAGLE-3"
+        "DFlash2, DSpark, Gemma 4's assistant and EAGLE-3"
     )
 
 
@@ -57,19 +62,24 @@ def given(checkpoint: Checkpoint) -> Checkpoint | None:
 
 def inside(checkpoint: Checkpoint) -> Checkpoint | None:
     """A model's own head. Most conversions drop the tensors, and leave the config as it was."""
-    if checkpoint.architecture not in MTP_TARGETS:
+    if not _has_known_head(checkpoint):
         return None
     tensors = {name: each for name, each in checkpoint.tensors.items() if MTP_PREFIX.match(name)}
     if not tensors and (checkpoint.path / MTP_FILE).is_file():
         tensors = files.read_tensors(checkpoint.path / MTP_FILE)
     name = f"the MTP head of {checkpoint.name}"
-    return replace(checkpoint, name=name, tensors=tensors, head="mtp") if tensors else None
+    kind = "qwen4_mtp" if is_qwen4(checkpoint.config) else "mtp"
+    return replace(checkpoint, name=name, tensors=tensors, head=kind) if tensors else None
+
+
+def _has_known_head(checkpoint: Checkpoint) -> bool:
+    return checkpoint.architecture in MTP_TARGETS or is_qwen4(checkpoint.config)
 
 
 def why_none(checkpoint: Checkpoint) -> str | None:
     """Why a model whose config lists a head has none to run."""
     if not any(text_section(checkpoint.config).get(key) for key in _COUNTS):
         return None
-    if checkpoint.architecture in MTP_TARGETS:
+    if _has_known_head(checkpoint):
         return "the config lists an MTP head, but the checkpoint lacks its tensors"
     return f"the config lists an MTP head, but those of {checkpoint.architecture} are not run"

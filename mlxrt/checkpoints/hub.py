@@ -251,3 +251,14 @@ def _explain(repository: str, error: Exception) -> str:
         f"{repository} is not on disk, and downloading it from {constants.ENDPOINT} failed "
         f"({files.one_line(error)}): check the network and try again; finished files are kept"
     )
+
+
+def download_bytes(repository: str) -> int | None:
+    """Of its weights, if the hub answers at once."""
+    try:
+        api = huggingface_hub.HfApi()
+        info = api.model_info(repository, files_metadata=True, timeout=_OPTIONAL_TIMEOUT)
+    except Exception:  # The hub's client lets those of its transports through.
+        return None
+    sizes = {file.rfilename: file.size or 0 for file in info.siblings or ()}
+    return sum(sizes[name] for name in files.weight_names(sizes, {}))

@@ -3,12 +3,24 @@
 import difflib
 import json
 import os
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from mlxrt.errors import InvalidArgument, LoadError
 from mlxrt.system.text_files import read_text
+
+# What the names of a model's conversions add to its own.
+_BUILD = re.compile(
+    r"^meta-|[-_.](mlx|hf|bnb|unsloth|awq|dwq|qat|\d+-?bits?|b?fp?\d+|mxfp\d|q\d\w*)\b"
+)
+
+
+def model_in(name: str) -> str:
+    """What is left of a hub id or a path without its owner and its build."""
+    name = name.partition("/snapshots/")[0].rstrip("/")
+    return _BUILD.sub("", re.split("/|--", name)[-1].lower())
 
 
 def in_full(model: str) -> str:

@@ -11,6 +11,7 @@ from typer import Option
 from mlxrt.checkpoints import names
 from mlxrt.cli import settings
 from mlxrt.cli.chat.saved import AdapterNote
+from mlxrt.cli.offers import offer_drafter
 from mlxrt.cli.options import LoadFlags, SamplingFlags, split_adapter
 from mlxrt.client import running
 from mlxrt.errors import InvalidArgument
@@ -136,7 +137,9 @@ class ModelSlot(ExitStack):
             flags.append(path if name is None else f"{name}={path}")
         return AdapterNote(tuple(flags), self._is_adapted_server)
 
-    def open(self, typed: str | None, *, adapted: bool = False) -> Opened:
+    def open(
+        self, typed: str | None, *, adapted: bool = False, offers_drafter: bool = False
+    ) -> Opened:
         """If this fails, `is_empty` tells whether the last model was closed for it.
 
         An `adapted` model must come from a server that applies an adapter to it.
@@ -164,6 +167,8 @@ class ModelSlot(ExitStack):
         if backend is not None:
             self.close()
         else:
+            if offers_drafter and "draft_model" not in self._loading.over(kept.of(model)):
+                offer_drafter(model, once=True)
             with names.suggesting([model], kept.aliases):
                 backend = self._load(model, for_loading(self._loading, model, kept))
         self._is_adapted_server = is_served and offers[0][0].adapted

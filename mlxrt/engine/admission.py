@@ -63,6 +63,8 @@ class Admission:
         for job, _ in plan.chunks:
             if job.snapshot_due:
                 self._memory.snapshot(job.sequence)
+            else:
+                self._memory.snapshot_on_the_way(job.sequence)
 
     def start_call(self, jobs: Sequence[Job]) -> list[Job]:
         """Start the jobs of a call on sessions, or raise OutOfMemory: no caller waits for room.
@@ -217,12 +219,15 @@ class Admission:
         return True
 
     def _reclaim(self) -> bool:
-        return self._prefix_cache.reclaim([job.sequence for job in self._running])
+        sequences = [job.sequence for job in self._running]
+        had_extras = any(map(self._memory.drop_extra_snapshots, sequences))
+        return had_extras or self._prefix_cache.reclaim(sequences)
 
     def _reclaim_for_call(self, jobs: Sequence[Job]) -> bool:
         """Failing all else, a lone session drops a shared prefix that it hardly uses."""
         has_more_room = self._reclaim()
         for job in jobs:
+            has_more_room |= self._memory.drop_extra_snapshots(job.sequence)
             has_more_room |= self._prefix_cache.take_back_prefix(job.sequence)
         if has_more_room or self._running or len(jobs) > 1:
             return has_more_room

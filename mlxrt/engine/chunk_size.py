@@ -25,7 +25,7 @@ IDLE_SECONDS = 1.0
 STREAMING_STEPS = 8
 STREAMING_SECONDS = 0.1
 # Where the fixed time rules those out, the tokens get this multiple of it.
-IDLE_WORK = 3
+IDLE_WORK = 15
 STREAMING_WORK = 1
 
 # After the device has failed on a chunk, they are this many times smaller for this long.
@@ -110,9 +110,12 @@ class ChunkSizer:
         most = min(most, max(2 * tried, self.efficient))
         seconds_for_tokens = max(seconds - fixed, work * fixed)
         size = self._whole_tiles(min(seconds_for_tokens / self._token_seconds, most))
-        if not self._fitted and size < most and not _differ(size, self._recent[-1].prefill_tokens):
+        last = self._recent[-1].prefill_tokens
+        if not self._fitted and size < most and not _differ(size, last):
             # Try another size, or a fixed cost would never show.
-            return self._whole_tiles(size / 2) if size >= 2 * self._least else 2 * self._least
+            may_double = work == IDLE_WORK and 2 * last <= most
+            may_halve = last >= 2 * self._least
+            return self._whole_tiles(last / 2 if may_halve and not may_double else 2 * last)
         return size
 
     def _whole_tiles(self, tokens: float) -> int:

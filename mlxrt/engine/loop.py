@@ -41,6 +41,7 @@ from mlxrt.system import tasks
 from mlxrt.text.codec import Codec
 
 REQUESTS_PER_POOL = 256  # under a long job, MLX's pool fills with buffers of sizes that never recur
+WORTH_WARMING = 128  # tokens
 log = logging.getLogger("mlxrt")
 
 
@@ -75,6 +76,7 @@ class Engine:
         self._recent: deque[StepRecord] = deque(maxlen=256)
         self._progressed = time.monotonic()
         self._requests: dict[Mailbox, Request] = {}  # waiting and running
+        self._warming: Request | None = None
         self._retired = 0
         self._chunk = 0  # the prompt tokens of the step under way
         self._device_faults = DeviceFaults(budget)
@@ -116,6 +118,9 @@ class Engine:
         alone = self._scheduler.alone
         stepped = True
         try:
+            if self._warming and self._is_wanted_elsewhere:
+                self._warming.finish("cancelled")  # what it has read so far is kept
+                self._retire([self._warming])
             self._trim()
             stepped = self._step()
             self._retire(self._admission.ended())
@@ -182,6 +187,28 @@ class Engine:
         self._scheduler.add(request)
         self._requests[mailbox] = request
 
+    def warm(self, spec: RequestSpec) -> None:
+        """Read a likely next prompt, if nobody has work and it costs no recent conversation."""
+        if self.failure or any(each.has_work for each in engine_thread().engines):
+            return
+        uncounted = Totals()
+        request = Request(spec, Mailbox(), self.store, self._samplers, self._codec, uncounted)
+        sequence = request.sequence
+        sequence.is_guess = True
+        match = self.prefix_cache.match(sequence, sequence.keys(), request.cacheable)
+        is_worth_it = len(request.tokens) - (match.length if match else 0) >= WORTH_WARMING
+        if not (is_worth_it and self._scheduler.reserver.has_spare_room(request)):
+            self.memory.free(sequence)
+            return
+        self._scheduler.add(request)
+        self._requests[request.mailbox] = self._warming = request
+
+    @property
+    def _is_wanted_elsewhere(self) -> bool:
+        others = (each for each in engine_thread().engines if each is not self)
+        has_own_work = len(self._scheduler) > 1 or bool(self._calls)
+        return has_own_work or any(each.has_work for each in others)
+
     def cancel(self, mailbox: Mailbox) -> None:
         request = self._requests.get(mailbox)
         if request:
@@ -233,6 +260,10 @@ class Engine:
 
     def wait_for_pass(self) -> None:
         self._runner.wait_for_pass()
+
+    def rest(self) -> None:
+        if not self.failure:
+            self.prefix_cache.save_while_idle()
 
     def pause(self) -> None:
         """Wait for the pass in flight, and recover if it fails."""
@@ -322,6 +353,8 @@ class Engine:
         for job in jobs:
             if isinstance(job, Request):
                 del self._requests[job.mailbox]
+                if job is self._warming:
+                    self._warming = None
                 job.give_back_sampler()
                 self._retired += 1
                 if self._retired % REQUESTS_PER_POOL == 0:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from mlxrt.engine.footprint import MIN_CHUNK, Footprint, least_bytes, step_bytes
 from mlxrt.engine.job import Job
 from mlxrt.errors import OutOfMemory
+from mlxrt.kv.snapshots import ESSENTIAL_SNAPSHOTS
 from mlxrt.memory.budget import Idle
 from mlxrt.memory.ledger import Reservation
 from mlxrt.memory.manager import MemoryManager
@@ -71,6 +72,13 @@ class Reserver:
             return False
         cost = self._ledger.cost(job.sequence, self.options(job, 0)[0])
         return cost > budget.free + budget.evictable_bytes
+
+    def has_spare_room(self, job: Job) -> bool:
+        """Whether it fits beside the recent prefixes. It may evict stale ones to find out."""
+        snapshots = ESSENTIAL_SNAPSHOTS * self._ledger.store.snapshot_bytes
+        cost = self._ledger.cost(job.sequence, self.options(job, 0)[0]) + snapshots
+        self._budget.evict(cost, up_to=Idle.STALE_PREFIXES)
+        return self._budget.pressure is Pressure.NORMAL and cost <= self._budget.free
 
     def fits_anew(self, job: Job) -> bool:
         """Would the job fit if it let go of its shared prefix, and had only its own KV?"""

@@ -164,6 +164,9 @@ class RetrievalEngine:
             return None
         return OutOfMemory(f"beside the weights, an input of {length} tokens", needed, available)
 
+    def rest(self) -> None:
+        """It keeps nothing between calls."""
+
     def pause(self) -> None:
         """No evaluation is ever left in flight."""
 

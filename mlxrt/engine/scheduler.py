@@ -112,7 +112,7 @@ class Scheduler:
         is_any_running = any(tenant.scratch for tenant in self._budget.tenants)
         if is_any_running and self.reserver.exceeds_target(job):
             return True
-        if not self._prefix_cache.writes_under_way:
+        if not self._prefix_cache.has_unsaved:
             return False
         match = self._prefix_cache.match(job.sequence, keys, job.reusable)
         wanted = self.reserver.options(job, 0)[0]

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from mlxrt.api.options import Options
 from mlxrt.api.reply import Begun
@@ -33,6 +34,7 @@ class RequestSpec:
     thought: ThoughtBudget | None = None
     unenforced: tuple[str, ...] = ()
     scored_from: int | None = None  # prompt logprobs start at this token, not at the second
+    messages: Sequence[Any] = ()  # that the prompt was rendered from, if a next turn may follow
     choice: int = 0
     streaming: bool = True
     begun: Begun = field(default_factory=Begun)

@@ -33,7 +33,13 @@ class AnyEngine(Protocol):
     def advance(self) -> bool:
         """Take a step. False if all its work waits for something else."""
 
+    def rest(self) -> None:
+        """No model has had work for some seconds."""
+
     def pause(self) -> None: ...
+
+    @property
+    def has_work(self) -> bool: ...
 
     @property
     def is_overdrawn(self) -> bool:
@@ -162,6 +168,9 @@ class EngineThread:
 
     def _keep_house(self) -> None:
         self._housekeeping.run({engine.budget for engine in self.engines})
+        if self._housekeeping.has_tidied_up:
+            for engine in self.engines:
+                engine.rest()
 
     def _has_busy_engine(self) -> bool:
         return any(engine.busy for engine in self.engines)

@@ -142,5 +142,5 @@ def _cast(bits: np.ndarray, stored: str, wanted: str) -> np.ndarray:
     elif stored == "F16":
         bits = bits.view(np.float16).astype(np.float32).view(np.uint32)
     if wanted == "BF16":  # to the nearest, and a tie to the even one
-        return ((bits + 0x7FFF + ((bits >> 16) & 1)) >> 16).astype(np.uint16)
+        return np.asarray((bits + 0x7FFF + ((bits >> 16) & 1)) >> 16, np.uint16)
     return bits.view(np.float32).astype(np.float16) if wanted == "F16" else bits

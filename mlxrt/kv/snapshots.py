@@ -5,6 +5,9 @@ from collections.abc import Sequence
 
 from mlxrt.kv.cache import Cache, Snapshot
 
+ESSENTIAL_SNAPSHOTS = 4
+MAX_SNAPSHOTS = 12  # the extra ones make an edit far back cheaper, and are evicted first
+
 
 class SnapshotCounts:
     """`nbytes` counts each snapshot once, however many forks have it."""
@@ -25,13 +28,22 @@ class SnapshotCounts:
         cache.snapshots = snapshots
 
 
-def thinned(snapshots: Sequence[Snapshot], length: int) -> list[Snapshot]:
-    """All but one. The first, usually a system prompt, stays; gaps widen away from `length`."""
-    ends = [*(each.length for each in snapshots), length]
+def essential(snapshots: Sequence[Snapshot]) -> list[Snapshot]:
+    """The first, usually a system prompt, and the latest, where a next turn goes on."""
+    return [*snapshots[:1], *snapshots[1:][1 - ESSENTIAL_SNAPSHOTS :]]
 
-    def gap_without(index: int) -> float:
-        """As a share of its distance from `length`."""
-        return (ends[index + 1] - ends[index - 1]) / (length - ends[index - 1])
 
-    dropped = min(range(1, len(snapshots)), key=gap_without)
-    return [*snapshots[:dropped], *snapshots[dropped + 1 :]]
+def thinned(snapshots: Sequence[Snapshot], spacing: int) -> list[Snapshot]:
+    """Those to keep. Between the essential ones they lie evenly, and not much closer than that."""
+    kept = list(snapshots)
+
+    def gap_without(index: int) -> int:
+        return kept[index + 1].length - kept[index - 1].length
+
+    while len(kept) > ESSENTIAL_SNAPSHOTS:
+        extras = range(1, len(kept) + 1 - ESSENTIAL_SNAPSHOTS)
+        least_missed = min(extras, key=gap_without)
+        if gap_without(least_missed) > spacing and len(kept) <= MAX_SNAPSHOTS:
+            break
+        del kept[least_missed]
+    return kept

@@ -14,13 +14,13 @@ from mlxrt.kv.cache import Cache, DraftUndo, Snapshot
 from mlxrt.kv.layout import SLACK, KVLayout
 from mlxrt.kv.placement import Placement
 from mlxrt.kv.shared import SharedKV, SharedPrefix
-from mlxrt.kv.snapshots import SnapshotCounts, thinned
+from mlxrt.kv.snapshots import SnapshotCounts, essential, thinned
 from mlxrt.kv.state import arrays_in, detached
 from mlxrt.kv.state_batches import StateBatches, state_of
 
 __all__ = ["Cache", "Store"]
 
-MAX_SNAPSHOTS = 4
+_SNAPSHOT_SPACINGS = (512, 2048)  # in tokens, for the smallest snapshots and for the largest
 
 
 class Store:
@@ -121,13 +121,24 @@ class Store:
         is_kept = any(each.length == cache.length for each in kept)
         if not self.needs_snapshots or not cache.length or is_kept:
             return
-        if len(kept) == MAX_SNAPSHOTS:
-            self._snapshots.assign(cache, thinned(kept, cache.length))
+        coming = Snapshot(cache.length, cache.reach, {}, [], 0)
+        self._snapshots.assign(
+            cache, thinned([*kept, coming], self.snapshot_spacing(cache.length))[:-1]
+        )
         self._placement.fit(self.snapshot_bytes)
         snapshot = self._capture(cache, self.layout.rings)
         mx.eval(arrays_in(snapshot.state))
         self._snapshots.assign(cache, [*cache.snapshots, snapshot])
         self.fit()
+
+    def snapshot_spacing(self, length: int) -> int:
+        """A tenth of the length. If it is short, enough that snapshots do not dwarf the KV."""
+        least, most = _SNAPSHOT_SPACINGS
+        as_large = self.snapshot_bytes // max(self.bytes_per_token, 1)
+        return max(length // 10, min(as_large, most), least)
+
+    def drop_extra_snapshots(self, cache: Cache) -> None:
+        self._snapshots.assign(cache, essential(cache.snapshots))
 
     def accept(self, cache: Cache, path: Sequence[int]) -> None:
         """Keep only the rows `path` of the tentative segment that `cache` has just run."""

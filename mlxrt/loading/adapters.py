@@ -14,7 +14,7 @@ from mlx.nn.layers.linear import Linear
 from mlx.nn.layers.quantized import QuantizedLinear
 from mlx_lm.models.switch_layers import QuantizedSwitchLinear, SwitchLinear
 
-from mlxrt.checkpoints import files
+from mlxrt.checkpoints import files, names
 from mlxrt.checkpoints.keys import KnownKeys
 from mlxrt.errors import InvalidArgument, LoadError
 from mlxrt.experts.streaming import StreamedExperts
@@ -52,10 +52,6 @@ PEFT_KEYS = KnownKeys(
         ),
         (False, [], {}),
     ),
-)
-# What the names of a model's conversions add to its own.
-_BUILD = re.compile(
-    r"^meta-|[-_.](mlx|hf|bnb|unsloth|awq|dwq|qat|\d+-?bits?|b?fp?\d+|mxfp\d|q\d\w*)\b"
 )
 _REWRITES_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga", "astra")
 # transformers and mlx-lm nest the same layers under different ones of these.
@@ -114,14 +110,8 @@ def tell_of_other_base(folder: Path, model_name: str) -> None:
     """On another model of the same shape, an adapter writes junk. But a folder has any name."""
     config = files.read_json(folder / CONFIG)
     base = config.get("base_model_name_or_path") or config.get("model")
-    if isinstance(base, str) and _model_in(base) != _model_in(model_name):
+    if isinstance(base, str) and names.model_in(base) != names.model_in(model_name):
         log.warning("the adapter in %s was trained on %s, not on %s", folder, base, model_name)
-
-
-def _model_in(name: str) -> str:
-    """What is left of a hub id or a path without its owner and its build."""
-    name = name.partition("/snapshots/")[0].rstrip("/")
-    return _BUILD.sub("", re.split("/|--", name)[-1].lower())
 
 
 def chat_template(folder: Path) -> str | None:

@@ -22,6 +22,7 @@ from mlxrt.system.pressure import Pressure
 class Idle(IntEnum):
     """The kinds of memory that can be made again, in the order in which they are evicted."""
 
+    EXTRA_SNAPSHOTS = auto()
     STALE_PREFIXES = auto()
     EXPERTS = auto()
     TRACES = auto()

@@ -1,6 +1,7 @@
 """The owner of one model's memory. Every claim, and every move of KV outside a pass, is made here.
 
-A claim evicts and books, and runs no MLX op. A move changes arrays, and keeps the books in step.
+A claim evicts and books, and runs no MLX op, unless a prefix that it evicts is written to disk.
+A move changes arrays, and keeps the books in step.
 
 Slabs are padded with bytes that nobody has claimed, so a claim may count on bytes that are still
 held as padding. `fit` gives those back. It runs before each move and before each pass.
@@ -9,6 +10,7 @@ held as padding. `fit` gives those back. It runs before each move and before eac
 from collections.abc import Iterable
 from typing import Protocol
 
+from mlxrt.kv.snapshots import ESSENTIAL_SNAPSHOTS
 from mlxrt.kv.store import Cache
 from mlxrt.memory.budget import Idle, MemoryBudget
 from mlxrt.memory.ledger import Ledger, Reservation
@@ -98,7 +100,8 @@ class MemoryManager:
         self, source: SequenceState, sequence: SequenceState, length: int, wanted: Reservation
     ) -> bool:
         """Reserve `wanted`, and give `sequence` the source's first `length` tokens of KV."""
-        fits = self.reserve(sequence, wanted.plus(self.ledger.snapshot_bytes(source.cache)))
+        inherited = sum(each.nbytes for each in source.cache.snapshots if each.length <= length)
+        fits = self.reserve(sequence, wanted.plus(inherited))
         if fits:
             self._begin_move()
             self.store.cut(sequence.cache, 0)  # its reservation does not cover two caches
@@ -174,6 +177,15 @@ class MemoryManager:
             taken = self.ledger.snapshot_bytes(sequence.cache) - before
             self.ledger.add(sequence, taken - most)
 
+    def snapshot_on_the_way(self, sequence: SequenceState) -> None:
+        """Take an extra one, far enough from the last, if that costs nobody any memory."""
+        cache = sequence.cache
+        store = self.store
+        if store.needs_snapshots and self.budget.free >= store.snapshot_bytes:
+            last = cache.snapshots[-1].length if cache.snapshots else 0
+            if cache.length - last >= store.snapshot_spacing(len(sequence.tokens)):
+                self.snapshot(sequence)
+
     def shrink(self, sequence: SequenceState) -> None:
         """Give a sequence a slab of its own, and book only what it holds."""
         cache = sequence.cache
@@ -187,6 +199,15 @@ class MemoryManager:
         self.ledger.book(sequence, tokens=0, shared=shared, nbytes=nbytes)
 
     # Freeing, which runs no MLX op either
+
+    def drop_extra_snapshots(self, sequence: SequenceState) -> bool:
+        """Returns whether it had any."""
+        if len(sequence.cache.snapshots) <= ESSENTIAL_SNAPSHOTS:
+            return False
+        before = self.ledger.snapshot_bytes(sequence.cache)
+        self.store.drop_extra_snapshots(sequence.cache)
+        self.ledger.add(sequence, self.ledger.snapshot_bytes(sequence.cache) - before)
+        return True
 
     def drop(self, sequence: SequenceState) -> None:
         """Free the sequence's KV and its reservation. Its tokens stay, and it can go on."""

@@ -16,7 +16,8 @@ from itertools import islice
 
 from mlxrt.kv.disk.prefixes import DiskPrefixes
 from mlxrt.kv.prefix import Keys, PrefixIndex
-from mlxrt.kv.store import MAX_SNAPSHOTS, Store
+from mlxrt.kv.snapshots import MAX_SNAPSHOTS
+from mlxrt.kv.store import Store
 from mlxrt.memory.budget import Idle
 from mlxrt.memory.entries import Entries
 from mlxrt.memory.ledger import Reservation
@@ -32,7 +33,6 @@ STALE_TAIL = 8  # tokens that any finished sequence may lose by being moved rath
 RECENT_PREFIXES = 4  # likely to be live conversations, and so worth more than a faster step
 MAX_BULK_PREFIXES = 64  # or a table's rows, which nobody continues, would fill the budget
 MAX_CACHED_ARRAYS = 200_000  # Metal allows a process 499,000 buffers, however small
-REWRITE_GROWTH = 8  # a file holds a whole prefix, so it is written again only an eighth longer
 
 # The reservations to try, best first, for a sequence with this many shared tokens.
 Options = Callable[[int], Sequence[Reservation]]
@@ -90,6 +90,10 @@ class PrefixCache:
     def writes_under_way(self) -> int:
         return len(self._files.writes)
 
+    @property
+    def has_unsaved(self) -> bool:
+        return bool(self._files.unsaved or self._files.writes)
+
     # Match
 
     def expect(self, sequence: SequenceState, keys: Keys) -> None:
@@ -136,7 +140,7 @@ class PrefixCache:
     def would_evict_unsaved(
         self, sequence: SequenceState, match: Match | None, wanted: Reservation
     ) -> bool:
-        """Whether room for `wanted` would cost a prefix that is still being written."""
+        """Whether room for `wanted` would cost a prefix not yet on disk. Begins its file."""
         taken = match.source if match and match.continues else None
         short = self._memory.ledger.cost(taken or sequence, wanted) - self._memory.budget.free
         for entry in self._entries.finished:
@@ -144,6 +148,7 @@ class PrefixCache:
                 break
             if entry is taken:
                 continue
+            self._files.save(entry)
             if entry in self._files.writes:
                 return True
             short -= entry.reserved_bytes
@@ -225,7 +230,7 @@ class PrefixCache:
         self, match: Match, sequence: SequenceState, keys: Keys, options: Options
     ) -> Reservation | None:
         source = match.source
-        if not match.continues:
+        if sequence.is_guess or not match.continues:
             self._sharing.share_with_newcomer(source, keys, match.length)
         for wanted in options(min(source.cache.prefix.length, match.length)):
             has_started = self._copy_or_take(match, sequence, wanted)
@@ -236,13 +241,14 @@ class PrefixCache:
     def _copy_or_take(self, match: Match, sequence: SequenceState, wanted: Reservation) -> bool:
         """Copy the source's KV, or take it if nobody will miss it or two copies do not fit."""
         source = match.source
-        may_take = source.is_idle
-        should_copy = not match.continues
+        may_take = source.is_idle and not sequence.is_guess
+        should_copy = not (match.continues and may_take)
         with self._entries.locked(source):
             if should_copy:
                 is_copied = self._memory.copy(source, sequence, match.length, wanted)
                 if is_copied or not may_take:
                     return is_copied
+                self._files.save_and_wait(source)
             is_taken = self._memory.take_over(source, sequence, wanted)
         if is_taken:
             self._evict(source)
@@ -271,7 +277,8 @@ class PrefixCache:
         if not self._adds_anything(sequence, keys):
             self._memory.free(sequence)
             return
-        self._evict_if_covered(sequence, keys)
+        if not sequence.is_guess:
+            self._evict_if_covered(sequence, keys)
         self._memory.shrink(sequence)
         # Its keys stand in for its tokens, so that it pins no image and no adapter.
         entry = SequenceState(keys.tolist(), self._memory.store.new())
@@ -282,8 +289,9 @@ class PrefixCache:
         self._entries.unlock(entry)
         if bulk:
             self._bulk.append(entry)
+        else:
+            self._files.add(entry, keys)
         self._sharing.deduplicate(entry)
-        self._files.save(entry, keys, least_gain=max(len(keys) // REWRITE_GROWTH, 1))
         self.trim()
 
     def drop(self, sequence: SequenceState) -> None:
@@ -331,10 +339,12 @@ class PrefixCache:
     def evict(self, kind: Idle) -> bool:
         """The budget calls this. A prefix that is being written is evicted once that has ended."""
         finished = self._entries.finished
+        if kind is Idle.EXTRA_SNAPSHOTS and self._memory.store.needs_snapshots:
+            return self._evict_extra_snapshots()
         if kind is Idle.STALE_PREFIXES and len(finished) > RECENT_PREFIXES:
             return self._evict_oldest_if_saved()
         if kind is Idle.RECENT_PREFIXES and finished:
-            self._files.finish(finished.oldest)
+            self._files.save_and_wait(finished.oldest)
             self._evict(finished.oldest)
             return True
         if kind is Idle.SESSIONS and self._entries.idle:
@@ -357,15 +367,25 @@ class PrefixCache:
         while may_evict and (self.nbytes > self._limit or len(self) > self._max_count):
             may_evict = self._evict_oldest_if_saved()
 
+    def save_while_idle(self) -> None:
+        self._files.save_while_idle()
+
     def close(self) -> None:
         for entry in list(self._entries.finished):
-            self._files.save(entry, self._entries.keys_of(entry), least_gain=1)
-            self._files.finish(entry)
+            self._files.save_and_wait(entry)
             self._evict(entry)
         self._files.close()
 
+    def _evict_extra_snapshots(self) -> bool:
+        for entry in self._entries.idle:
+            if entry not in self._files.writes and self._memory.drop_extra_snapshots(entry):
+                self._entries.unlock(entry)
+                return True
+        return False
+
     def _evict_oldest_if_saved(self) -> bool:
         oldest = self._entries.finished.oldest
+        self._files.save(oldest)
         is_saved = oldest not in self._files.writes
         if is_saved:
             self._evict(oldest)

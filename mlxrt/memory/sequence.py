@@ -33,6 +33,7 @@ class SequenceState:
     logits: Logits | None = None  # from feeding the last token
     snapshot_at: set[int] = field(default_factory=set)  # lengths that others may want to resume at
     history_length: int | None = None  # of the prompt's messages, which the next turn repeats
+    is_guess: bool = False  # at a next turn: it takes no KV away from others
     is_idle: bool = False  # the prefix cache may evict its KV
     # Set by the ledger:
     reserved_tokens: int = 0  # the length that memory is set aside for

@@ -4,13 +4,15 @@ from dataclasses import replace
 
 from mlxrt.kv.disk.prefixes import DiskPrefixes, PrefixFile, PrefixWrite
 from mlxrt.kv.prefix import Keys
-from mlxrt.kv.store import MAX_SNAPSHOTS
+from mlxrt.kv.snapshots import MAX_SNAPSHOTS
 from mlxrt.memory.ledger import Reservation
 from mlxrt.memory.manager import MemoryManager
 from mlxrt.memory.sequence import SequenceState
 from mlxrt.system.tasks import Task
 
 WORTH_READING = 32  # tokens
+# A file holds a whole prefix. With this, a conversation that grows writes at most twice its size.
+REWRITE_GROWTH = 8
 
 
 class WriteBack:
@@ -19,6 +21,7 @@ class WriteBack:
     def __init__(self, memory: MemoryManager, disk: DiskPrefixes | None) -> None:
         self.disk = disk
         self.writes: dict[SequenceState, PrefixWrite] = {}  # oldest first
+        self.unsaved: dict[SequenceState, Keys] = {}
         self._memory = memory
 
     @property
@@ -27,13 +30,26 @@ class WriteBack:
         oldest = next(iter(self.writes.values()), None)
         return oldest is not None and oldest.done
 
-    def save(self, sequence: SequenceState, keys: Keys, least_gain: int) -> None:
-        """Begin to write it, if it has that many more tokens than any file."""
-        if self.disk is None or sequence in self.writes:
-            return
-        on_disk, _ = self.disk.find(keys, len(keys))
-        if len(keys) - on_disk >= least_gain:
-            self.writes[sequence] = self.disk.write(keys, sequence.cache)
+    def add(self, sequence: SequenceState, keys: Keys) -> None:
+        """It is to be written before it is evicted."""
+        if self.disk:
+            self.unsaved[sequence] = keys
+
+    def save(self, sequence: SequenceState) -> None:
+        """Its memory is wanted: begin to write it, unless a file has nearly all of it."""
+        keys = self.unsaved.pop(sequence, None)
+        if keys is not None and self._share_on_disk(keys) <= 1 - 1 / REWRITE_GROWTH:
+            self._write(sequence, keys)
+
+    def save_and_wait(self, sequence: SequenceState) -> None:
+        self.save(sequence)
+        self.finish(sequence)
+
+    def save_while_idle(self) -> None:
+        """Against a crash, begin to write those of which the files have next to nothing."""
+        for sequence, keys in list(self.unsaved.items()):
+            if self._share_on_disk(keys) <= 1 / REWRITE_GROWTH:
+                self._write(sequence, self.unsaved.pop(sequence))
 
     def collect(self) -> None:
         while self.has_written:
@@ -45,6 +61,7 @@ class WriteBack:
             self.writes.pop(sequence).finish()
 
     def cancel(self, sequence: SequenceState) -> None:
+        self.unsaved.pop(sequence, None)
         if sequence in self.writes:
             self.writes.pop(sequence).cancel()
 
@@ -67,6 +84,14 @@ class WriteBack:
     def close(self) -> None:
         if self.disk:
             self.disk.close()
+
+    def _share_on_disk(self, keys: Keys) -> float:
+        assert self.disk
+        return self.disk.find(keys, len(keys))[0] / len(keys)
+
+    def _write(self, sequence: SequenceState, keys: Keys) -> None:
+        assert self.disk
+        self.writes[sequence] = self.disk.write(keys, sequence.cache)
 
     def _room_to_read(self, file: PrefixFile, in_memory: int, reserved: Reservation) -> Reservation:
         """The file's KV goes into the sequence's own room, and may be longer than it needs."""

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from itertools import zip_longest
@@ -10,15 +11,15 @@ from pathlib import Path
 from mlxrt.api.backend import AnyPrompt, Message, ModelInfo, SavedChat, Turn
 from mlxrt.api.checks import checked_tokens
 from mlxrt.api.options import Options
-from mlxrt.api.reply import Begun
+from mlxrt.api.reply import Begun, Reply
 from mlxrt.api.stats import Stats
 from mlxrt.api.stream import Mailbox, Stream
 from mlxrt.engine.loop import Engine
 from mlxrt.engine.spec import RequestSpec
 from mlxrt.engine.thread import engine_thread
-from mlxrt.errors import GenerationError, ImageError, ModelClosed
+from mlxrt.errors import GenerationError, ImageError, MlxrtError, ModelClosed
 from mlxrt.memory.sequence import prefix_keys
-from mlxrt.runtime import chats
+from mlxrt.runtime import chats, warming
 from mlxrt.runtime.handle import EngineHandle
 from mlxrt.runtime.lifetime import Lifetime, refuse_on_engine_thread
 from mlxrt.runtime.prepare import Preparer
@@ -104,6 +105,9 @@ class LocalBackend(EngineHandle):
         refuse_on_engine_thread()
         engine_thread().check_serving()
         mailboxes = [Mailbox() for _ in specs]
+        for spec, mailbox in zip(specs, mailboxes, strict=True):
+            if spec.messages:
+                warming.after_a_pause(mailbox, spec, self._warm)
         engine_thread().post(partial(self._submit, specs, mailboxes))
         return [
             Stream(
@@ -120,6 +124,11 @@ class LocalBackend(EngineHandle):
                 mailbox.put(error)
             except Exception as error:  # nobody else would answer
                 mailbox.put(GenerationError(f"the request could not start: {error!r:.300}"))
+
+    def _warm(self, spec: RequestSpec, reply: Reply) -> None:
+        with suppress(MlxrtError), self.lifetime.in_use():  # it may be closed, or the chat too long
+            guess = warming.next_turn(self._preparer, spec, reply)
+            self.post(lambda engine: engine.warm(guess))
 
     def _cancel(self, mailbox: Mailbox) -> None:
         self.post(lambda engine: engine.cancel(mailbox))

@@ -4,9 +4,9 @@ import logging
 from functools import partial
 from typing import NamedTuple
 
-from mlxrt.checkpoints import heads
+from mlxrt.checkpoints import drafters, heads
 from mlxrt.checkpoints.checkpoint import Checkpoint
-from mlxrt.checkpoints.fit import Fit
+from mlxrt.checkpoints.fit import Fit, fit
 from mlxrt.errors import InvalidArgument, LoadError, OutOfMemory, format_bytes
 from mlxrt.forward.heads.load import build_head
 from mlxrt.forward.packed import PackedModel, read_stacked
@@ -33,7 +33,7 @@ def find_drafter(pipeline: Pipeline, target: Checkpoint, codec: Codec) -> Checkp
     """What `draft_model=` names takes the place of the model's own head."""
     options = pipeline.options
     if options.draft_model is None:
-        found = heads.inside(target)
+        found = drafter_on_disk(pipeline, target) or heads.inside(target)
         why_no_head = heads.why_none(target) or "the model has none"
     else:
         named = pipeline.find(options.draft_model, drafter=True)
@@ -51,6 +51,20 @@ def find_drafter(pipeline: Pipeline, target: Checkpoint, codec: Codec) -> Checkp
         tokenizer = load_tokenizer(found, trust_remote_code=options.trust_remote_code)
         check_tokenizers(codec.hf_tokenizer, Codec(tokenizer, {}, {}).hf_tokenizer)
     return found
+
+
+def drafter_on_disk(pipeline: Pipeline, target: Checkpoint) -> Checkpoint | None:
+    """One that was made for the model, unless its weights would take much from the context."""
+    options = pipeline.options
+    if options.speculation == "off" or is_launched():
+        return None
+    found = drafters.on_disk_for(target.name)
+    if found is None:
+        return None
+    ceiling = pipeline.budget.ceiling
+    dtype, weight_bytes, streams = fit(target, options.dtype, ceiling, options.expert_pool)
+    has_room = found.weight_bytes(dtype) <= (ceiling - weight_bytes) // 2
+    return found if has_room and not streams else None
 
 
 def load_drafter(

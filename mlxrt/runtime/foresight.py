@@ -11,6 +11,7 @@ from mlxrt.loading.assembly import assemble
 from mlxrt.loading.weights import in_dtype
 from mlxrt.memory.ledger import Ledger
 from mlxrt.runtime.context import Context
+from mlxrt.runtime.drafter import drafter_on_disk
 from mlxrt.runtime.pipeline import Pipeline
 
 
@@ -19,8 +20,11 @@ def foresee_context(name: str | Path, options: LoadOptions) -> FittedContext:
     ceiling = pipeline.budget.ceiling
     checkpoint = pipeline.find(name)
     dtype, weights, _ = fit(checkpoint, options.dtype, ceiling, options.expert_pool)
-    if options.draft_model is not None:
+    if options.draft_model is None:
+        drafter = drafter_on_disk(pipeline, checkpoint)
+    else:
         drafter = pipeline.find(options.draft_model, drafter=True)
+    if drafter is not None:
         weights += fit(drafter, options.dtype, ceiling, 0).nbytes
 
     def measure() -> FittedContext:

@@ -132,6 +132,10 @@ class Preparer:
             labels = encode_labels(self.codec, rendered, constraint.labels, max_tokens)
             # A thought before the label is sampled, and must not vary from run to run.
             sampling = replace(sampling, seed=sampling.seed or 0)
+        messages: list[Any] = []
+        if _is_conversation(prompt, options) and count == 1 and constraint is None:
+            messages = _as_messages(prompt)
+            messages = _with_images(messages, options) if options.images else messages
         specs = [
             RequestSpec(
                 prompt=rendered,
@@ -153,6 +157,7 @@ class Preparer:
                 thought=self._thought(rendered, options, constrained=matcher is not None),
                 adapter=adapter,
                 unenforced=unenforced,
+                messages=messages,
                 choice=choice,
             )
             for choice in range(count)
@@ -220,6 +225,12 @@ def _with_options(prompt: Any, options: Options, *, templated: bool) -> PromptLi
     if not isinstance(prompt, str):
         raise InvalidArgument("with a suffix, the prompt is just the text before the gap")
     return Gap(prompt, options.suffix)
+
+
+def _is_conversation(prompt: object, options: Options) -> bool:
+    has_messages = isinstance(prompt, list | tuple) and isinstance(prompt[0], Mapping)
+    is_turn = not options.continue_final_message and options.max_tokens != 0
+    return has_messages and is_turn and options.priority != "batch"
 
 
 def _as_messages(prompt: object) -> list[Any]:

@@ -10,7 +10,8 @@ import mlx.core as mx
 from mlxrt.errors import LoadError
 from mlxrt.forward.packed import PackedModel
 from mlxrt.forward.segment import Output, Segment
-from mlxrt.kv.store import MAX_SNAPSHOTS, Cache
+from mlxrt.kv.snapshots import ESSENTIAL_SNAPSHOTS
+from mlxrt.kv.store import Cache
 from mlxrt.sampling import draw
 from mlxrt.speculation.certificate import invariant
 from mlxrt.speculation.strategy import DraftRow, Strategy, sampler_of
@@ -91,7 +92,7 @@ class DraftModel(Strategy):
             self._store.fit()
 
     def _kv_bytes(self, tokens: int) -> int:
-        return self._store.bytes_for(tokens) + MAX_SNAPSHOTS * self._store.snapshot_bytes
+        return self._store.bytes_for(tokens) + ESSENTIAL_SNAPSHOTS * self._store.snapshot_bytes
 
     def _resume(self, row: DraftRow) -> None:
         """Take back the guesses that proved wrong, and claim room for the next."""
@@ -130,6 +131,7 @@ class DraftModel(Strategy):
         output = self._run(segments, mx.array(tokens, mx.int32))
         for row in ready:
             self._store.snapshot(self._readings[row].cache)
+            self._store.drop_extra_snapshots(self._readings[row].cache)
         if not ready:
             mx.eval(output.state)  # so that a fault shows here
         return ready, output.logits

@@ -34,6 +34,8 @@ from tests.polling import until
 
 
 def written(model):
+    """As after some idle seconds."""
+    model._backend.call(lambda engine: engine.rest())
     until(lambda: settled(model) and not engine_of(model).prefix_cache.writes_under_way)
 
 

@@ -93,3 +93,13 @@ def test_a_stream_keeps_moving_and_a_short_prompt_passes_a_long_one(model):
     assert short.result().timing.total < long.result().timing.total
     assert len(steps) >= 8
     assert all(step.decode_rows for step in steps)
+
+
+@pytest.mark.parametrize("fixed_tokens", [140, 280])  # Metal's tiles, for 128 and for 256 experts
+@pytest.mark.parametrize("tokens_a_second", [100, 200, 400, 700, 1500, 3000])
+def test_a_lone_prompt_on_experts_keeps_up_with_mlx_lms_chunks(fixed_tokens, tokens_a_second):
+    def seconds(tokens, _):
+        return (fixed_tokens + tokens) / tokens_a_second
+
+    ours = prefill(16_000, seconds, least=fixed_tokens // 140 * 64)
+    assert (16_000 + 8 * fixed_tokens) / (16_000 + len(ours) * fixed_tokens) >= 0.95

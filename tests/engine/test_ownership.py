@@ -9,7 +9,7 @@ import pytest
 import mlxrt
 from mlxrt.engine import queue, reserver, scheduler
 from mlxrt.engine.thread import engine_thread
-from mlxrt.memory import budget, ledger, manager, sharing, yielding
+from mlxrt.memory import budget, ledger, manager, sharing, write_back, yielding
 from tests.engine.stress import stress
 from tests.engine.support import around_passes, engine_of, greedy, held_engine, ids, settled, solo
 from tests.polling import until
@@ -20,13 +20,13 @@ READINGS = {"get_active_memory", "get_peak_memory", "reset_peak_memory"}
 
 @pytest.fixture
 def ops_by_file(monkeypatch):
-    """Counts each MLX call for every file on its stack."""
+    """Counts each MLX call for every file on its stack, but for reading out an evicted prefix."""
     counts = Counter()
 
     def watched(function):
         def call(*arguments, **keywords):
             frame = sys._getframe(1)
-            while frame:
+            while frame and frame.f_code.co_filename != write_back.__file__:
                 counts[frame.f_code.co_filename] += 1
                 frame = frame.f_back
             return function(*arguments, **keywords)

@@ -250,13 +250,13 @@ def test_a_head_beside_the_weights_is_downloaded_with_them(hub):
 
 
 def test_a_trained_drafter_needs_no_tokenizer_and_is_listed_as_no_model(hub):
-    config = {"model_type": "qwen3", "architectures": ["DFlash2DraftModel"]}
+    config = {"model_type": "laguna", "architectures": ["DFlash2DraftModel"]}
     hub.files = {"model.safetensors": hub.files["model.safetensors"]}
     hub.files["config.json"] = json.dumps(config).encode()
     assert "DFlash2" in refusal() and hub.served == ["config.json"]
 
     shutil.rmtree(constants.HF_HUB_CACHE)
-    hub.files["config.json"] = hub.files["config.json"].replace(b"DFlash2", b"DFlash")
+    hub.files["config.json"] = hub.files["config.json"].replace(b"laguna", b"qwen3")
     source = locate(REPOSITORY, progress=False, drafter=True)
     hub.requests.clear()
     assert locate(REPOSITORY, drafter=True) == source

@@ -2,13 +2,21 @@
 
 import json
 import shutil
+from types import SimpleNamespace
 
 import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 from mlx.utils import tree_flatten, tree_map_with_path
 from mlx_lm.utils import load_model
-from mlx_vlm.speculative.drafters import eagle3, gemma4_assistant, qwen3_5_mtp, qwen3_dflash
+from mlx_vlm.speculative.drafters import (
+    dflash2,
+    dspark,
+    eagle3,
+    gemma4_assistant,
+    qwen3_5_mtp,
+    qwen3_dflash,
+)
 
 import mlxrt
 from tests.architectures import VOCAB_SIZE, WINDOW, config_for
@@ -180,6 +188,77 @@ class DFlash(Pair):
         return np.array(self.module(block, hidden, self.module.make_cache())[0, 1:])
 
 
+class DFlash2(Pair):
+    def __init__(self, target, folder):
+        super().__init__(target)
+        config = {"architectures": ["DFlash2DraftModel"], "model_type": "qwen3", **LAYER, **ROPE}
+        config |= {"num_hidden_layers": 2, "no_rope_layers": [1]}
+        own = {"block_size": 6, "mask_token_id": 500, "target_layer_ids": [0, 1]}
+        own |= {"conv_kernel_size": 2, "conv_group_size": 16, "output_multiplier": 0.7}
+        own |= {"selector_rank": 8, "selector_top_k": 16, "input_embedding_scale": 1.5}
+        config["dflash_config"] = own
+        self.module = dflash2.Model(dflash2.ModelConfig.from_dict(config))
+        tensors = randomised(self.module)
+        tensors = {name.replace("codebook.weight", "codebook"): x for name, x in tensors.items()}
+        self.draft_model = save(folder, config, tensors)
+        qwen3_dflash.Model.bind(self.module, self.language)
+
+    def expected(self, tokens, draft):
+        """Its own loop, with a sampler that notes the scores and follows the draft."""
+        block = mx.array([[tokens[-1], *[500] * len(draft)]])
+        context = mx.concatenate(self.outputs(tokens), -1)
+        hidden = self.module._hidden(block, context, self.module.make_cache())[:, 1:]
+        plain = self.module._logits(hidden)
+        best = np.array(mx.argpartition(plain, -16, axis=-1)[0, :, -16:])
+        logits = np.full((len(draft), VOCAB_SIZE), -np.inf)
+        for at, previous in enumerate((tokens[-1], *draft[:-1])):
+
+            def note(scores, at=at):
+                logits[at, best[at]] = scores[0]
+                return mx.array([0])
+
+            sampler = SimpleNamespace(sample_proposal=note)
+            rows = hidden[:, at : at + 1], plain[:, at : at + 1]
+            self.module.candidate_selector.select(*rows, mx.array([previous]), sampler)
+        return logits
+
+
+class DSpark(Pair):
+    def __init__(self, target, folder, speculators=False):
+        super().__init__(target)
+        own = {"block_size": 5, "mask_token_id": 500, "markov_rank": 8}
+        if speculators:
+            config = {"speculators_model_type": "dspark", "transformer_layer_config": LAYER | ROPE}
+            config |= {"aux_hidden_state_layer_ids": [0, 1], "draft_vocab_size": len(DRAFT_IDS)}
+            config |= own | {"sample_from_anchor": False}
+        else:
+            config = {"architectures": ["Qwen3DSparkModel"], "model_type": "qwen3", **LAYER, **ROPE}
+            config |= own | {"target_layer_ids": [0, 1], "enable_confidence_head": True}
+            config["rope_is_neox_style"] = False
+        self.module = dspark.Model(dspark.ModelConfig.from_dict(config))
+        self._ids = DRAFT_IDS if speculators else np.arange(VOCAB_SIZE)
+        if speculators:
+            self.module.d2t = mx.array(DRAFT_IDS - np.arange(len(DRAFT_IDS)), mx.int64)
+        self.draft_model = save(folder, config, randomised(self.module))
+        self.module.validate_target_compatibility = id  # it wants one of mlx-vlm's models
+        self.module.bind(self.language)
+
+    def expected(self, tokens, draft):
+        logits = np.full((len(draft), VOCAB_SIZE), -np.inf)
+        steps = iter(enumerate(draft))
+
+        def follow(scores):
+            at, token = next(steps)
+            logits[at, self._ids] = scores[0]
+            return mx.array([token])
+
+        context = mx.concatenate(self.outputs(tokens), -1)
+        self.module.d2t = None  # the draft has the target's ids already
+        cache = self.module.make_cache()
+        self.module.draft_block(tokens[-1], context, cache, len(draft) + 1, follow)
+        return logits
+
+
 class Assistant(Pair):
     def __init__(self, target, folder, clustered=False):
         super().__init__(target)
@@ -220,6 +299,9 @@ PAIRS = {
     "mtp 4-bit folder": (MTP, "qwen3_5", {"place": "folder"}),
     "dflash": (DFlash, "qwen3", {}),
     "dflash sliding on hybrid": (DFlash, "qwen3_5", {"sliding": True}),
+    "dflash2": (DFlash2, "qwen3_5", {}),
+    "dspark": (DSpark, "qwen3", {}),
+    "dspark of speculators": (DSpark, "qwen3", {"speculators": True}),
     "assistant": (Assistant, "gemma4_text", {}),
     "assistant clustered": (Assistant, "gemma4_text", {"clustered": True}),
     "eagle": (Eagle, "llama", {}),

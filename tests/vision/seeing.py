@@ -199,6 +199,7 @@ def _families():
             },
             "processor": {"image_processor": {"patch_size": 4, "max_soft_tokens": 70}},
         },
+        "granite_docling": _idefics("Idefics3ImageProcessor"),
         "idefics3": _idefics("Idefics3ImageProcessor"),
         "lfm2_vl": {
             "tokens": {
@@ -253,11 +254,9 @@ def _families():
                     "num_global_key_value_heads": 1,
                     "num_kv_shared_layers": 0,
                 },
-                "vision_config": {"mm_embed_dim": 64, "output_proj_dims": 64, "patch_size": 4}
-                | {"model_patch_size": 12},
+                "vision_config": {"mm_embed_dim": 64, "output_proj_dims": 64},
                 "audio_config": None,
             },
-            "processor": {"image_processor": {"patch_size": 4, "max_soft_tokens": 70}},
         },
         "glm_ocr": _glm("glm_ocr", _text("glm4", hidden_size=128, rope_parameters=axes)),
         "paddleocr_vl": {

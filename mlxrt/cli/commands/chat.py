@@ -49,7 +49,7 @@ def chat(
             used = " and ".join([model, *adapter.flags])
             notice(f"Continuing with {used}; --model picks another.")
     with ModelSlot(where, loading) as slot:
-        opened = slot.open(model, adapted=adapter.is_servers)
+        opened = slot.open(model, adapted=adapter.is_servers, offers_drafter=piped is None)
         conversation = Conversation(
             opened.backend, options, autosave=save, markdown=piped is None, slot=slot
         )

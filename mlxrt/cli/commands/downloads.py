@@ -7,6 +7,7 @@ from typer import Argument, Option
 
 from mlxrt.checkpoints import names
 from mlxrt.cli import settings
+from mlxrt.cli.offers import offer_drafter
 from mlxrt.cli.options import LoadFlags, parse_size
 from mlxrt.errors import InvalidArgument, MlxrtError, OutOfMemory, format_bytes
 from mlxrt.system.terminal import agrees, can_ask, notice, print_table
@@ -83,6 +84,8 @@ def pull(
     plan = fit(found, None, _budget(memory_limit))
     if plan.streams and plan.nbytes <= _budget(memory_limit):
         notice("It is larger than memory, so it streams: its experts are read as they are needed.")
+    elif not plan.streams:
+        offer_drafter(found.name, once=False)
 
 
 def rm(

@@ -18,7 +18,7 @@ from mlxrt.cli.opening import ServerUrl, choose, find_servers, not_offered, wait
 from mlxrt.cli.options import LoadFlags, ModelName
 from mlxrt.client import running
 from mlxrt.errors import InvalidArgument, LoadError
-from mlxrt.system.paths import state_dir
+from mlxrt.system.paths import cache_dir, state_dir
 from mlxrt.system.terminal import notice
 
 _IDLE_UNLOAD = "30m"
@@ -68,6 +68,10 @@ def _start(model: str, kept: settings.Settings) -> tuple[running.Server, str]:
     command = [sys.executable, "-P", "-m", "mlxrt", "serve", "--model", names.in_full(model)]
     command += ["--host=127.0.0.1", "--port=0", f"--default-model={names.in_full(model)}"]
     command += [] if "idle_unload" in kept.serve else [f"--idle-unload={_IDLE_UNLOAD}"]
+    if "cache_dir" not in kept.defaults and "cache_dir" not in kept.serve:
+        folder = cache_dir() / "prefixes"
+        command += [f"--cache-dir={folder}"]
+        notice(f"Prompts are cached in {folder}. Delete that folder to clear them.")
     state_dir().mkdir(0o700, parents=True, exist_ok=True)
     log = state_dir() / "launch.log"
     log.unlink(missing_ok=True)  # an earlier server may still be writing to it

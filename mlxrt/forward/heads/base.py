@@ -48,6 +48,11 @@ class Target:
         scale = getattr(self.trunk, "embed_scale", None)
         return self.embedding(tokens) if scale is None else self.embedding(tokens) * scale
 
+    def joined(self, tapped: Sequence[mx.array]) -> mx.array:
+        """Layers' outputs, side by side. Qwen4's residual streams are mixed into one first."""
+        mixer = self.trunk.get("hyper_connection_mixer")
+        return mx.concatenate([mixer(each) if mixer else each for each in tapped], axis=-1)
+
     def logits(self, hidden: mx.array) -> Any:
         return (self._output or self.embedding.as_linear)(hidden)
 
@@ -70,7 +75,8 @@ class Head(Module):
 
     A head's *features* at a position are what it makes of the target's hidden states there. Most
     heads draft a token at a time, each from the token before and the features before that, and
-    then go on from their own output. One with a `block_size` drafts all its tokens in one call.
+    then go on from their own output. One with a `block_size` drafts all its tokens in one call,
+    and is given each row's place in its block in place of features.
     """
 
     name: str
@@ -83,6 +89,8 @@ class Head(Module):
         self.borrowed: Sequence[int] = ()  # the target's leaves that it reads, if it has no keys
         self.feature_size = 0  # if it drafts a token at a time
         self.block_size: int | None = None
+        self.drafts_from_root = False  # a block's first row already gives a token
+        self.follows_previous = False  # it has a `logits_after` of its own
 
     @property
     def tensors(self) -> Tensors:
@@ -91,6 +99,10 @@ class Head(Module):
     @property
     def nbytes(self) -> int:
         return sum(array.nbytes for array in self.tensors.values())
+
+    @property
+    def dtype(self) -> mx.Dtype:
+        return next(x.dtype for name, x in self.tensors.items() if "norm" in name)
 
     def features(self, hidden: Sequence[mx.array]) -> Any:
         raise NotImplementedError
@@ -106,6 +118,10 @@ class Head(Module):
     def logits(self, hidden: mx.array) -> Any:
         """Over the target's vocabulary."""
         raise NotImplementedError
+
+    def logits_after(self, previous: mx.array, hidden: mx.array, logits: mx.array) -> mx.array:
+        """For a block: rows of `logits`, once the tokens before them have been drawn."""
+        return logits
 
     def sanitize(self, tensors: Tensors) -> Tensors:
         """A checkpoint's tensors, under the names of the parameters."""

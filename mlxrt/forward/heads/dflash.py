@@ -8,9 +8,23 @@ from mlx.nn.layers.embedding import Embedding
 from mlx.nn.layers.linear import Linear
 from mlx.nn.layers.normalization import RMSNorm
 from mlx_lm.models import qwen3
+from mlx_lm.models.rope_utils import initialize_rope
 
 from mlxrt.forward.heads.base import Attention, Head, Mismatch, Target, Tensors
 from mlxrt.loading.normalise import normalise
+
+
+def settings_of(config: dict[str, Any]) -> dict[str, Any]:
+    """Its makers and Speculators each nest some settings."""
+    flat = {**config.get("transformer_layer_config", {}), **config, "model_type": "qwen3"}
+    settings: dict[str, Any] = normalise(flat)[0] | config.get("dflash_config", {})
+    if "aux_hidden_state_layer_ids" in settings:
+        settings["target_layer_ids"] = settings["aux_hidden_state_layer_ids"]
+    if settings.get("use_swa") and not config.get("layer_types"):
+        settings["layer_types"] = ["sliding_attention"] * settings["num_hidden_layers"]
+    if "swa_window_size" in settings:
+        settings["sliding_window"] = settings["swa_window_size"]
+    return settings
 
 
 class DFlash(Head):
@@ -18,7 +32,7 @@ class DFlash(Head):
 
     def __init__(self, config: dict[str, Any], target: Target, stored: Collection[str]) -> None:
         super().__init__(target)
-        settings = normalise({**config, "model_type": "qwen3"})[0] | config.get("dflash_config", {})
+        settings = settings_of(config)
         args = qwen3.ModelArgs.from_dict(settings)
         size = args.hidden_size
         eps = args.rms_norm_eps
@@ -35,6 +49,14 @@ class DFlash(Head):
         windows = [settings["sliding_window"] if "sliding" in kind else None for kind in kinds]
         self.attention = [Attention(args.num_key_value_heads, args.head_dim, w) for w in windows]
         self.layers = [qwen3.TransformerBlock(args) for _ in kinds]
+        for layer in self.layers:
+            layer.self_attn.rope = initialize_rope(
+                args.head_dim,
+                args.rope_theta,
+                not settings.get("rope_is_neox_style", True),
+                args.rope_scaling,
+                args.max_position_embeddings,
+            )
         self.fc = Linear(len(self.taps) * size, size, bias=False)
         self.hidden_norm = RMSNorm(size, eps)
         self.norm = RMSNorm(size, eps)
@@ -45,7 +67,7 @@ class DFlash(Head):
         return {name.removeprefix("model."): array for name, array in tensors.items()}
 
     def features(self, hidden: Sequence[mx.array]) -> Any:
-        return self.hidden_norm(self.fc(mx.concatenate(list(hidden), axis=-1)))
+        return self.hidden_norm(self.fc(self.target.joined(hidden)))
 
     def write(self, tokens: mx.array, features: mx.array, caches: Sequence[Any]) -> None:
         for layer, cache in zip(self.layers, caches, strict=True):
@@ -58,5 +80,7 @@ class DFlash(Head):
         return self.norm(hidden), None
 
     def logits(self, hidden: mx.array) -> Any:
-        logits = self.target.logits(hidden)
+        return self._capped(self.target.logits(hidden))
+
+    def _capped(self, logits: mx.array) -> mx.array:
         return logits if self._softcap is None else mx.tanh(logits / self._softcap) * self._softcap

@@ -68,7 +68,7 @@ class Eagle3(Head):
         return kept
 
     def features(self, hidden: Sequence[mx.array]) -> Any:
-        joined = mx.concatenate(list(hidden), axis=-1)
+        joined = self.target.joined(hidden)
         return self.fc(self.input_norm(joined) if "input_norm" in self else joined)
 
     def write(self, tokens: mx.array, features: mx.array, caches: Sequence[Any]) -> None:

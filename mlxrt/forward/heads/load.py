@@ -14,13 +14,19 @@ from mlxrt.errors import LoadError
 from mlxrt.forward.heads.assistant import GemmaAssistant
 from mlxrt.forward.heads.base import Head, Mismatch, Target, Tensors
 from mlxrt.forward.heads.dflash import DFlash
+from mlxrt.forward.heads.dflash2 import DFlash2
+from mlxrt.forward.heads.dspark import DSpark
 from mlxrt.forward.heads.eagle import Eagle3
 from mlxrt.forward.heads.mtp import QwenMTP
+from mlxrt.forward.heads.qwen4 import Qwen4MTP
 from mlxrt.forward.structure import ModelStructure
 
 _CLASSES: dict[str, Callable[[dict[str, Any], Target, Collection[str]], Head]] = {
     "mtp": QwenMTP,
+    "qwen4_mtp": Qwen4MTP,
     "dflash": DFlash,
+    "dflash2": DFlash2,
+    "dspark": DSpark,
     "assistant": GemmaAssistant,
     "eagle3": Eagle3,
 }
@@ -54,8 +60,9 @@ def _read(checkpoint: Checkpoint) -> Tensors:
         for name in arrays.keys() & checkpoint.tensors.keys():
             array = arrays[name]
             own_name = MTP_PREFIX.sub("", name)
-            # Qwen stores its norms' weights less one, and conversions to MLX have added it.
-            if own_name != name and "norm" in name and metadata.get("format") != "mlx":
+            # Qwen3.5 stores its norms' weights less one, and conversions to MLX have added it.
+            is_original = own_name != name and metadata.get("format") != "mlx"
+            if checkpoint.head == "mtp" and is_original and "norm" in name:
                 array = array + 1
             if "rotary_emb." not in name:
                 tensors[own_name] = array

@@ -32,10 +32,12 @@ class HeadRunner:
         self.head = head
         for module in head.modules():  # type: ignore[no-untyped-call]
             replace_helper(module, _attend)
-        self._dtype: mx.Dtype = head.norm.weight.dtype
+        self._dtype = head.dtype
         # The tapped rows, their concatenation, and the features with their shifted copy.
         self.scratch_per_token = (
-            (2 * len(head.taps) + 4) * head.target.hidden_size * self._dtype.size
+            (2 * len(head.taps) + 4)
+            * max(head.target.hidden_size, head.feature_size)
+            * self._dtype.size
         )
         base = target.layout
         layers = list(base.layers)
@@ -97,18 +99,22 @@ class HeadRunner:
     def block(
         self, caches: Sequence[Cache], roots: Sequence[int], limits: Sequence[int]
     ) -> mx.array:
-        """The logits of `limits[i]` tokens after each root, from one pass."""
+        """The hidden states for `limits[i]` tokens after each root, from one pass."""
         segments = []
         tokens: list[int] = []
-        masked: list[int] = []
+        places: list[int] = []
+        drafting: list[int] = []
+        skipped = 0 if self.head.drafts_from_root else 1
         for cache, root, limit in zip(caches, roots, limits, strict=True):
-            span = EmbeddedSpan(cache.length, cache.length + limit + 1, mx.array([]), True)
-            segments.append(Segment(cache, limit + 1, spans=() if self.head.causal else [span]))
-            masked += range(len(tokens) + 1, len(tokens) + 1 + limit)
-            tokens += [root, *[self.head.mask_token] * limit]
+            length = limit + skipped
+            span = EmbeddedSpan(cache.length, cache.length + length, mx.array([]), True)
+            segments.append(Segment(cache, length, spans=() if self.head.causal else [span]))
+            drafting += range(len(tokens) + skipped, len(tokens) + length)
+            tokens += [root, *[self.head.mask_token] * (length - 1)]
+            places += range(length)
         with self._ahead(caches, limits):
-            hidden, _ = self._run(segments, tokens, None)
-        return cast(mx.array, self.head.logits(hidden[mx.array(masked)])[:, 0])
+            hidden, _ = self._run(segments, tokens, np.array(places))
+        return cast(mx.array, hidden[mx.array(drafting), 0])
 
     @contextmanager
     def _ahead(self, caches: Sequence[Cache], limits: Sequence[int]) -> Iterator[None]:

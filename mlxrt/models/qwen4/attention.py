@@ -44,13 +44,17 @@ class Attention(Layer):
         # RoPE turns this into a position's cosines and sines.
         self._unit = mx.array([1.0] * (rotated // 2) + [0.0] * (rotated // 2))
 
-    def mix(self, x: mx.array, mask: Any, cache: Any) -> Any:
-        """No `__call__`, so that only the parts which need a session's cache are run for each."""
-        offset = cache[0].offset
+    def project(self, x: mx.array, offset: Any) -> tuple[mx.array, mx.array, mx.array, mx.array]:
+        """Queries, keys, values, and the output's gate."""
         queries, gate = mx.split(_heads(self.q_proj(x), 2 * self._width), 2, axis=-1)
         queries = self.rope(self.q_norm(queries), offset=offset)
         keys = self.rope(self.k_norm(_heads(self.k_proj(x), self._width)), offset=offset)
-        values = _heads(self.v_proj(x), self._width)
+        return queries, keys, _heads(self.v_proj(x), self._width), gate
+
+    def mix(self, x: mx.array, mask: Any, cache: Any) -> Any:
+        """No `__call__`, so that only the parts which need a session's cache are run for each."""
+        offset = cache[0].offset
+        queries, keys, values, gate = self.project(x, offset)
 
         index = _heads(self.indexer.index_qk_proj(x), self.indexer.width)
         index_queries = self.rope(self.indexer.q_layernorm(index[:, :-1]), offset=offset)
