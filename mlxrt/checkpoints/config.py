@@ -36,6 +36,10 @@ def text_section(config: Config) -> Config:
     return next((section for section in sections if isinstance(section, dict)), config)
 
 
+# Vision models that run it otherwise than it runs alone. PaliGemma reads a prompt both ways.
+_CHANGE_THEIR_LANGUAGE_MODEL = ("paligemma", "plamo2vl")
+
+
 def is_qwen4(config: Config) -> bool:
     """We have our own file for it."""
     return str(config.get("model_type")).removesuffix("_text") in _QWEN4
@@ -61,6 +65,8 @@ def is_supported(config: Config) -> bool:
 def wraps_language_model(config: Config) -> bool:
     """Whether this is a vision model that mlx-lm lacks, around a language model that it has."""
     if "model_file" in config or "vision_config" not in config:
+        return False
+    if config.get("model_type") in _CHANGE_THEIR_LANGUAGE_MODEL:
         return False
     return not is_supported(config) and is_supported(text_section(config))
 

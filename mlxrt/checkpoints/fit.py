@@ -19,6 +19,7 @@ class Fit(NamedTuple):
     dtype: str
     nbytes: int  # the least that the weights take
     streams: bool = False
+    expands: bool = False  # quantised weights are held in float32
 
 
 def fit(
@@ -29,6 +30,10 @@ def fit(
     whole = checkpoint.weight_bytes(chosen)
     is_wanted = whole > _FULLEST * budget if expert_pool is None else expert_pool > 0
     if not is_wanted or least_bytes(checkpoint.tensor_bytes(chosen)) >= whole:
+        expanded = whole + _growth_if_expanded(checkpoint)
+        may_expand = dtype in (None, "auto") and device.has_cpu_settings()
+        if may_expand and whole < expanded <= budget // 2:
+            return Fit(chosen, expanded, expands=True)
         return Fit(chosen, whole)
     if dtype in (None, "auto") and device.is_cpu():
         chosen = "float32"  # MLX has no other product of experts there
@@ -50,3 +55,12 @@ def least_bytes(sizes: Mapping[str, int]) -> int:
 
 def may_stay_on_disk(name: str) -> bool:
     return NGRAM_TABLE in name or _ROUTED.match(name) is not None
+
+
+def _growth_if_expanded(checkpoint: Checkpoint) -> int:
+    settings = checkpoint.config.get("quantization")
+    bits = settings.get("bits") if isinstance(settings, dict) else None
+    if not isinstance(bits, int) or bits < 1:
+        return 0
+    packed = sum(each.nbytes for each in checkpoint.tensors.values() if each.dtype == "U32")
+    return packed * 32 // bits - packed

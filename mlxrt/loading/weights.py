@@ -19,6 +19,7 @@ from mlxrt.experts.pool import ExpertPool
 from mlxrt.experts.streaming import stream_experts
 from mlxrt.loading import adapters, assembly
 from mlxrt.loading.corrections import Module as Module
+from mlxrt.loading.expanding import expand
 from mlxrt.loading.from_vlm import Language
 from mlxrt.loading.parameters import read_parameters
 
@@ -48,6 +49,7 @@ def load_weights(
     prepare: Callable[[Module], None] | None = None,
     read_first: Callable[[Module], None] | None = None,
     streams_experts: bool = False,
+    expands: bool = False,
 ) -> Weights:
     """Load on the thread that owns MLX.
 
@@ -71,6 +73,8 @@ def load_weights(
         _apply_adapter(module, adapter_file, checkpoint.name)
     if prepare is not None:
         prepare(module)
+    if expands:
+        expand(module)
     module.eval()
     cast = partial(in_dtype, module, dtype=dtype, stored_dtype=checkpoint.stored_dtype)
     experts = stream_experts(module, checkpoint, cast) if streams_experts else None

@@ -45,7 +45,7 @@ def build(
     plan = fit(model.checkpoint, options.dtype, pipeline.budget.ceiling, expert_pool)
 
     def read(dtype: str) -> Weights:
-        weights = loaded or read_weights(pipeline, model.checkpoint, dtype, streams=plan.streams)
+        weights = loaded or read_weights(pipeline, model.checkpoint, dtype, plan=plan)
         return model.with_tower(weights)
 
     def load() -> LocalBackend:

@@ -62,7 +62,7 @@ def drafter_on_disk(pipeline: Pipeline, target: Checkpoint) -> Checkpoint | None
     if found is None:
         return None
     ceiling = pipeline.budget.ceiling
-    dtype, weight_bytes, streams = fit(target, options.dtype, ceiling, options.expert_pool)
+    dtype, weight_bytes, streams, _ = fit(target, options.dtype, ceiling, options.expert_pool)
     has_room = found.weight_bytes(dtype) <= (ceiling - weight_bytes) // 2
     return found if has_room and not streams else None
 

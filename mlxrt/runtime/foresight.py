@@ -19,7 +19,7 @@ def foresee_context(name: str | Path, options: LoadOptions) -> FittedContext:
     pipeline = Pipeline(options)
     ceiling = pipeline.budget.ceiling
     checkpoint = pipeline.find(name)
-    dtype, weights, _ = fit(checkpoint, options.dtype, ceiling, options.expert_pool)
+    dtype, weights, *_ = fit(checkpoint, options.dtype, ceiling, options.expert_pool)
     if options.draft_model is None:
         drafter = drafter_on_disk(pipeline, checkpoint)
     else:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, TypeVar
 from mlxrt.api.backend import ModelInfo
 from mlxrt.checkpoints import generation
 from mlxrt.checkpoints.checkpoint import Checkpoint
+from mlxrt.checkpoints.fit import Fit
 from mlxrt.checkpoints.held import HeldFiles
 from mlxrt.engine.chunk_size import ChunkSizer
 from mlxrt.engine.loop import Engine
@@ -206,7 +207,7 @@ def read_weights(
     dtype: str,
     split: Callable[[Module], None] | None = None,
     *,
-    streams: bool = False,
+    plan: Fit | None = None,
 ) -> Weights:
     """`split` keeps only one rank's share."""
     options = pipeline.options
@@ -217,7 +218,8 @@ def read_weights(
         trust_remote_code=options.trust_remote_code,
         prepare=split,
         read_first=None if split else read_stacked,  # a rank's share cannot run by itself
-        streams_experts=streams,
+        streams_experts=bool(plan and plan.streams),
+        expands=bool(plan and plan.expands),
     )
 
 

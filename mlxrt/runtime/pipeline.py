@@ -18,7 +18,7 @@ from mlxrt.api.load_options import LoadOptions
 from mlxrt.checkpoints.checkpoint import Checkpoint
 from mlxrt.checkpoints.config import text_section
 from mlxrt.checkpoints.finding import locate
-from mlxrt.checkpoints.fit import Fit, fit
+from mlxrt.checkpoints.fit import Fit
 from mlxrt.engine.loop import Engine
 from mlxrt.engine.retrieval_loop import RetrievalEngine
 from mlxrt.engine.thread import engine_thread
@@ -95,7 +95,11 @@ class Pipeline:
     ) -> Weights:
         """Make room, then `read` in the plan's dtype. Without a plan, all its weights are read."""
         budget = self.budget
-        dtype, needed, _ = plan or fit(checkpoint, self.options.dtype, budget.ceiling, 0)
+        if plan is None:
+            dtype = checkpoint.choose_dtype(self.options.dtype, budget.ceiling)
+            plan = Fit(dtype, checkpoint.weight_bytes(dtype))
+        dtype = plan.dtype
+        needed = plan.nbytes
         self._make_room(checkpoint.name, needed)
         # While a layer's projections are stacked they are held twice, in room that steps use later.
         layers = text_section(checkpoint.config).get("num_hidden_layers")

@@ -9,6 +9,7 @@ import functools
 import importlib.util
 import os
 import platform
+import re
 import subprocess
 import sys
 import warnings
@@ -65,19 +66,21 @@ def _load_bridge() -> None:
     if package is None or package.origin is None:
         raise FileNotFoundError("scipy-openblas32 is not installed")
     openblas = ctypes.CDLL(str(Path(package.origin).with_name("lib") / "libscipy_openblas.so"))
-    routines = {name: openblas[f"scipy_cblas_{name}"] for name in ("sgemm", "sgemv")}
-    version = zlib.crc32(_BRIDGE_SOURCE.read_bytes())
+    # A home folder may be shared by machines with other vector instructions.
+    processor = re.search("^(flags|Features).*", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
+    version = zlib.crc32(_BRIDGE_SOURCE.read_bytes() + str(processor and processor[0]).encode())
     path = paths.cache_dir() / f"blas-{platform.machine()}-{version:08x}.so"
     try:
         bridge = ctypes.CDLL(str(path), os.RTLD_GLOBAL)
     except OSError:
         paths.write_atomically(path, _compile)
         bridge = ctypes.CDLL(str(path), os.RTLD_GLOBAL)
-    for name, routine in routines.items():
-        pointer = ctypes.c_void_p.in_dll(bridge, f"mlxrt_{name}")
-        pointer.value = ctypes.cast(routine, ctypes.c_void_p).value
+    sgemm = ctypes.cast(openblas.scipy_cblas_sgemm, ctypes.c_void_p)
+    ctypes.c_void_p.in_dll(bridge, "mlxrt_sgemm").value = sgemm.value
+    ctypes.c_int.in_dll(bridge, "mlxrt_threads").value = openblas.scipy_openblas_get_num_threads()
 
 
 def _compile(target: Path) -> None:
-    command = ["cc", "-O2", "-shared", "-fPIC", "-o", str(target), str(_BRIDGE_SOURCE)]
+    flags = ["-O2", "-march=native", "-ffp-contract=fast", "-pthread", "-shared", "-fPIC"]
+    command = ["cc", *flags, "-o", str(target), str(_BRIDGE_SOURCE)]
     subprocess.run(command, check=True, capture_output=True, stdin=subprocess.DEVNULL, timeout=60)

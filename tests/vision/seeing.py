@@ -46,7 +46,7 @@ def _qwen(name, text, tower):
     }
 
 
-def _idefics(processor):
+def _idefics(processor, **tower):
     tiles = [f"<row_{row}_col_{column}>" for row in (1, 2) for column in (1, 2)]
     others = ["<fake_token_around_image>", "<global-img>", "<end_of_utterance>", *tiles]
     return {
@@ -54,7 +54,7 @@ def _idefics(processor):
         "others": others,
         "config": {
             "text_config": _text("llama", head_dim=16),
-            "vision_config": {"model_type": "idefics3", **_TOWER},
+            "vision_config": {"model_type": "idefics3", **_TOWER, **tower},
         },
         "pixels": {
             "image_processor_type": processor,
@@ -199,7 +199,7 @@ def _families():
             },
             "processor": {"image_processor": {"patch_size": 4, "max_soft_tokens": 70}},
         },
-        "granite_docling": _idefics("Idefics3ImageProcessor"),
+        "granite_docling": _idefics("Idefics3ImageProcessor", out_hidden_size=64),
         "idefics3": _idefics("Idefics3ImageProcessor"),
         "lfm2_vl": {
             "tokens": {

@@ -50,7 +50,7 @@ def models(memory_limit: Budget = None) -> None:
     budget = _budget(memory_limit)
     rows = []
     for name, each in found.items():
-        _, needed, streams = fit(each, None, budget)
+        _, needed, streams, _ = fit(each, None, budget)
         sizes = format_bytes(each.disk_bytes), format_bytes(needed)
         verdict = "no" if needed > budget else "streams" if streams else "yes"
         rows.append((name, each.architecture, *sizes, verdict))

@@ -5,15 +5,13 @@ from typing import Any
 import mlx.core as mx
 
 from mlxrt.forward.attention.products import attend_alone, attend_together
+from mlxrt.forward.optimise import cpu
 from mlxrt.forward.patching.standins import KVStandIn, Mask
 from mlxrt.kv.layout import LayerCache
 from mlxrt.kv.shared import joined
-from mlxrt.system import device
 
 # For longer runs, dequantising or joining the keys for the fused kernel beats building every score.
 LONGEST_PRODUCT_QUERY = 16
-# The CPU has no fused kernel, and computes even the scores that a causal mask hides.
-_CPU_QUERY_BLOCK = 64
 
 
 def attend(
@@ -51,13 +49,12 @@ def attend(
             )
         elif needs_products:
             output = attend_alone(_scaled(own, scale, layer), parts, layer, visible, sinks)
-        elif isinstance(visible, str):
-            plain_keys, plain_values = layer.decode(parts)
-            output = _causal(own, plain_keys, plain_values, window, scale=scale, sinks=sinks)
         else:
-            output = mx.fast.scaled_dot_product_attention(
-                own, *layer.decode(parts), scale=scale, mask=visible, sinks=sinks
-            )
+            how = {"scale": scale, "mask": visible, "sinks": sinks}
+            # Given no mask array, Metal skips the keys that are hidden.
+            if isinstance(visible, str) and window is not None and window < parts[0].shape[2]:
+                how["window_size"] = window
+            output = cpu.attention_for(own.dtype)(own, *layer.decode(parts), **how)
         outputs.append(group.give(output, 2))
     return outputs[0] if len(outputs) == 1 else mx.concatenate(outputs)
 
@@ -71,23 +68,3 @@ def _scaled(queries: mx.array, scale: float, layer: LayerCache) -> mx.array:
     if layer.bits is None:
         queries = queries.astype(mx.float32)
     return queries * scale
-
-
-def _causal(
-    queries: mx.array, keys: mx.array, values: mx.array, window: int | None, **how: Any
-) -> mx.array:
-    """Given no mask array, Metal skips the keys that are hidden. On a CPU we leave them out."""
-    length = queries.shape[2]
-    earlier = keys.shape[2] - queries.shape[2]
-    if window is not None and window < keys.shape[2]:
-        how["window_size"] = window
-    if length <= _CPU_QUERY_BLOCK or not device.has_cpu_settings():
-        return mx.fast.scaled_dot_product_attention(queries, keys, values, mask="causal", **how)
-    outputs = []
-    for start in range(0, length, _CPU_QUERY_BLOCK):
-        end = start + _CPU_QUERY_BLOCK
-        oldest = 0 if window is None else max(earlier + start - window + 1, 0)
-        seen = (x[:, :, oldest : earlier + end] for x in (keys, values))
-        own = queries[:, :, start:end]
-        outputs.append(mx.fast.scaled_dot_product_attention(own, *seen, mask="causal", **how))
-    return mx.concatenate(outputs, axis=2)

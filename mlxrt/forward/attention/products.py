@@ -10,6 +10,7 @@ from itertools import accumulate
 import mlx.core as mx
 
 from mlxrt.forward.attention.groups import MaskValue
+from mlxrt.forward.optimise import cpu
 from mlxrt.kv.layout import LayerCache
 from mlxrt.system import device
 
@@ -122,6 +123,6 @@ def _masked(scores: mx.array, mask: MaskValue) -> mx.array:
 
 def _softmax(scores: mx.array, sinks: mx.array | None) -> mx.array:
     if sinks is None:
-        return mx.softmax(scores, axis=-1, precise=True)
+        return cpu.softmax(scores)
     column = mx.broadcast_to(sinks.astype(scores.dtype), (*scores.shape[:-1], 1))
-    return mx.softmax(mx.concatenate([column, scores], axis=-1), axis=-1, precise=True)[..., 1:]
+    return cpu.softmax(mx.concatenate([column, scores], axis=-1))[..., 1:]

@@ -10,6 +10,7 @@ import numpy as np
 from mlxrt.experts.streaming import StreamedExperts
 from mlxrt.forward.attention.attend import attend
 from mlxrt.forward.batch import ForwardBatch
+from mlxrt.forward.optimise import cpu
 from mlxrt.forward.optimise.compiled import Compiler
 from mlxrt.forward.patching import mixers
 from mlxrt.forward.patching.mixers import Method
@@ -17,6 +18,7 @@ from mlxrt.forward.patching.shadow import Switch, hook, replace_helper, shadow
 from mlxrt.forward.patching.standins import ForwardContext
 from mlxrt.forward.structure import ModelStructure
 from mlxrt.loading.adapters import Adapter
+from mlxrt.system import device
 
 
 class Packing(NamedTuple):
@@ -39,6 +41,8 @@ class Shadow:
         adapters: Sequence[Adapter] = (),
     ) -> None:
         copies = shadow(structure.module)
+        if device.has_cpu_settings() and packing.tier != "serial":
+            cpu.install(copies.values())
         if structure.fusion and packing.slabs:
             structure.fusion.install(copies)
         # Before the other hooks, so that they take a projection and its adapters as one.

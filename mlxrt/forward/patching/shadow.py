@@ -56,8 +56,8 @@ class Switch:
         object.__setattr__(self._module, "__class__", self._classes[on])
 
 
-def replace_helper(module: Any, helper: Callable[..., Any]) -> None:
-    """Give the methods that call the attention helper their own globals, in which it is ours."""
+def replace_helper(module: Any, helper: Callable[..., Any], known_as: str = HELPER) -> None:
+    """Give the methods that call a helper function their own globals, in which it is ours."""
     methods: dict[str, Any] = {}
     for owner in reversed(type(module).__mro__):
         methods.update(vars(owner))
@@ -65,8 +65,8 @@ def replace_helper(module: Any, helper: Callable[..., Any]) -> None:
     for name, old in methods.items():
         if not isinstance(old, types.FunctionType):
             continue
-        if HELPER in old.__code__.co_names and HELPER in old.__globals__:
-            scope = {**old.__globals__, HELPER: helper}
+        if known_as in old.__code__.co_names and known_as in old.__globals__:
+            scope = {**old.__globals__, known_as: helper}
             new = types.FunctionType(old.__code__, scope, name, old.__defaults__, old.__closure__)
             new.__kwdefaults__ = old.__kwdefaults__
             changed[name] = new
