@@ -6,10 +6,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Unpack
+from typing import TYPE_CHECKING, Any, Unpack
 
 from mlxrt.api.backend import Backend, Message, SavedChat
-from mlxrt.api.checks import checked_path
+from mlxrt.api.checks import checked_count, checked_path
 from mlxrt.api.keywords import Keywords
 from mlxrt.api.messages import has_system, map_images, turn_starts, with_images
 from mlxrt.api.options import Options
@@ -17,6 +17,9 @@ from mlxrt.api.reply import Reply
 from mlxrt.api.stream import Mailbox, Stream, replies_to
 from mlxrt.errors import InvalidArgument
 from mlxrt.vision.images import to_bytes
+
+if TYPE_CHECKING:
+    from mlxrt.api.functions import Toolbox
 
 Content = str | Mapping[str, Any] | Sequence[Mapping[str, Any]]
 
@@ -86,6 +89,38 @@ class Chat:
     async def asend(self, content: Content, **options: Unpack[Keywords]) -> Reply:
         return (await replies_to(lambda: [self.stream(content, **options)]))[0]
 
+    def run(self, content: Content, *, max_steps: int = 8, **options: Unpack[Keywords]) -> Reply:
+        """Take a turn, and call the functions in `tools` until the model answers.
+
+        After `max_steps` rounds of calls, it has to answer without more.
+        """
+        toolbox = self._toolbox(max_steps, options)
+        if toolbox.has_coroutines:
+            raise InvalidArgument("a tool is an async function: await chat.arun(...)")
+        reply = self.send(content, **options)
+        for steps_left in reversed(range(max_steps)):
+            if reply.tool_calls:
+                results = [toolbox.answer(call) for call in reply.tool_calls]
+                reply = self.send(results, **_after_calls(options, steps_left))
+        return reply
+
+    async def arun(
+        self, content: Content, *, max_steps: int = 8, **options: Unpack[Keywords]
+    ) -> Reply:
+        toolbox = self._toolbox(max_steps, options)
+        reply = await self.asend(content, **options)
+        for steps_left in reversed(range(max_steps)):
+            if reply.tool_calls:
+                results = [await toolbox.answer_async(call) for call in reply.tool_calls]
+                reply = await self.asend(results, **_after_calls(options, steps_left))
+        return reply
+
+    def _toolbox(self, max_steps: int, options: Keywords) -> "Toolbox":
+        from mlxrt.api.functions import Toolbox  # it imports pydantic
+
+        checked_count("max_steps", max_steps, 1)
+        return Toolbox(options.get("tools") or self._options.get("tools"))
+
     def stream(self, content: Content, **options: Unpack[Keywords]) -> Stream:
         """A cancelled reply is kept as far as it got. A turn that fails leaves no trace."""
         checked = Options.of(options, self._options)
@@ -130,6 +165,9 @@ class Chat:
             )
         self._backend.save_chat(checked_path(path), saved)
 
+    def __repr__(self) -> str:
+        return f"<mlxrt.Chat of {len(self.messages)} messages with {self._backend.name}>"
+
     @classmethod
     def _load(cls, backend: Backend, path: Path, options: Mapping[str, Any]) -> "Chat":
         saved = backend.load_chat(path)
@@ -172,6 +210,11 @@ class Chat:
                 message = _continued(self._messages.pop(), message)
             self._messages.append(message)
             self._keys = turn.cache_keys + outcome.tokens
+
+
+def _after_calls(options: Keywords, steps_left: int) -> Keywords:
+    """Images, and a call that was required, belong to the first step."""
+    return {**options, "images": None, "tool_choice": "auto" if steps_left else "none"}
 
 
 def _continued(start: Message, rest: Message) -> Message:

@@ -1,10 +1,11 @@
 """`load`, and the `Model` that it gives."""
 
 import asyncio
+import copy
 import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Literal, ParamSpec, Protocol, Self, Unpack, overload
 
@@ -14,11 +15,12 @@ from mlxrt.api.checks import checked_count, checked_path
 from mlxrt.api.keywords import Keywords
 from mlxrt.api.load_options import LoadOptions
 from mlxrt.api.messages import with_system
-from mlxrt.api.options import Options
+from mlxrt.api.options import ROWS, Options
 from mlxrt.api.reply import Reply
 from mlxrt.api.sampling import Sampling
 from mlxrt.api.stats import Stats
 from mlxrt.api.stream import Stream, replies_to
+from mlxrt.api.table import check_names, rows_of
 from mlxrt.chat import Chat
 from mlxrt.errors import InvalidArgument, MlxrtError
 from mlxrt.loading.adapters import choose as choose_adapter
@@ -56,6 +58,7 @@ def _taking(table: Callable[P, object]) -> Callable[[Any], _Load[P]]:
 @_taking(LoadOptions)
 def load(model: str | Path, **options: Any) -> "Model":
     """Load a hub id or a folder. Limits are in bytes; docs/python.md describes each option."""
+    check_names(options, rows_of(LoadOptions))
     return Model(build(model, LoadOptions(**options)))
 
 
@@ -76,6 +79,11 @@ class Model:
         """How a request that gives no sampling settings is sampled."""
         return Sampling().completed(self._backend.defaults)
 
+    @cached_property
+    def tokenizer(self) -> Any:
+        """That of transformers. It is a copy, so that nothing done with it changes a reply."""
+        return copy.deepcopy(self._backend.codec.hf_tokenizer)
+
     def generate(
         self, prompt: PromptLike, *, system: str | None = None, **options: Unpack[Keywords]
     ) -> Reply:
@@ -91,6 +99,7 @@ class Model:
         self, prompt: PromptLike, *, system: str | None = None, **options: Unpack[Keywords]
     ) -> Stream:
         """Start a reply, and give it in chunks as it comes."""
+        check_names(options, ROWS)  # or `n` would reach the call below
         return self.stream_choices(prompt, 1, system=system, **options)[0]
 
     def stream_choices(
@@ -196,9 +205,14 @@ class Model:
         """The length of the prompt that `generate` would run."""
         return len(self._backend.tokenize(_under(system, prompt, options), Options.of(options)))
 
-    def session(self, *, adapter: str | None = None) -> Session:
-        chosen = choose_adapter(self._backend.engine.packed.adapters, adapter)
-        state = self._backend.call(lambda engine: engine.sessions.open(adapter=chosen))
+    def session(self, *, adapter: str | None = None, taps: Sequence[int] = ()) -> Session:
+        """`taps` are the layers whose output `pending.hidden` gives."""
+        packed = self._backend.engine.packed
+        chosen = choose_adapter(packed.adapters, adapter)
+        if not isinstance(taps, list | tuple):
+            raise InvalidArgument("taps must be a list of layer numbers")
+        layers = tuple(checked_count("a tap", tap, 0, packed.layer_count - 1) for tap in taps)
+        state = self._backend.call(lambda engine: engine.sessions.open(adapter=chosen, taps=layers))
         return Session(self._backend, state)
 
     def load_session(self, path: str | Path) -> Session:

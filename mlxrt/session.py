@@ -1,48 +1,39 @@
 """`Session`: the level below requests, where the caller drives each step."""
 
+import threading
 import weakref
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from numbers import Integral
 from pathlib import Path
-from typing import Any, Self, TypeVar
-
-import mlx.core as mx
-import numpy as np
-from numpy.typing import NDArray
+from typing import Any, Self, TypeVar, Unpack
 
 from mlxrt.api.checks import checked_count, checked_path, checked_tokens
+from mlxrt.api.keywords import Keywords
+from mlxrt.api.options import Options
+from mlxrt.api.reply import Reply
 from mlxrt.api.sampling import Sampling
+from mlxrt.api.stream import Stream
 from mlxrt.engine.calls import Call
 from mlxrt.engine.loop import Engine
 from mlxrt.engine.sessions import HeldSession, Sessions
+from mlxrt.engine.spec import RequestSpec
+from mlxrt.engine.thread import engine_thread
 from mlxrt.errors import (
     InvalidArgument,
     InvalidDecodeBatch,
     NoPendingDecode,
     PendingTokenMismatch,
 )
-from mlxrt.grammar.matcher import Constraint
+from mlxrt.grammar.matcher import Constraint, Matcher
 from mlxrt.runtime import saving
 from mlxrt.runtime.backend import LocalBackend
+from mlxrt.runtime.pending import Pending
 from mlxrt.runtime.spans import Span, SpanItem
 from mlxrt.vision.item import MultimodalItem
 
 T = TypeVar("T")
-
-
-@dataclass(frozen=True)
-class Pending:
-    """The last token fed, and the logits that feeding it gave."""
-
-    token: int
-    _read: Callable[[], NDArray[np.float32]] = field(repr=False, compare=False)
-
-    @property
-    def logits(self) -> NDArray[np.float32]:
-        """A float32 copy."""
-        return self._read()
 
 
 class Session:
@@ -51,6 +42,7 @@ class Session:
     def __init__(self, backend: LocalBackend, state: HeldSession) -> None:
         self._backend = backend
         self._state = state
+        self._reply_kept: threading.Event | None = None
         self._release = weakref.finalize(self, backend.post, partial(_close, state))
         self._release.atexit = False
 
@@ -60,24 +52,63 @@ class Session:
 
     @property
     def pending(self) -> Pending | None:
-        state = self._state
+        state = self._settled()
         state.check_open()
-        tokens = state.tokens
-        length = len(state.tokens)
-        logits = state.logits
+        return Pending(self._backend, state, self) if state.tokens else None
 
-        async def read(engine: Engine) -> NDArray[np.float32]:
-            found = logits
-            if state.tokens is tokens and len(tokens) == length and not state.closed:
-                await engine.sessions.refresh(state)
-                found = state.logits
-            if found is None:
-                raise NoPendingDecode("these logits are gone: the session has moved on")
-            return np.array(found.batch[found.row].astype(mx.float32))
+    def generate(self, **options: Unpack[Keywords]) -> Reply:
+        """Go on from here like any request, and keep the reply's tokens."""
+        return self.stream(**options).result()
 
-        return (
-            Pending(tokens[-1], lambda: self._backend.call_with([state], read)) if tokens else None
-        )
+    def stream(self, **options: Unpack[Keywords]) -> Stream:
+        """Other calls on the session wait until the reply has ended."""
+        backend = self._backend
+        state = self._state
+        spec = self._request(options)
+        [stream] = backend.start([spec])
+        mailbox = stream._mailbox
+        self._reply_kept = kept = threading.Event()
+
+        def keep(engine: Engine) -> None:
+            if isinstance(mailbox.outcome, Reply):
+                engine.sessions.add_reply(state, mailbox.outcome.tokens)
+            kept.set()
+
+        def on_end() -> None:
+            if not isinstance(mailbox.outcome, Reply):
+                kept.set()
+            elif engine_thread().is_current:
+                keep(backend.engine)
+            else:  # it has ended already
+                backend.post(keep)
+
+        mailbox.on_end(on_end)
+        if mailbox.ended.is_set():
+            self._settled()
+        return stream
+
+    def _request(self, options: Mapping[str, Any]) -> RequestSpec:
+        async def read_grammar(sessions: Sessions, state: HeldSession) -> Matcher | None:
+            if not state.tokens:
+                raise NoPendingDecode("the session has nothing to go on from: prefill it first")
+            matcher = sessions.matcher_of(state)
+            return matcher and matcher.clone()
+
+        matcher = self._call(read_grammar)
+        state = self._state
+        if options.get("adapter") is not None:
+            raise InvalidArgument("a session keeps the adapter that it was opened with")
+        own = {"adapter": state.adapter and state.adapter.name}
+        [spec] = self._backend.prepare(self.tokens, Options.of(options, own))
+        if matcher and spec.matcher:
+            raise InvalidArgument("the session has a grammar already: lift it with constrain()")
+        return replace(spec, matcher=matcher or spec.matcher, mm_items=list(state.mm_items))
+
+    def _settled(self) -> HeldSession:
+        """Its state, once any reply under way has joined it."""
+        if self._reply_kept:
+            self._reply_kept.wait()
+        return self._state
 
     def fork(self) -> "Session":
         """An independent copy, grammar state included."""
@@ -115,7 +146,7 @@ class Session:
         self._call(attach)
 
     def save(self, path: str | Path) -> None:
-        saving.save_session(self._backend, self._state, checked_path(path))
+        saving.save_session(self._backend, self._settled(), checked_path(path))
 
     def close(self) -> None:
         """Waits for any call on it that another thread has under way."""
@@ -128,12 +159,16 @@ class Session:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def __repr__(self) -> str:
+        state = self._state
+        return f"<mlxrt.Session {'closed' if state.closed else f'of {len(state.tokens)} tokens'}>"
+
     def _call(self, work: Callable[[Sessions, HeldSession], Awaitable[T]]) -> T:
         async def run(engine: Engine) -> T:
             self._state.check_open()
             return await work(engine.sessions, self._state)
 
-        return self._backend.call_with([self._state], run)
+        return self._backend.call_with([self._settled()], run)
 
 
 @dataclass(frozen=True)
@@ -143,6 +178,7 @@ class DecodeInput:
     session: Session
     token: int
     sampling: Sampling = field(default_factory=Sampling)
+    force: int | None = None  # fed in place of a sample, as part of the reply
 
 
 def prefill(
@@ -179,6 +215,7 @@ def decode(backend: LocalBackend, inputs: Iterable[DecodeInput]) -> list[int]:
 
     async def run(engine: Engine) -> list[int]:
         settings: dict[HeldSession, Sampling] = {}
+        forced: dict[HeldSession, int] = {}
         for state, row in zip(states, rows, strict=True):
             state.check_open()
             if not state.tokens:
@@ -189,7 +226,9 @@ def decode(backend: LocalBackend, inputs: Iterable[DecodeInput]) -> list[int]:
                 raise InvalidDecodeBatch("a row's sampling must be an mlxrt.Sampling")
             _check_context(backend, state, 1)
             settings[state] = backend.settings(row.sampling)
-        return await engine.sessions.decode(settings)
+            if row.force is not None:
+                [forced[state]] = checked_tokens([row.force], backend.vocab_size)
+        return await engine.sessions.decode(settings, forced)
 
     return backend.call_with(states, run)
 
@@ -199,7 +238,7 @@ def _states(backend: LocalBackend, sessions: Iterable[Session]) -> list[HeldSess
     for session in sessions:
         if not isinstance(session, Session) or session._backend is not backend:
             raise InvalidDecodeBatch("the batch holds something that is not this model's session")
-        states.append(session._state)
+        states.append(session._settled())
     if not states:
         raise InvalidDecodeBatch("the batch is empty")
     if len(set(states)) < len(states):

@@ -6,6 +6,7 @@ import re
 import pytest
 
 import mlxrt
+from mlxrt.cli import main
 from tests import tiny
 from tests.manual import PAGES, ROOT, examples, run_examples
 
@@ -55,3 +56,13 @@ def test_the_architecture_names_only_files_that_exist():
     named = re.findall(r"`([\w/]+\.py)`", (ROOT / "docs/architecture.md").read_text())
     assert len(named) > 50
     assert not [name for name in named if not any(each.endswith(f"/{name}") for each in files)]
+
+
+def test_our_side_of_the_commands_for_newcomers_parses():
+    text = (ROOT / "docs/coming-over.md").read_text()
+    commands = re.findall(r"`mlxrt (\w+)(.*?)` \|", text)
+    assert len(commands) == 8
+    for name, words in commands:
+        with pytest.raises(SystemExit) as ended:
+            main([name, *words.split(), "--help"])
+        assert not ended.value.code

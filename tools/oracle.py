@@ -131,6 +131,15 @@ def record(root):
         entry["logits"] = [round(float(logit), 6) for logit in logits]
         lines.append(json.dumps(entry, separators=(",", ":")))
     recorded.FILE.write_text("\n".join(lines) + "\n")
+    recorded.BEAMS.write_text(json.dumps(their_beams(root / "llama/saved")) + "\n")
+
+
+def their_beams(folder):
+    import torch
+
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    search = {"num_beams": 4, "num_return_sequences": 4, "length_penalty": 0, "max_new_tokens": 10}
+    return model.generate(torch.tensor([TOKENS[:12]]), **search)[:, 12:].tolist()
 
 
 def error_of(folder, variant):

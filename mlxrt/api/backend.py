@@ -49,6 +49,7 @@ class ModelInfo:
     reasoning: bool
     has_template: bool
     shares_prefixes: bool = False
+    end_tokens: tuple[int, ...] = ()
     streamed_bytes: int = 0  # of experts that stay on disk, as the model does not fit whole
     context_note: str | None = None  # if memory holds less than the model's own context
     drafter: str | None = None  # the trained drafter, or why one that the config lists is not run

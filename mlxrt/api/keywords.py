@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypedDict
 
-from mlxrt.api.sampling import HostSampler, Sampling
+from mlxrt.api.sampling import HostSampler, LogitsProcessor, Sampling
 from mlxrt.api.speculation import Exactness
 
 
@@ -35,6 +35,7 @@ class Keywords(TypedDict, total=False):
     logit_bias: Mapping[int, float] | None
     seed: int | None
     sampler: HostSampler | None
+    logits_processors: Sequence[LogitsProcessor] | None
     # The prompt
     raw: bool | None
     suffix: str | None

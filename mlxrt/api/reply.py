@@ -61,6 +61,12 @@ class Reply:
     speculation: Speculation | None = None
     unenforced: tuple[str, ...] = ()  # keywords of schemas that are not strict
     repeated: bool = False  # it was ended, as `length`, because it kept repeating itself
+    probabilities: dict[str, float] | None = None  # of each of a list of answers, among them
+
+    def __repr__(self) -> str:
+        text = self.text if len(self.text) <= 60 else f"{self.text[:57]}..."
+        calls = "".join(f", calls {call.name}" for call in self.tool_calls)
+        return f"<mlxrt.Reply {text!r}, {len(self.tokens)} tokens, {self.finish_reason}{calls}>"
 
     @property
     def message(self) -> dict[str, Any]:

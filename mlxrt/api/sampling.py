@@ -1,7 +1,8 @@
 """The options that say how a token is chosen."""
 
+import inspect
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, fields, replace
 from functools import partial
@@ -14,6 +15,7 @@ from mlxrt.api.table import Option, check_fields, rows_of
 from mlxrt.errors import InvalidArgument
 
 HostSampler = Callable[[Any, list[int]], int]
+LogitsProcessor = Callable[[Any, Any], Any]  # as mlx-lm's, on MLX arrays
 
 _GREEDY_BELOW = 1e-6
 _LARGEST = 1e30  # leaves float32 room to add and scale
@@ -45,7 +47,22 @@ def _window(name: str, value: object) -> int:
 def _host_sampler(name: str, value: object) -> object:
     if not callable(value) or isinstance(value, type):
         raise InvalidArgument(f"{name} must be a function or object taking (logits, tokens)")
+    try:
+        inspect.signature(value).bind(None, None)
+    except TypeError:
+        raise InvalidArgument(
+            f"{name} takes (logits, tokens). In place of mlx-lm's make_sampler, give its settings "
+            "as options: temperature=, top_p=, top_k=, min_p="
+        ) from None
+    except ValueError:  # it has no signature to check
+        pass
     return value
+
+
+def _processors(name: str, value: object) -> tuple[LogitsProcessor, ...] | None:
+    if not isinstance(value, list | tuple) or not all(map(callable, value)):
+        raise InvalidArgument(f"{name} must be a list of functions taking (tokens, logits)")
+    return tuple(value) or None
 
 
 def _biases(name: str, value: object) -> dict[int, float]:
@@ -97,6 +114,9 @@ class Sampling:
         int | None,
         _integer("How many tokens the repetition penalty looks back. 0 is all.", _window),
     ] = None
+    logits_processors: Annotated[Sequence[LogitsProcessor] | None, Option(check=_processors)] = (
+        field(default=None, hash=False)
+    )
 
     def __post_init__(self) -> None:
         check_fields(self)
@@ -156,7 +176,8 @@ class Sampling:
     @property
     def wants_likeliest(self) -> bool:
         """Whether a caller who gave just these asked neither for chance nor for other logits."""
-        return not (self.shaped or self.penalised or self.logit_bias or self.sampler)
+        changes_logits = self.penalised or self.logit_bias or self.logits_processors
+        return not (self.shaped or changes_logits or self.sampler)
 
     def given(self) -> dict[str, Any]:
         values = {each.name: getattr(self, each.name) for each in fields(self)}

@@ -16,6 +16,29 @@ from typing import Any, Literal, Union, get_args, get_origin
 from mlxrt.api.checks import checked_choice, checked_switch, checked_text
 from mlxrt.errors import InvalidArgument
 
+# Keywords of mlx-lm and of other libraries, and what to do here.
+_ELSEWHERE = {
+    "adapter_path": "give load adapter=",
+    "draft_model": "give load draft_model=",
+    "eos_token_ids": "give stop=, or see model.info.end_tokens",
+    "input_embeddings": "give a session's prefill spans=",
+    "kv_bits": "give load kv_bits=",
+    "kv_group_size": "give load kv_bits=, which picks the group size",
+    "lazy": "load always reads the weights, and leaves experts on disk if they do not fit",
+    "max_kv_size": "give load max_context=",
+    "max_new_tokens": "give max_tokens=",
+    "model_config": "edit a copy of the checkpoint's config.json",
+    "n": "for several replies, call stream_choices(prompt, n)",
+    "num_draft_tokens": "speculation= picks each draft's length by itself",
+    "prefill_step_size": "give load prefill_chunk=",
+    "prompt_cache": "prefixes are cached by themselves; to keep them, give load cache_dir=",
+    "prompt_progress_callback": "give return_progress=True",
+    "quantized_kv_start": "give load kv_bits=, which quantises from the first token",
+    "temp": "give temperature=",
+    "tokenizer_config": "give load trust_remote_code=, or edit the checkpoint's tokenizer",
+    "verbose": "print the chunks of stream, and read reply.timing",
+}
+
 
 class Bytes(int):
     """As a `flag_type`: a size, which people write like 8GB."""
@@ -73,6 +96,8 @@ def check_names(names: Iterable[str], known: Iterable[str]) -> None:
         if name not in known:
             close = difflib.get_close_matches(name, known, n=1)
             hint = f"; did you mean {close[0]}?" if close else ""
+            if name in _ELSEWHERE:
+                hint = f"; {_ELSEWHERE[name]}"
             raise InvalidArgument(f"unknown option {name!r}{hint}")
 
 

@@ -80,6 +80,9 @@ class Committer:
 
     def _hand_over_taps(self, result: StepResult, last_kept: dict[Job, int]) -> None:
         for job, rows in result.rows.items():
+            if rows:
+                layers = job.sequence.taps
+                job.sequence.hidden = {layer: result.taps[layer][rows[-1]] for layer in layers}
             if job.drafting and rows:
                 row = rows[last_kept.get(job, -1)]
                 self._speculator.tap(job, {layer: tap[row] for layer, tap in result.taps.items()})

@@ -143,7 +143,7 @@ class Engine:
         if not plan.chunks:  # a prompt's chunks have better use for the memory
             self.memory.grow_experts()
         self.memory.fit()
-        result = self._runner.run(plan, self.speculator.taps)
+        result = self._runner.run(plan, sorted({*self.speculator.taps, *plan.taps}))
         self._committer.commit(plan, result)
         self._admission.after_step(plan)
         self._chunk = 0

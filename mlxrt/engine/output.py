@@ -18,6 +18,7 @@ class ReplyWriter:
         self.prompt_logprobs: list[TokenLogprob | None] | None = None
         if options.prompt_logprobs is not None:
             self.prompt_logprobs = [None] * (spec.scored_from or 1)  # nothing predicts the first
+        self.probabilities: dict[str, float] | None = None
         self._spec = spec
         self._codec = codec
         self._mailbox = mailbox
@@ -90,6 +91,7 @@ class ReplyWriter:
             speculation=spec.drafting.report() if spec.drafting else None,
             unenforced=spec.unenforced,
             repeated=repeated,
+            probabilities=self.probabilities,
         )
         last = Chunk(delta.text, delta.reasoning, delta.tool_calls, (), (), opening, reply)
         self._mailbox.put(last)

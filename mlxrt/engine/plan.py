@@ -31,6 +31,11 @@ class Plan:
         return sum(chunk.length for chunk in self.chunks)
 
     @property
+    def taps(self) -> set[int]:
+        jobs = [*self.decoding, *(chunk.job for chunk in self.chunks)]
+        return {layer for job in jobs for layer in job.sequence.taps}
+
+    @property
     def overlaps(self) -> bool:
         """Whether its pass may overlap its neighbours' host work.
 

@@ -146,6 +146,10 @@ class Request(Job):
     def _write_label(self, path: Path) -> None:
         assert self.spec.labels
         text = self.spec.labels.texts[self.spec.labels.tokens.index(path)]
+        assert self.search
+        shares = self.search.probabilities
+        named = zip(self.spec.labels.texts, self.spec.labels.tokens, strict=True)
+        self._writer.probabilities = {name.decode(): shares[tokens] for name, tokens in named}
         is_padded = self.spec.prompt.layout.leading_space and not text[:1].isspace()
         wants_scores = self.spec.options.logprobs is not None
         written = path[: self.tokens_left]

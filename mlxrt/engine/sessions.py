@@ -6,19 +6,21 @@ Whatever needs a pass becomes jobs, which share the steps and the prefix cache w
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 from mlxrt.api.reply import FinishReason
 from mlxrt.api.sampling import Sampling
 from mlxrt.engine.admission import Admission
 from mlxrt.engine.calls import next_step
 from mlxrt.engine.job import Job
-from mlxrt.errors import MlxrtError, OutOfMemory, SessionClosed
+from mlxrt.errors import InvalidDecodeBatch, MlxrtError, OutOfMemory, SessionClosed
 from mlxrt.grammar.matcher import Matcher
 from mlxrt.loading.adapters import Adapter
+from mlxrt.memory.logits import stack_rows
 from mlxrt.memory.manager import MemoryManager
 from mlxrt.memory.prefix_cache import PrefixCache
 from mlxrt.memory.sequence import SequenceState
+from mlxrt.sampling import draw
 from mlxrt.sampling.draw import Sample
 from mlxrt.sampling.pool import SamplerPool
 from mlxrt.sampling.sampler import Sampler
@@ -29,6 +31,14 @@ IDLE_PASSES = 8  # a session that sat out this many leaves the shared slabs
 # Sliding and recurrent state is rewound by going on from a snapshot, so some must be near the end.
 SNAPSHOT_EVERY = 256  # decoded tokens
 REWIND_ROOM = 32  # tokens before the end of a rewind that had far to go
+
+
+class _Best(NamedTuple):
+    """The likeliest tokens, up to the number `asked`, after a session's first `length`."""
+
+    length: int
+    asked: int
+    tokens: list[tuple[int, float]]
 
 
 @dataclass(eq=False)
@@ -42,6 +52,7 @@ class HeldSession(SequenceState):
     matcher: Matcher | None = None  # at the start of the grammar
     grammar: str | None = None  # what the matcher was compiled from
     closed: bool = False
+    best: "_Best | None" = None
 
     @property
     def is_caught_up(self) -> bool:
@@ -122,8 +133,10 @@ class Sessions:
         tokens: Sequence[int] = (),
         mm_items: Sequence[MultimodalItem] = (),
         adapter: Adapter | None = None,
+        taps: tuple[int, ...] = (),
     ) -> HeldSession:
         session = HeldSession(list(tokens), self._memory.store.new(), list(mm_items), adapter)
+        session.taps = taps
         self._open.add(session)
         return session
 
@@ -142,12 +155,20 @@ class Sessions:
         for session in sessions:
             self.restart_reply(session, len(session.tokens))
 
-    async def decode(self, settings: Mapping[HeldSession, Sampling]) -> list[int]:
+    async def decode(
+        self, settings: Mapping[HeldSession, Sampling], forced: Mapping[HeldSession, int]
+    ) -> list[int]:
         sessions = list(settings)
         with self._using(sessions):
             await self._catch_up(sessions)
             try:
-                jobs = [SessionJob(each, self._sampler(each, settings[each])) for each in sessions]
+                samplers = {each: self._sampler(each, settings[each]) for each in sessions}
+                for session, token in forced.items():
+                    _check_allowed(samplers[session], token)
+                for session, token in forced.items():
+                    samplers.pop(session).commit(token)
+                    session.tokens.append(token)
+                jobs = [SessionJob(session, samplers.get(session)) for session in sessions]
                 await self._run(jobs)
                 for session in sessions:
                     if len(session.tokens) % SNAPSHOT_EVERY == 0:
@@ -164,15 +185,47 @@ class Sessions:
             await self._catch_up([session])
             self._memory.turn.wait_for_pass()
 
+    async def best(self, session: HeldSession, count: int) -> list[tuple[int, float]]:
+        """It is worked out for all the sessions of the same pass at once, and kept."""
+        known = session.best
+        if known is None or known.length != len(session.tokens) or known.asked < count:
+            await self.refresh(session)
+            assert session.logits
+            batch = session.logits.batch
+            others = (each for each in self._last_used if each is not session and each.is_idle)
+            group = [session, *(x for x in others if x.logits and x.logits.batch is batch)]
+            matchers = [self.matcher_of(each) for each in group]
+            masks = [matcher.mask(()) if matcher else None for matcher in matchers]
+            logits = stack_rows([each.logits for each in group if each.logits])
+            for each, tokens in zip(group, draw.best(logits, masks, count), strict=True):
+                each.best = _Best(len(each.tokens), count, tokens)
+        assert session.best
+        return session.best.tokens[:count]
+
+    def matcher_of(self, session: HeldSession) -> Matcher | None:
+        """Its grammar, as far as the reply has got."""
+        if session.matcher is None:
+            return None
+        return (session.sampler or self._sampler(session, Sampling())).matcher
+
+    def add_reply(self, session: HeldSession, tokens: Sequence[int]) -> None:
+        """A request has written these. Their KV is in the prefix cache, for the next call."""
+        if tokens and not session.closed:
+            with self._using([session]):
+                session.tokens += tokens
+                session.logits = None
+            self.restart_reply(session, session.reply_start)
+
     async def fork(self, parent: HeldSession) -> HeldSession:
         await self.refresh(parent)
-        child = self.open(parent.tokens, parent.mm_items, parent.adapter)
+        child = self.open(parent.tokens, parent.mm_items, parent.adapter, parent.taps)
         with self.closing_on_error(child), self._using([parent, child]):
             fits = self._prefix_cache.fork(parent, child)
             if not fits:
                 raise self._too_large_to_fork(parent)
             child.sampler = parent.sampler and parent.sampler.fork()
         child.logits = parent.logits
+        child.hidden = parent.hidden
         child.reply_start = parent.reply_start
         child.matcher = parent.matcher
         child.grammar = parent.grammar
@@ -192,6 +245,7 @@ class Sessions:
 
     def restart_reply(self, session: HeldSession, start: int) -> None:
         session.reply_start = start
+        session.best = None
         if session.sampler:
             self._samplers.give_back(session.sampler)
             session.sampler = None
@@ -301,3 +355,10 @@ class Sessions:
         needed = ledger.sequence_bytes(length, parent.cache.prefix.length)
         needed += ledger.snapshot_bytes(parent.cache)
         return OutOfMemory(f"a session of {length} tokens", needed, self._memory.budget.obtainable)
+
+
+def _check_allowed(sampler: Sampler, token: int) -> None:
+    mask = sampler.mask()
+    byte, bit = divmod(token, 8)
+    if mask is not None and not (byte < len(mask) and mask[byte] >> bit & 1):
+        raise InvalidDecodeBatch(f"the session's grammar does not allow the forced token {token}")

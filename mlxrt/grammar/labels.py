@@ -2,7 +2,7 @@
 
 Taking the best token at each step is not enough: "B" + "ad" may begin better than "Good", and end
 worse. The labels' tokens form a tree, in which a path only gets less likely as it goes on. So the
-likeliest open path is always the next to be fed, and the first whole label to come up is the best.
+likeliest open path is always the next to be fed, until the open ones are too unlikely to matter.
 """
 
 import heapq
@@ -12,7 +12,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
+
 Path = tuple[int, ...]
+_NEGLIGIBLE = 0.01  # of the best label's probability, and so the most that any is off by
 
 
 @dataclass(frozen=True)
@@ -29,7 +32,6 @@ class Labels:
 class _Candidate(NamedTuple):
     surprise: float  # the negative of its log-probability
     path: Path
-    is_whole: bool
 
 
 class LabelSearch:
@@ -41,30 +43,46 @@ class LabelSearch:
         for path in labels.tokens:
             for depth, token in enumerate(path):
                 self._children[path[:depth]][token] = None
-        self._best = _Candidate(0.0, (), is_whole=False)
+        self._current = _Candidate(0.0, ())
         self._open: list[_Candidate] = []
+        self._closed: dict[Path, float] = {}  # the log-probabilities of whole labels
+        self.found = False
 
     @property
     def path(self) -> Path:
-        return self._best.path
+        return self._current.path
 
     @property
-    def found(self) -> bool:
-        return self._best.is_whole
+    def probabilities(self) -> dict[Path, float]:
+        """Among the labels. Those that were not followed to their end share their path's."""
+        logprobs = dict(self._closed)
+        for surprise, path in self._open:
+            below = [label for label in self._whole if label[: len(path)] == path]
+            logprobs |= dict.fromkeys(below, -surprise - math.log(len(below)))
+        total = np.logaddexp.reduce(list(logprobs.values()))
+        return {label: math.exp(logprob - total) for label, logprob in logprobs.items()}
 
     @property
     def next_tokens(self) -> list[int]:
         return list(self._children[self.path])
 
     def advance(self, logprobs: Mapping[int, float]) -> None:
-        surprise, path, _ = self._best
+        surprise, path = self._current
         for token, logprob in logprobs.items():
             longer = (*path, token)
-            is_leaf = longer not in self._children
-            heapq.heappush(self._open, _Candidate(surprise - logprob, longer, is_leaf))
+            if longer in self._children:
+                heapq.heappush(self._open, _Candidate(surprise - logprob, longer))
+            else:
+                self._closed[longer] = logprob - surprise
         if path in self._whole:
             # "1" is always likelier than "10". It gets only what the longer labels leave.
             left = 1 - sum(map(math.exp, logprobs.values()))
-            ending = -math.log(left) if left > 0 else math.inf
-            heapq.heappush(self._open, _Candidate(surprise + ending, path, is_whole=True))
-        self._best = heapq.heappop(self._open)
+            self._closed[path] = math.log(left) - surprise if left > 0 else -math.inf
+
+        best = max(self._closed, key=self._closed.__getitem__, default=None)
+        unexplored = np.logaddexp.reduce([-math.inf, *(-each.surprise for each in self._open)])
+        if best is not None and unexplored <= self._closed[best] + math.log(_NEGLIGIBLE):
+            self._current = _Candidate(-self._closed[best], best)
+            self.found = True
+        else:
+            self._current = heapq.heappop(self._open)

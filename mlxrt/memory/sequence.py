@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import ClassVar
 
+import mlx.core as mx
 import numpy as np
 
 from mlxrt.kv.prefix import Keys
@@ -31,6 +32,8 @@ class SequenceState:
     mm_items: list[MultimodalItem] = field(default_factory=list)
     adapter: Adapter | None = None
     logits: Logits | None = None  # from feeding the last token
+    taps: tuple[int, ...] = ()  # the layers whose output its owner wants
+    hidden: dict[int, mx.array] = field(default_factory=dict)  # theirs, for the last token fed
     snapshot_at: set[int] = field(default_factory=set)  # lengths that others may want to resume at
     history_length: int | None = None  # of the prompt's messages, which the next turn repeats
     is_guess: bool = False  # at a next turn: it takes no KV away from others

@@ -181,6 +181,7 @@ class LanguageModel:
             streamed_bytes=weights.experts.stored_bytes if weights.experts else 0,
             kv_bytes_per_token=packed.store.bytes_per_token,
             vocab_size=packed.vocab_size,
+            end_tokens=tuple(sorted(self._codec.end_tokens)),
             vision=self._vision is not None,
             reasoning=self._codec.can_reason,
             has_template=self._codec.has_template,

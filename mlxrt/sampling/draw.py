@@ -9,13 +9,14 @@ import mlx.core as mx
 import numpy as np
 
 from mlxrt.errors import GenerationError
-from mlxrt.sampling.stages import SampleRow, adjust, noise, on_rows, shape, take_rows
+from mlxrt.sampling.stages import SampleRow, adjust, masked, noise, on_rows, shape, take_rows
 
 __all__ = [
     "Logprobs",
     "Sample",
     "SampleRow",
     "Samples",
+    "best",
     "draw",
     "guess",
     "score",
@@ -76,7 +77,7 @@ class Samples:
 def draw(logits: mx.array, rows: Sequence[SampleRow]) -> Samples:
     """Sample `logits[i]` for `rows[i]`. A row's fault is reported in its `Sample`, never raised."""
     masks, errors = _masks(rows)
-    adjusted = adjust(logits, rows, masks)
+    adjusted = adjust(_processed(logits, rows, errors), rows, masks)
     peaks = adjusted.max(axis=1, keepdims=True)
     tokens = _choose(adjusted, peaks, rows)
     hosted = [i for i, row in enumerate(rows) if row.sampler.on_host and i not in errors]
@@ -119,10 +120,42 @@ def score_each(logits: mx.array, targets: Sequence[int], top: int) -> list[Logpr
     return [Logprobs(value, first.top) for value in values]
 
 
+def best(
+    logits: mx.array, masks: Sequence[bytes | None], count: int
+) -> list[list[tuple[int, float]]]:
+    """Each row's likeliest tokens among those that its mask allows, with their logprobs."""
+    logits = logits.astype(mx.float32)
+    logprobs = masked(logits - mx.logsumexp(logits, axis=1, keepdims=True), masks)
+    count = min(count, logits.shape[1])
+    ids = mx.argpartition(-logprobs, count - 1, axis=1)[:, :count]
+    pairs = mx.stack([ids, mx.take_along_axis(logprobs, ids, axis=1)], axis=2).flatten(1)
+    tops = (_logprobs([0, *line], count).top for line in _read(pairs))
+    return [[pair for pair in top if pair[1] > -math.inf] for top in tops]
+
+
 def scratch_bytes(rows: int, vocab: int, *, scoring: bool = False) -> int:
     """An upper bound on what `draw`, with every stage in use, or `score` holds at once."""
     copies = 4 if scoring else 24
     return copies * mx.float32.size * rows * vocab
+
+
+def _processed(
+    logits: mx.array, rows: Sequence[SampleRow], errors: dict[int, GenerationError]
+) -> mx.array:
+    def process(chosen: mx.array, indices: list[int]) -> mx.array:
+        results = []
+        for place, index in enumerate(indices):
+            try:
+                results.append(rows[index].sampler.process(chosen[place : place + 1]))
+            except GenerationError as error:
+                errors[index] = error
+                results.append(chosen[place : place + 1])
+        return mx.concatenate(results)
+
+    uses = [at if row.sampler.settings.logits_processors else None for at, row in enumerate(rows)]
+    if all(use is None for use in uses):
+        return logits
+    return on_rows(logits.astype(mx.float32), process, uses)
 
 
 def _masks(rows: Sequence[SampleRow]) -> tuple[list[bytes | None], dict[int, GenerationError]]:

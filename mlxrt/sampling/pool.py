@@ -37,4 +37,4 @@ class SamplerPool:
 
 def _key(settings: Sampling) -> Hashable:
     host = None if settings.sampler is None else identity(settings.sampler)
-    return host, replace(settings, seed=None, sampler=None)
+    return host, replace(settings, seed=None, sampler=None, logits_processors=None)

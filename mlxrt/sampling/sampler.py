@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from functools import reduce
 from numbers import Integral
 
+import mlx.core as mx
 import numpy as np
 
 from mlxrt.api.sampling import HostSampler, Sampling
@@ -30,6 +31,11 @@ class Sampler:
     @property
     def on_host(self) -> bool:
         return self.settings.sampler is not None
+
+    @property
+    def runs_users_code(self) -> bool:
+        """That may have a memory, so it must see only positions that the reply reaches."""
+        return self.on_host or self.settings.logits_processors is not None
 
     def begin(
         self,
@@ -56,7 +62,7 @@ class Sampler:
         self._prompt_key = b""
         if self.settings.seed is not None:
             self._prompt_key = _digest_of(prompt, images)
-        self._tokens = list(prompt) if self.on_host else []
+        self._tokens = list(prompt) if self.runs_users_code else []
         self._host: HostSampler | None = None
         self.penalties.reset(prompt)
         self._reseed()
@@ -69,9 +75,10 @@ class Sampler:
         self._thought = self._thought and self._thought.after(token)
         self._position += 1
         self.penalties.commit(token)
+        if self.runs_users_code:
+            self._tokens.append(token)
         if not self.on_host:
             return
-        self._tokens.append(token)
         with _blaming_host():
             if isinstance(host := self._own_host(), Stateful):
                 host.commit(token)
@@ -97,6 +104,17 @@ class Sampler:
     def entropy(self, ahead: int = 0) -> bytes:
         """Sixteen bytes fixed by seed, prompt, choice and position: one draw's randomness."""
         return self._digest(self._position + ahead)
+
+    def process(self, logits: mx.array) -> mx.array:
+        """One row, [1, vocabulary], through the logits processors. It stays lazy."""
+        tokens = mx.array(np.array(self._tokens, np.int32))
+        shape = logits.shape
+        with _blaming_host("a logits processor"):
+            for processor in self.settings.logits_processors or ():
+                logits = processor(tokens, logits)
+        if not isinstance(logits, mx.array) or logits.shape != shape:
+            raise GenerationError(f"a logits processor must return an MLX array of shape {shape}")
+        return logits
 
     def draw_on_host(self, logits: Vector) -> int:
         allowed = logits > float("-inf")  # read first: the sampler may write to its logits
@@ -136,8 +154,8 @@ def _digest_of(prompt: Sequence[int], images: Iterable[bytes]) -> bytes:
 
 
 @contextmanager
-def _blaming_host() -> Iterator[None]:
+def _blaming_host(who: str = "the host sampler") -> Iterator[None]:
     try:
         yield
     except BaseException as error:  # no signal reaches the engine's thread: it is their doing
-        raise GenerationError(f"the host sampler raised {error!r}") from error
+        raise GenerationError(f"{who} raised {error!r}") from error

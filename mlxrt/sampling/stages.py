@@ -54,6 +54,10 @@ def adjust(logits: mx.array, rows: Sequence[SampleRow], masks: Sequence[bytes | 
     return logits
 
 
+def masked(logits: mx.array, masks: Sequence[bytes | None]) -> mx.array:
+    return on_rows(logits, _mask, masks)
+
+
 def shape(scores: mx.array, rows: Sequence[SampleRow]) -> mx.array:
     """Apply temperature and the cut-offs to float32 scores whose rows peak at zero.
 

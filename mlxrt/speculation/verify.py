@@ -46,7 +46,6 @@ class Verification:
     def _draw(self, row: DecodingRequest, index: int) -> draw.Sample:
         if index in self._ready:
             return self._ready[index]
-        # A host sampler may have a memory, so it sees only positions that the reply reaches.
         return draw.draw(self._logits[index : index + 1], [draw.SampleRow(row.sampler)]).read()[0]
 
 
@@ -55,7 +54,7 @@ def verify(checks: Sequence[Check], logits: mx.array) -> list[Verification]:
     positions = {
         index: draw.SampleRow(row.sampler, ahead)
         for row, draft, first in checks
-        if not row.sampler.on_host
+        if not row.sampler.runs_users_code
         for index, ahead in enumerate(draft.paths(), first)
     }
     ready: dict[int, draw.Sample] = {}

@@ -11,7 +11,6 @@ from mlxrt.api.backend import Backend
 from mlxrt.api.reply import Reply
 from mlxrt.errors import InvalidArgument, MlxrtError
 from mlxrt.system.terminal import write
-from mlxrt.system.text_files import open_text
 from mlxrt.tables import table
 from mlxrt.tables.row_requests import (
     RowReader,
@@ -24,11 +23,12 @@ from mlxrt.tables.row_requests import (
     without_nan,
 )
 from mlxrt.tables.rows import Record, RowFile
+from mlxrt.tables.sheets import open_rows
 from mlxrt.tables.tally import Tally
 
 _RESULT_KEYS = (
     *("line", "text", "finish_reason", "usage", "error"),
-    *("reasoning", "tool_calls", "logprobs", "prompt_logprobs"),
+    *("reasoning", "probabilities", "tool_calls", "logprobs", "prompt_logprobs"),
 )
 
 
@@ -73,8 +73,8 @@ def open_batch(
     parsed = None if template is None else Template(template, image_column, path.parent)
     if output:
         table.check_output(output, path)
-    with open_text(path) as file:
-        yield Batch(RowFile(file, path, parsed.columns if parsed else ()), parsed, output)
+    with open_rows(path) as (file, suffix):
+        yield Batch(RowFile(file, path, parsed.columns if parsed else (), suffix), parsed, output)
 
 
 def _opening(request: RowRequest) -> Record:

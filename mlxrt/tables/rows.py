@@ -29,12 +29,14 @@ class Row:
 class RowFile:
     """Each loop over it reads the file anew. `named` are the columns that a template uses."""
 
-    def __init__(self, file: TextIO, path: Path, named: Collection[str] = ()) -> None:
+    def __init__(
+        self, file: TextIO, path: Path, named: Collection[str] = (), suffix: str = ""
+    ) -> None:
         self.name = "stdin" if path == STDIN else str(path)
         self._file = file
         self._table: Table | None = None
         start = file.read(_BLOCK).lstrip()
-        suffix = path.suffix.lower()
+        suffix = suffix or path.suffix.lower()
         self._all_json = suffix in _JSON_SUFFIXES or (bool(named) and start.startswith("{"))
         openers = r'[{"\]]' if self._all_json else r'\{\s*"'
         self._is_array = bool(re.match(rf"\[\s*{openers}", start))

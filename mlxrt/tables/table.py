@@ -31,7 +31,12 @@ from mlxrt.tables.rows import Record, RowFile
 from mlxrt.tables.tally import Tally
 from mlxrt.text.formats.schemas import target_of
 
-_ASKED_BY = {"tools": "tool_calls", "logprobs": "logprobs", "prompt_logprobs": "prompt_logprobs"}
+_ASKED_BY = {
+    "choices": "probabilities",
+    "tools": "tool_calls",
+    "logprobs": "logprobs",
+    "prompt_logprobs": "prompt_logprobs",
+}
 _SEPARATORS = {".csv": ",", ".tsv": "\t"}
 _FORMATS = (*_SEPARATORS, ".jsonl", ".ndjson", ".json")
 _FORMULA = re.compile(r"[\t\r]|\s*[-=+@\uff0d\uff1d\uff0b\uff20]")

@@ -41,6 +41,7 @@ VALUES = {
     **dict.fromkeys(("parallel_tool_calls", "image_splitting"), False),
     **dict.fromkeys(("stop", "choices"), ("a", "b")),
     **dict.fromkeys(("regex", "grammar", "certificate", "sampler", "adapter"), "a"),
+    "logits_processors": [max],
     **dict.fromkeys(("reasoning_budget", "repetition_context_size"), 3),
     **dict.fromkeys(("show_schema", "return_progress"), True),
     "strict_schema": False,

@@ -14,6 +14,7 @@ from safetensors.numpy import save_file
 from tests import tiny
 
 FILE = Path(__file__).parents[1] / "fixtures" / "transformers-logits.jsonl"
+BEAMS = FILE.with_name("transformers-beams.json")
 TOKENS = np.random.default_rng(0).integers(10, 250, 96).tolist()
 
 # A family and a variant of tools/oracle.py, for each fault that it has found.

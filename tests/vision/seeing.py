@@ -123,7 +123,7 @@ def _llava(text, tower, processor):
     }
 
 
-def _deepseek_ocr(tower, projector):
+def _deepseek_ocr():
     text = {"qk_nope_head_dim": 0, "qk_rope_head_dim": 0, "num_key_value_heads": 4}
     text |= {"rope_scaling": None, "q_lora_rank": None, "kv_lora_rank": None}
     return {
@@ -137,8 +137,8 @@ def _deepseek_ocr(tower, projector):
         },
         "config": {
             "language_config": _text("deepseek_v2", **text),
-            "vision_config": {"model_type": "vision", **tower},
-            "projector_config": {"n_embed": 64, **projector},
+            "vision_config": {"model_type": "vision", "layers": 1, "width": 1024},
+            "projector_config": {"n_embed": 64},
         },
     }
 
@@ -172,6 +172,8 @@ def _families():
     sparse_experts = _text("qwen3_5_moe", **qwen4) | qwen4 | ngrams
     axes = {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 1.0, **_SECTIONS}
     lfm3 = {"model_type": "lfm3", "layer_types": ["conv", "full_attention"], "num_hidden_layers": 2}
+    docling = {"image_processor_type": "GraniteDoclingImageProcessor", "fine_route": False}
+    docling |= {"size": {"height": 32, "width": 32}, "max_patches": 2}
     return {
         "gemma3": {
             "tokens": gemma_tokens,
@@ -199,7 +201,7 @@ def _families():
             },
             "processor": {"image_processor": {"patch_size": 4, "max_soft_tokens": 70}},
         },
-        "granite_docling": _idefics("Idefics3ImageProcessor", out_hidden_size=64),
+        "granite_docling": _idefics("", out_hidden_size=64) | {"pixels": docling},
         "idefics3": _idefics("Idefics3ImageProcessor"),
         "lfm2_vl": {
             "tokens": {
@@ -286,8 +288,7 @@ def _families():
             },
             "pixels": {"patch_size": 4, "min_pixels": 256, "max_pixels": 4096},
         },
-        "deepseekocr": _deepseek_ocr({"layers": 1, "width": 1024}, {}),
-        "deepseekocr_2": _deepseek_ocr({}, {"input_dim": 896}),
+        "deepseekocr": _deepseek_ocr(),
         "aya_vision": {
             "tokens": {"image_token": "<|IMG_PATCH|>"},
             "others": ["<image>", "<|START_OF_IMG|>", "<|END_OF_IMG|>", "TILE_GLOBAL"],

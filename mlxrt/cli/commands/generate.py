@@ -90,7 +90,7 @@ def generate(
     prompt: Annotated[str | None, Option("--prompt", "-p", help="The same as PROMPT.")] = None,
     system: SystemFlags,
     batch: Annotated[
-        Path | None, Option(help="Answer each row of this file: CSV, TSV, JSON or prompts.")
+        Path | None, Option(help="Answer each row of this file: a table, JSON or prompts.")
     ] = None,
     template: Annotated[
         str | None, Option(help="With --batch, the prompt for a row: 'Sentiment of: {text}'.")
