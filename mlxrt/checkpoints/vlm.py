@@ -29,7 +29,7 @@ def has_family(config: Mapping[str, Any]) -> bool:
     # Most are found without the seconds that importing it takes.
     if not (family.isidentifier() and (models / family).is_dir()):
         with mlx_vlm("utils") as utils:
-            family = utils.get_model_type(config)
+            family = str(utils.get_model_type(config))
     sources = (models / family).glob("*.py") if family.isidentifier() else ()
     return any(b"LanguageModel" in source.read_bytes() for source in sources)
 

@@ -20,7 +20,10 @@ from mlxrt.engine.scheduler import Scheduler
 from mlxrt.errors import MlxrtError
 from mlxrt.kv.prefix import Keys
 from mlxrt.memory.manager import MemoryManager
-from mlxrt.memory.prefix_cache import WORTH_REUSING, PrefixCache
+from mlxrt.memory.match import WORTH_REUSING
+from mlxrt.memory.prefix_cache import PrefixCache
+
+WORTH_WARMING = 128  # tokens
 
 
 class Admission:
@@ -87,6 +90,19 @@ class Admission:
         if short:
             self._start_together(short)
         return followers
+
+    def start_guess(self, job: Job) -> bool:
+        """Queue a likely next prompt, if enough of it is new and it costs no recent prefix."""
+        sequence = job.sequence
+        sequence.is_guess = True
+        match = self._prefix_cache.match(sequence, sequence.keys(), job.cacheable)
+        new_tokens = len(job.tokens) - (match.length if match else 0)
+        is_worth_it = new_tokens >= WORTH_WARMING and self._reserver.has_spare_room(job)
+        if is_worth_it:
+            self._scheduler.add(job)
+        else:
+            self._memory.free(sequence)
+        return is_worth_it
 
     def ended(self) -> list[Job]:
         """The jobs that have ended since their turn came, and are yet to be retired."""

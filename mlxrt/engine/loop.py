@@ -41,7 +41,6 @@ from mlxrt.system import tasks
 from mlxrt.text.codec import Codec
 
 REQUESTS_PER_POOL = 256  # under a long job, MLX's pool fills with buffers of sizes that never recur
-WORTH_WARMING = 128  # tokens
 log = logging.getLogger("mlxrt")
 
 
@@ -188,20 +187,13 @@ class Engine:
         self._requests[mailbox] = request
 
     def warm(self, spec: RequestSpec) -> None:
-        """Read a likely next prompt, if nobody has work and it costs no recent conversation."""
+        """Read a likely next prompt, if nobody has work."""
         if self.failure or any(each.has_work for each in engine_thread().engines):
             return
         uncounted = Totals()
         request = Request(spec, Mailbox(), self.store, self._samplers, self._codec, uncounted)
-        sequence = request.sequence
-        sequence.is_guess = True
-        match = self.prefix_cache.match(sequence, sequence.keys(), request.cacheable)
-        is_worth_it = len(request.tokens) - (match.length if match else 0) >= WORTH_WARMING
-        if not (is_worth_it and self._scheduler.reserver.has_spare_room(request)):
-            self.memory.free(sequence)
-            return
-        self._scheduler.add(request)
-        self._requests[request.mailbox] = self._warming = request
+        if self._admission.start_guess(request):
+            self._requests[request.mailbox] = self._warming = request
 
     @property
     def _is_wanted_elsewhere(self) -> bool:

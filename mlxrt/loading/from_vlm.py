@@ -1,6 +1,7 @@
 """mlx-vlm's language models, for the families that mlx-lm lacks, behind mlx-lm's way of calling."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -33,7 +34,9 @@ class Language(Layer):
 
     @property
     def cast_predicate(self) -> Callable[[str], bool]:
-        own = getattr(self.language_model, "cast_predicate", None)
+        own = None
+        with suppress(AttributeError, TypeError):  # GLM-5's is broken
+            own = self.language_model.cast_predicate
         return own or (lambda path: True)
 
     def make_cache(self) -> list[Any]:

@@ -11,7 +11,6 @@ Every sequence that has KV is an entry, so requests and sessions start from each
 from collections import deque
 from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from itertools import islice
 
 from mlxrt.kv.disk.prefixes import DiskPrefixes
@@ -22,40 +21,19 @@ from mlxrt.memory.budget import Idle
 from mlxrt.memory.entries import Entries
 from mlxrt.memory.ledger import Reservation
 from mlxrt.memory.manager import MemoryManager
+from mlxrt.memory.match import WORTH_REUSING, Match, least_useful
 from mlxrt.memory.sequence import SequenceState
 from mlxrt.memory.sharing import PrefixSharing
 from mlxrt.memory.write_back import WriteBack
 from mlxrt.system.tasks import Task
 
-WORTH_REUSING = 32  # tokens that pay for a step's wait, a snapshot or a copy
 MAX_SNAPSHOT_POINTS = 8
-STALE_TAIL = 8  # tokens that any finished sequence may lose by being moved rather than copied
 RECENT_PREFIXES = 4  # likely to be live conversations, and so worth more than a faster step
 MAX_BULK_PREFIXES = 64  # or a table's rows, which nobody continues, would fill the budget
 MAX_CACHED_ARRAYS = 200_000  # Metal allows a process 499,000 buffers, however small
 
 # The reservations to try, best first, for a sequence with this many shared tokens.
 Options = Callable[[int], Sequence[Reservation]]
-
-
-@dataclass(frozen=True)
-class Match:
-    """`source` has `common` tokens in common with a prompt, and KV for the first `length`."""
-
-    source: SequenceState
-    common: int
-    length: int
-
-    @property
-    def continues(self) -> bool:
-        """Whether the prompt is a finished source's next turn, so that nobody will miss it."""
-        source = self.source
-        if source.is_session or not source.is_idle:
-            return False
-        # A client may have rewritten the last reply.
-        if source.history_length is not None and self.common >= source.history_length:
-            return True
-        return len(source.tokens) - self.length <= STALE_TAIL
 
 
 class PrefixCache:
@@ -112,7 +90,7 @@ class PrefixCache:
     def match(self, sequence: SequenceState, keys: Keys, limit: int) -> Match | None:
         """The longest prefix, up to `limit`, that is ready for `sequence` to go on from."""
         best = None
-        least = _least_useful(sequence)
+        least = least_useful(sequence)
         for common, other in self._entries.closest(keys):
             if min(common, limit) < least:
                 break
@@ -127,7 +105,7 @@ class PrefixCache:
     ) -> Match | None:
         """A prefix that is being prefilled, is longer than any ready one and is worth a wait."""
         ready = self.match(sequence, keys, limit)
-        least = ready.length + 1 if ready else _least_useful(sequence)
+        least = ready.length + 1 if ready else least_useful(sequence)
         least = max(least, min(WORTH_REUSING, limit))
         for common, other in self._entries.closest(keys):
             length = min(common, limit)
@@ -425,11 +403,6 @@ class PrefixCache:
 
     def give_copies(self, running: Sequence[SequenceState], *, crowded: bool) -> None:
         self._sharing.give_copies(running, crowded=crowded)
-
-
-def _least_useful(sequence: SequenceState) -> int:
-    """The shortest match worth taking. A session may have KV of its own to lose."""
-    return sequence.cache.length + WORTH_REUSING if sequence.is_session else 1
 
 
 def _arrays_per_sequence(store: Store) -> int:

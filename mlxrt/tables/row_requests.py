@@ -184,7 +184,7 @@ def extras(reply: Reply) -> Record:
     """The parts that only some replies have."""
     parts = {
         "reasoning": reply.reasoning,
-        "probabilities": reply.probabilities,
+        "probabilities": {key: round(x, 4) for key, x in (reply.probabilities or {}).items()},
         "tool_calls": [call.to_message() for call in reply.tool_calls],
         "logprobs": [entry and asdict(entry) for entry in reply.logprobs or ()],
         "prompt_logprobs": [entry and asdict(entry) for entry in reply.prompt_logprobs or ()],

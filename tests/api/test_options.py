@@ -41,7 +41,7 @@ VALUES = {
     **dict.fromkeys(("parallel_tool_calls", "image_splitting"), False),
     **dict.fromkeys(("stop", "choices"), ("a", "b")),
     **dict.fromkeys(("regex", "grammar", "certificate", "sampler", "adapter"), "a"),
-    "logits_processors": [max],
+    "logits_processors": ["a"],
     **dict.fromkeys(("reasoning_budget", "repetition_context_size"), 3),
     **dict.fromkeys(("show_schema", "return_progress"), True),
     "strict_schema": False,
@@ -131,7 +131,9 @@ def test_a_batch_line_takes_every_option_that_json_can_hold(submitted):
     plain = line()
     for name, value in VALUES.items():
         options = line(**{name: value})
-        assert options != plain and (options is None) == (name in ("sampler", "sampling")), name
+        assert options != plain and (options is None) == (
+            name in ("sampler", "logits_processors", "sampling")
+        ), name
 
 
 @pytest.mark.parametrize("command", ["generate", "chat", "run", "serve"])

@@ -62,7 +62,11 @@ def test_both_servers_answer_in_order_and_tell_what_they_computed(rig, tmp_path,
         assert least <= COMPUTED.read(run) < sum(map(len, prompts))
     assert COMPUTED.read(done["mlxrt serve"][0]) < 1.1 * least
     rows = measure.rows(WORKLOADS["agents"], done)
-    assert [row["figure"] for row in rows] == ["total time", "prompt tokens computed"]
+    assert [row["figure"] for row in rows] == [
+        "total time",
+        "mean first token",
+        "prompt tokens computed",
+    ]
 
 
 def test_the_mix_shares_prompts_and_rewrites_history(rig):
@@ -70,9 +74,11 @@ def test_the_mix_shares_prompts_and_rewrites_history(rig):
     prompts = rendered(rig, jobs)
     assert max(map(len, prompts)) + max(job.count for job in jobs) < agents.CONTEXT
     assert sum(work > 2000 for work in least_work(prompts)) == 1
-    before, after = jobs[-4].prompt, jobs[-2].prompt  # a title is asked for between them
+    before, after = jobs[-5].prompt, jobs[-3].prompt  # a title is asked for between them
     assert before[:2] == after[:2] and before[2]["content"] != after[2]["content"]
     assert before[2]["content"].endswith(after[2]["content"])
+    assert jobs[-3].pause > 0
+    assert [sum("[cleared]" in m["content"] for m in job.prompt) for job in jobs[-2:]] == [0, 1]
 
 
 def test_the_mix_is_skipped_on_a_short_context(checkpoint):
@@ -118,7 +124,7 @@ def test_a_request_joins_a_stream_whose_events_hold_several_tokens():
     a, b, c, d = run.traces[0].times
     assert a == b < run.traces[1].sent < c == d
     rows = measure.rows(WORKLOADS["agents"], {"ours": [run], "peer": [run]})
-    assert [row["figure"] for row in rows] == ["total time"]
+    assert [row["figure"] for row in rows] == ["total time", "mean first token"]
 
 
 def test_llama_server_is_started_from_the_path(folder, tmp_path, monkeypatch):

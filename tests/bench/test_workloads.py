@@ -11,14 +11,15 @@ from mlx_lm import utils
 
 from mlxrt.bench import measure, stock
 from mlxrt.bench.figures import KV, OPS
-from mlxrt.bench.jobs import BenchRequest, Round, Run, perform
+from mlxrt.bench.jobs import BenchRequest, Round, Run, Skipped, perform
 from mlxrt.bench.probe import watching
+from mlxrt.bench.rig import Rig
 from mlxrt.bench.workloads import WORKLOADS
 from mlxrt.errors import GenerationError
 
 OTHER_TOKENS = {"adapters", "sampled", "schema", "speculate-extract"}
 OTHER_PROCESSES = {"http", "server-seeded", "start"}
-TESTED_APART = {"embed", "server", "growth", "long", "long-kv8", "fan-out", "agents"}
+TESTED_APART = {"experts", "embed", "server", "growth", "long", "long-kv8", "fan-out", "agents"}
 TESTED_APART |= {"server-stream", "server-8", "server-prefill"}
 REUSING = {"shared-prefix", "speculate-8", "schema"}  # the last two share a template
 
@@ -125,3 +126,11 @@ def test_the_embedding_sides_give_the_same_vectors(rig, monkeypatch):
     assert others == [ours, ours] and len(ours) == 3
     rows = measure.rows(WORKLOADS["embed"], {label: [run] for label, run in runs.items()})
     assert all(0 < row["ratio"] < math.inf for row in rows)
+
+
+def test_experts_on_disk_give_the_resident_tokens(checkpoint, rig):
+    with pytest.raises(Skipped, match="no routed experts"):
+        rig.streamed()
+    runs = one_round(Rig(str(checkpoint("qwen3_moe"))), "experts")
+    on_disk, resident = ([trace.tokens for trace in traces(run)] for run in runs.values())
+    assert on_disk == resident

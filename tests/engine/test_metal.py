@@ -9,6 +9,7 @@ import mlx.core as mx
 import pytest
 
 from mlxrt.forward.packed import PackedModel, pack
+from mlxrt.system import device
 from tests import tiny
 from tests.engine.support import greedy, ids
 from tests.forward.harness import cache_free, compare, distance, feed
@@ -108,8 +109,7 @@ def test_quantised_values_are_multiplied_a_row_at_a_time(monkeypatch):
     assert on_metal == pytest.approx(compare(model, packed)[0], abs=1e-3)
 
 
-@pytest.mark.usefixtures("device_settings")
-def test_a_sliding_chunk_passes_its_window_and_no_mask(monkeypatch):
+def test_a_sliding_chunk_passes_its_window_and_no_mask(monkeypatch, device_settings):
     model = tiny.build_model("gemma3_text")
     packed, tokens = pack(model, fingerprint=None), ids(0, 300)
     expected, attention, calls = cache_free(model, tokens), mx.fast.scaled_dot_product_attention, []
@@ -123,7 +123,7 @@ def test_a_sliding_chunk_passes_its_window_and_no_mask(monkeypatch):
     for start in (0, 150):
         logits = feed(packed, {cache: tokens[start : start + 150]}, logits=150)
         assert distance(logits, expected[start : start + 150]) < 1e-4
-    assert set(calls) == {(str, None), (str, 16)}
+    assert set(calls) == (set() if device.has_cpu_settings() else {(str, None), (str, 16)})
 
 
 def test_host_work_a_step_does_not_grow_with_the_context(

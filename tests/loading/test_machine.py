@@ -4,7 +4,7 @@ import mlx.core as mx
 import psutil
 import pytest
 
-from mlxrt.system import device, paths
+from mlxrt.system import device, paths, pressure
 
 
 def test_the_budget_leaves_memory_for_others():
@@ -15,7 +15,9 @@ def test_the_budget_leaves_memory_for_others():
 def test_the_budget_heeds_a_container(tmp_path, monkeypatch):
     (tmp_path / "v2").write_text("max\n")
     (tmp_path / "v1").write_text("4000\n")
-    monkeypatch.setattr(device, "_CONTAINER_LIMITS", [tmp_path / "v2", tmp_path / "v1"])
+    (tmp_path / "memory.stat").write_text("anon 0\ntotal_rss 0\n")
+    groups = [(tmp_path / "v2", "anon"), (tmp_path / "v1", "total_rss")]
+    monkeypatch.setattr(pressure, "_CGROUPS", groups)
     assert device.memory_limit() == 3000
 
 
