@@ -14,7 +14,7 @@ from mlxrt.kv.cache import Cache, DraftUndo, Snapshot
 from mlxrt.kv.layout import SLACK, KVLayout
 from mlxrt.kv.placement import Placement
 from mlxrt.kv.shared import SharedKV, SharedPrefix
-from mlxrt.kv.snapshots import SnapshotCounts, essential, thinned
+from mlxrt.kv.snapshots import MAX_SNAPSHOTS, SnapshotCounts, essential, thinned
 from mlxrt.kv.state import arrays_in, detached
 from mlxrt.kv.state_batches import StateBatches, state_of
 
@@ -130,6 +130,13 @@ class Store:
         mx.eval(arrays_in(snapshot.state))
         self._snapshots.assign(cache, [*cache.snapshots, snapshot])
         self.fit()
+
+    @property
+    def most_arrays_per_cache(self) -> int:
+        arrays = sum(len(layer.parts) for layer in self.layout.layers)
+        arrays += len(self.layout.state_shapes)
+        versions = 1 + MAX_SNAPSHOTS if self.needs_snapshots else 1
+        return max(arrays, 1) * versions
 
     def snapshot_spacing(self, length: int) -> int:
         """A tenth of the length. If it is short, enough that snapshots do not dwarf the KV."""

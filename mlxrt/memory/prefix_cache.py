@@ -15,8 +15,6 @@ from itertools import islice
 
 from mlxrt.kv.disk.prefixes import DiskPrefixes
 from mlxrt.kv.prefix import Keys, PrefixIndex
-from mlxrt.kv.snapshots import MAX_SNAPSHOTS
-from mlxrt.kv.store import Store
 from mlxrt.memory.budget import Idle
 from mlxrt.memory.entries import Entries
 from mlxrt.memory.ledger import Reservation
@@ -48,7 +46,7 @@ class PrefixCache:
     ) -> None:
         self._memory = memory
         self._limit = memory.budget.ceiling if limit is None else limit
-        self._max_count = MAX_CACHED_ARRAYS // _arrays_per_sequence(memory.store)
+        self._max_count = MAX_CACHED_ARRAYS // memory.store.most_arrays_per_cache
         self._entries = Entries()
         self._files = WriteBack(memory, disk)
         self._sharing = PrefixSharing(memory, self._entries, self._files.writes, shares)
@@ -121,16 +119,8 @@ class PrefixCache:
         """Whether room for `wanted` would cost a prefix not yet on disk. Begins its file."""
         taken = match.source if match and match.continues else None
         short = self._memory.ledger.cost(taken or sequence, wanted) - self._memory.budget.free
-        for entry in self._entries.finished:
-            if short <= 0:
-                break
-            if entry is taken:
-                continue
-            self._files.save(entry)
-            if entry in self._files.writes:
-                return True
-            short -= entry.reserved_bytes
-        return False
+        others = (entry for entry in self._entries.finished if entry is not taken)
+        return self._files.save_oldest(others, short)
 
     @contextmanager
     def lend(self, keys: Keys) -> Iterator[SequenceState | None]:
@@ -403,10 +393,3 @@ class PrefixCache:
 
     def give_copies(self, running: Sequence[SequenceState], *, crowded: bool) -> None:
         self._sharing.give_copies(running, crowded=crowded)
-
-
-def _arrays_per_sequence(store: Store) -> int:
-    layout = store.layout
-    arrays = sum(len(layer.parts) for layer in layout.layers) + len(layout.state_shapes)
-    versions = 1 + MAX_SNAPSHOTS if store.needs_snapshots else 1
-    return max(arrays, 1) * versions

@@ -1,5 +1,6 @@
 """The prefix cache's files: which finished sequences are written, and which are worth a read."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 
 from mlxrt.kv.disk.prefixes import DiskPrefixes, PrefixFile, PrefixWrite
@@ -40,6 +41,17 @@ class WriteBack:
         keys = self.unsaved.pop(sequence, None)
         if keys is not None and self._share_on_disk(keys) <= 1 - 1 / REWRITE_GROWTH:
             self._write(sequence, keys)
+
+    def save_oldest(self, oldest_first: Iterable[SequenceState], nbytes: int) -> bool:
+        """Whether a file is still being written, of the sequences that hold that many bytes."""
+        for sequence in oldest_first:
+            if nbytes <= 0:
+                break
+            self.save(sequence)
+            if sequence in self.writes:
+                return True
+            nbytes -= sequence.reserved_bytes
+        return False
 
     def save_and_wait(self, sequence: SequenceState) -> None:
         self.save(sequence)

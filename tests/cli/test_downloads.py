@@ -57,6 +57,16 @@ def test_pull_list_run_and_rm(run, hub, monkeypatch):  # noqa: F811
         assert cached_repositories() == left
 
 
+def test_fits_streams_and_does_not_fit_are_told_apart(run, hub, checkpoint):  # noqa: F811
+    folder = checkpoint("qwen3_moe", num_hidden_layers=8, num_experts=64, moe_intermediate_size=128)
+    hub.files = {file.name: file.read_bytes() for file in folder.iterdir()}
+    assert "will not fit" in run("pull", REPOSITORY, "--memory-limit", "4MB").err
+    assert "so it streams" in run("pull", REPOSITORY, "--memory-limit", "20MB").err
+    for limit, verdict in (("1GB", "yes"), ("20MB", "streams"), ("4MB", "no")):
+        assert run("list", "--memory-limit", limit).out.split()[-1] == verdict
+    assert "streams: 48" in run("doctor", "-m", REPOSITORY, "--memory-limit", "20MB").out
+
+
 def test_an_embedding_model_is_pulled_and_listed(run, hub, tmp_path):  # noqa: F811
     folder = write_embedder(tmp_path, "bert")
     paths = [path for path in folder.rglob("*") if path.is_file()]
