@@ -199,7 +199,8 @@ class Engine:
     def _is_wanted_elsewhere(self) -> bool:
         others = (each for each in engine_thread().engines if each is not self)
         has_own_work = len(self._scheduler) > 1 or bool(self._calls)
-        return has_own_work or any(each.has_work for each in others)
+        is_loading = self.budget.arbiter.is_another_loading(self.place)
+        return has_own_work or is_loading or any(each.has_work for each in others)
 
     def cancel(self, mailbox: Mailbox) -> None:
         request = self._requests.get(mailbox)
