@@ -68,11 +68,15 @@ class LoadError(MlxrtError):
 class OutOfMemory(MlxrtError):
     """`what` needs `needed` bytes, and the memory budget has only `available`."""
 
-    def __init__(self, what: str, needed: int, available: int) -> None:
+    cure = ""  # another than a larger budget
+
+    def __init__(self, what: str, needed: int, available: int, cure: str = "") -> None:
         super().__init__(
             f"{what} needs {format_bytes(needed)}, but the memory budget has "
             f"{format_bytes(max(available, 0))}; raise it with memory_limit= (--memory-limit)"
+            + (cure and f", or {cure}")
         )
+        self.cure = cure
         self.needed = needed
         self.available = available
 

@@ -23,6 +23,7 @@ from mlxrt.system import blas, pressure  # noqa: E402
 blas.bind()  # Before anything imports MLX.
 
 from tests import kernels, tiny  # noqa: E402
+from tests.mock_hub import hub  # noqa: E402, F401
 
 kernels.precompile_header()
 
@@ -57,6 +58,12 @@ def _quick_collections():
 def _calm_system(monkeypatch):
     """What else runs on this machine must not evict a test's caches."""
     monkeypatch.setattr(pressure, "read", lambda: None)
+
+
+@pytest.fixture(autouse=True)
+def _no_warming(monkeypatch):
+    """It starts on a timer, so the passes and prefixes that a test counts would depend on time."""
+    monkeypatch.setattr("mlxrt.runtime.warming.after_a_pause", lambda *arguments: None)
 
 
 @pytest.fixture(scope="session")

@@ -57,8 +57,8 @@ class Loader(Protocol):
     def locate(self, name: str) -> Listing:
         """Find a folder or a hub id, and download it if need be."""
 
-    def on_disk(self) -> Sequence[Listing]:
-        """The models in the hub's cache."""
+    def on_disk(self, folders: Sequence[str] = ()) -> Sequence[Listing]:
+        """The models that were pulled, and those of these folders that hold one."""
 
     def abilities(self, listing: Listing) -> Abilities: ...
 

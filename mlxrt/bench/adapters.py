@@ -7,6 +7,7 @@ import mlx.core as mx
 import numpy as np
 
 from mlxrt.bench.jobs import Skipped
+from mlxrt.checkpoints import files
 from mlxrt.loading import adapters
 from mlxrt.loading.weights import Module
 
@@ -31,6 +32,6 @@ def write(model: Module, parent: Path) -> dict[str, Path]:
             for half, shape in (("a", (inputs, rank)), ("b", (rank, outputs)))
         }
         (folder := parent / name).mkdir()
-        mx.save_safetensors(str(folder / adapters.MLX_WEIGHTS), tensors)
-        (folder / adapters.CONFIG).write_text(json.dumps({"lora_parameters": {"scale": 1}}))
+        mx.save_safetensors(str(folder / files.MLX_ADAPTER), tensors)
+        (folder / files.ADAPTER_CONFIG).write_text(json.dumps({"lora_parameters": {"scale": 1}}))
     return {name: parent / name for name in RANKS}

@@ -56,6 +56,26 @@ class Checkpoint:
         return configs.quantization(self.config)
 
     @property
+    def can_be_quantised(self) -> bool:
+        return self.task == "generate" and self.head is None and self.quantization is None
+
+    @property
+    def parameters(self) -> int:
+        """Of quantised layers, each scale stands for a group of weights."""
+        settings = self.config.get("quantization") or {}
+        count = 0
+        for name, tensor in self.tensors.items():
+            layer, _, kind = name.rpartition(".")
+            if f"{layer}.scales" not in self.tensors or kind == "bias":
+                count += tensor.size
+            elif kind == "scales":
+                own = settings.get(layer)
+                count += tensor.size * (own if isinstance(own, dict) else settings).get(
+                    "group_size", 64
+                )
+        return count
+
+    @property
     def has_vision(self) -> bool:
         # Text-only conversions keep the vision config, but not the tower.
         has_tower = any(_TOWER.search(name) for name in self.tensors)

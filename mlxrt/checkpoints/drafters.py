@@ -3,7 +3,7 @@
 import re
 from contextlib import suppress
 
-from mlxrt.checkpoints import heads, hub, names
+from mlxrt.checkpoints import heads, hub_cache, names
 from mlxrt.checkpoints.checkpoint import Checkpoint
 from mlxrt.checkpoints.finding import locate
 from mlxrt.errors import LoadError
@@ -26,9 +26,9 @@ KNOWN = (
 def on_disk_for(model: str) -> Checkpoint | None:
     """The best in the hub's cache. This never uses the network."""
     found = []
-    for name in hub.cached_repositories():
+    for name in hub_cache.repositories():
         with suppress(LoadError):
-            if _is_for(name, model) and hub.cached(name):
+            if _is_for(name, model) and hub_cache.model(name):
                 found.append(heads.given(locate(name, drafter=True)))
     ranks = {kind: rank for rank, kind in enumerate(_KINDS)}
     return min(filter(None, found), key=lambda each: ranks.get(str(each.head), 99), default=None)

@@ -19,8 +19,12 @@ INDEX = "model.safetensors.index.json"
 VOCABULARIES = ("tokenizer.json", "*.model", "*.tiktoken", "vocab.json", "vocab.txt")
 SETTINGS = ("*.json", "*.jinja", "*.py", "merges.txt", *VOCABULARIES)
 TEMPLATE_ASIDE = "tokenizer-compat/chat_template.jinja"
-GGUF_ADVICE = "mlxrt reads safetensors, not GGUF: use an MLX build, such as mlx-community's"
+ADAPTER_CONFIG = "adapter_config.json"
+MLX_ADAPTER = "adapters.safetensors"
+PEFT_ADAPTER = "adapter_model.safetensors"
+ADAPTER_WEIGHTS = (MLX_ADAPTER, PEFT_ADAPTER)
 
+_TRAINING_LOGS = ("trainer_state.json", "*_results.json")
 _SHARD = re.compile(r"-of-(\d+)\.")
 _BITS = re.compile(r"\d+")
 _HASHED_WHOLE = 32 << 20
@@ -75,6 +79,20 @@ def weight_files(folder: Path) -> list[Path]:
     return [folder / name for name in weight_names(present, read_json(folder / INDEX))]
 
 
+def adapter_weights(folder: Path) -> Path | None:
+    if not (folder / ADAPTER_CONFIG).is_file():
+        return None
+    return next((folder / name for name in ADAPTER_WEIGHTS if (folder / name).is_file()), None)
+
+
+def is_setting(name: str) -> bool:
+    """Whether a model needs this file of its repository, beside the weights."""
+    if "/" in name:
+        return name.startswith("additional_chat_templates/")
+    is_log = any(fnmatchcase(name, pattern) for pattern in _TRAINING_LOGS)
+    return not is_log and any(fnmatchcase(name, pattern) for pattern in SETTINGS)
+
+
 def has_vocabulary(folder: Path) -> bool:
     return any(file.is_file() for pattern in VOCABULARIES for file in folder.glob(pattern))
 
@@ -87,9 +105,7 @@ def has_every_shard(folder: Path) -> bool:
 
 def why_no_model(names: Collection[str]) -> str:
     """Completes a sentence about a folder or repository that holds only these files."""
-    if any(name.lower().endswith(".gguf") for name in names):
-        return f"holds a GGUF model; {GGUF_ADVICE}"
-    if "adapter_config.json" in names:
+    if ADAPTER_CONFIG in names:
         return "is an adapter: load its base model, and pass this as adapter= (--adapter-path)"
     if "config.json" not in names:
         return "has no config.json: give the folder or hub id of a language model"

@@ -2,10 +2,13 @@
 
 import contextlib
 import os
+from collections.abc import Callable, Iterable
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 from mlxrt.checkpoints import config as configs
-from mlxrt.checkpoints import files, generation, heads, hub, names, recipe
+from mlxrt.checkpoints import files, generation, heads, hub, hub_cache, names, other_formats, recipe
 from mlxrt.checkpoints.checkpoint import Checkpoint
 from mlxrt.errors import InvalidArgument, LoadError, wrong_task
 
@@ -27,61 +30,110 @@ def locate(
     if not isinstance(model, str | Path) or not str(model).strip():
         raise InvalidArgument(f"model must be a folder or a hub id, not {model!r}")
     name = str(model)
-
-    def check(folder: Path, config: configs.Config) -> None:
-        task = recipe.task_of(folder, config)
-        if retrieval and task != "generate":
-            recipe.read(name, folder, config)
-        elif task == "embed" or (task == "rerank" and config["model_type"] in recipe.ENCODERS):
-            handle = {"embed": "Embedder", "rerank": "Reranker"}[task]
-            raise LoadError(
-                f"{wrong_task(name, task, 'generate')}: use it through mlxrt.{handle}, or "
-                "`mlxrt serve`"
-            )
-        elif heads.kind_of(name, config) is None:
-            configs.check_loadable(name, config, trust_remote_code=trust_remote_code)
-        elif not drafter:
-            raise LoadError(
-                f"{name} is a trained drafter: load the model that it was trained for, and pass "
-                "this as draft_model= (--draft-model)"
-            )
-
-    def check_before_download(folder: Path) -> None:
-        config = files.read_json(folder / "config.json")
-        check(folder, config)
-        configs.check_layout(name, config)
-
+    check = partial(_check, trusted=trust_remote_code, drafter=drafter, retrieval=retrieval)
     try:
-        folder = _local_folder(model) or hub.cached(name)
+        folder = _on_disk(model)
         if folder is None:
-            name = names.complete(name)
-            folder = _local_folder(name) or hub.cached(name)
+            name = names.complete(names.from_address(name))
+            folder = _on_disk(name)
         if folder is None:
-            folder = hub.download(
-                name, progress=progress, budget=budget, check=check_before_download
-            )
+            folder = _download(name, check, progress=progress, budget=budget)
         checkpoint = _read(name, folder)
     except OSError as error:
         raise LoadError(f"cannot read {name}: {files.one_line(error)}") from error
-    check(checkpoint.path, checkpoint.config)
+    check(name, checkpoint.path, checkpoint.config)
     return checkpoint
 
 
+def locate_any(model: str | Path) -> Checkpoint:
+    """A checkpoint of any kind, for a look at its files. None of its code runs."""
+    return locate(model, trust_remote_code=True, drafter=True, retrieval=True)
+
+
+def update(name: str, budget: int | None) -> Path:
+    """Fetch what the hub has now for a model of any kind, or for an adapter."""
+    check = partial(_check, trusted=True, drafter=True, retrieval=True)
+    return _download(name, check, progress=True, budget=budget, takes_adapter=True)
+
+
+def is_local(model: str) -> bool:
+    """Whether it is a folder or a quantised copy, of which the hub knows nothing."""
+    return _local_folder(model) is not None
+
+
+def is_on_disk(model: str) -> bool:
+    return _on_disk(model) is not None
+
+
+def adapter_folder(given: str | Path) -> Path:
+    """A folder, or else the adapter of that id in the hub's cache."""
+    folder = Path(given).expanduser()
+    return folder if folder.is_dir() else hub_cache.adapter(str(given)) or folder
+
+
 def on_disk() -> list[Checkpoint]:
-    """The complete models in the hub's cache that mlxrt runs, by name."""
+    """The complete models in the hub's cache that mlxrt runs, and the quantised copies."""
+    found = list(names.in_folder(names.copies_dir()))
+    for repository in hub_cache.repositories():
+        found += [repository, *hub_cache.pins(repository)]
+    return runnable(sorted(set(found)))
+
+
+def runnable(models: Iterable[str]) -> list[Checkpoint]:
+    """Those of these names and folders that are whole models on disk."""
     checkpoints = []
-    for name in hub.cached_repositories():
+    for name in models:
         with contextlib.suppress(LoadError, OSError):
-            folder = hub.cached(name)
+            folder = _on_disk(name)
             if folder:
                 checkpoint = _read(name, folder)
-                if checkpoint.task == "generate":
-                    configs.check_loadable(name, checkpoint.config, trust_remote_code=True)
-                else:
-                    recipe.read(name, folder, checkpoint.config)
-                if heads.kind_of(name, checkpoint.config) is None:
-                    checkpoints.append(checkpoint)
+                _check(name, folder, checkpoint.config, trusted=True, drafter=False, retrieval=True)
+                checkpoints.append(checkpoint)
     return checkpoints
+
+
+def _check(
+    name: str,
+    folder: Path,
+    config: configs.Config,
+    *,
+    trusted: bool,
+    drafter: bool,
+    retrieval: bool,
+) -> None:
+    task = recipe.task_of(folder, config)
+    if retrieval and task != "generate":
+        recipe.read(name, folder, config)
+    elif task == "embed" or (task == "rerank" and config["model_type"] in recipe.ENCODERS):
+        handle = {"embed": "Embedder", "rerank": "Reranker"}[task]
+        raise LoadError(
+            f"{wrong_task(name, task, 'generate')}: use it through mlxrt.{handle}, or `mlxrt serve`"
+        )
+    elif heads.kind_of(name, config) is None:
+        configs.check_loadable(name, config, trust_remote_code=trusted)
+    elif not drafter:
+        raise LoadError(
+            f"{name} is a trained drafter: load the model that it was trained for, and pass "
+            "this as draft_model= (--draft-model)"
+        )
+
+
+def _download(
+    name: str, check: Callable[[str, Path, configs.Config], None], **options: Any
+) -> Path:
+    def check_before_weights(folder: Path) -> None:
+        config = files.read_json(folder / "config.json")
+        check(name, folder, config)
+        configs.check_layout(name, config)
+
+    other_formats.refuse(name)
+    if not hub_cache.is_valid_name(name):
+        raise _no_folder(name)
+    return hub.download(name, check=check_before_weights, **options)
+
+
+def _on_disk(model: str | Path) -> Path | None:
+    return _local_folder(model) or hub_cache.model(str(model))
 
 
 def _local_folder(model: str | Path) -> Path | None:
@@ -89,19 +141,27 @@ def _local_folder(model: str | Path) -> Path | None:
     path = Path(os.path.expanduser(model))  # noqa: PTH111  (pathlib's raises on unknown users)
     if path.is_dir():
         return path.resolve()
-    if path.suffix.lower() == ".gguf":
-        raise LoadError(f"{model} is a GGUF file; {files.GGUF_ADVICE}")
-    if path.exists():
-        raise LoadError(f"{model} is a file: give the folder that holds it and config.json")
-    if isinstance(model, Path) or not hub.is_valid_id(model):
-        raise LoadError(f"there is no folder {str(model)!r}: give one, or a hub id (owner/name)")
-    return None
+    if path.exists() or isinstance(model, Path):
+        other_formats.refuse(str(model))
+        if path.exists():
+            raise LoadError(f"{model} is a file: give the folder that holds it and config.json")
+        raise _no_folder(model)
+    copy = names.copies_dir() / model
+    is_copy = hub_cache.is_valid_name(model) and (copy / "config.json").is_file()
+    return copy if is_copy else None
+
+
+def _no_folder(model: str | Path) -> LoadError:
+    return LoadError(f"there is no folder {str(model)!r}: give one, or a hub id (owner/name)")
 
 
 def _read(name: str, folder: Path) -> Checkpoint:
     weights = files.weight_files(folder)
     if not weights or not (folder / "config.json").is_file():
-        raise LoadError(f"{name} {files.why_no_model([file.name for file in folder.iterdir()])}")
+        present = [file.name for file in folder.iterdir()]
+        if other_formats.holds_gguf(present):
+            raise other_formats.gguf_error(name)
+        raise LoadError(f"{name} {files.why_no_model(present)}")
     if not files.has_every_shard(folder):
         raise LoadError(f"{name} lacks some of its safetensors files: fetch it again")
     config = files.read_json(folder / "config.json")

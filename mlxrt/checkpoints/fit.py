@@ -1,11 +1,13 @@
 """Whether a model fits in memory whole, fits with its experts left on disk, or does not fit."""
 
 import re
+import shlex
 from collections import Counter
 from collections.abc import Mapping
 from typing import NamedTuple
 
 from mlxrt.checkpoints.checkpoint import NGRAM_TABLE, Checkpoint
+from mlxrt.errors import format_bytes
 from mlxrt.system import device
 
 # The group is the name of the layer's experts.
@@ -13,6 +15,8 @@ _ROUTED = re.compile(
     r"(.*\.(?:experts|switch_mlp|switch_glu)|.*moe(?=\.(?:(?:in|out)put_linear|\w+_proj)\.))\."
 )
 _FULLEST = 0.95  # of the budget; weights beyond this would leave next to no context
+_ROOMY = 0.8  # and these leave enough
+_SCALE_BITS = 0.5  # for each quantised weight: a scale and a bias of 16 bits for 64 of them
 
 
 class Fit(NamedTuple):
@@ -51,6 +55,16 @@ def least_bytes(sizes: Mapping[str, int]) -> int:
         elif NGRAM_TABLE not in name:
             resident += nbytes
     return resident + max(layers.values(), default=0)
+
+
+def how_to_shrink(name: str, parameters: int, budget: int) -> str:
+    """For a model with this many unquantised parameters: how it would fit, or nothing."""
+    for bits in (8, 6, 4, 3):
+        nbytes = parameters * (bits + _SCALE_BITS) / 8
+        if 0 < nbytes <= _ROOMY * budget:
+            command = shlex.join(["mlxrt", "pull", name, "--bits", str(bits)])
+            return f"make a copy of about {format_bytes(nbytes)} with `{command}`"
+    return ""
 
 
 def may_stay_on_disk(name: str) -> bool:

@@ -9,6 +9,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from mlxrt.errors import InvalidArgument, LoadError
+from mlxrt.system import paths
 from mlxrt.system.text_files import read_text
 
 # What the names of a model's conversions add to its own.
@@ -19,7 +20,7 @@ _BUILD = re.compile(
 
 def model_in(name: str) -> str:
     """What is left of a hub id or a path without its owner and its build."""
-    name = name.partition("/snapshots/")[0].rstrip("/")
+    name = name.partition("/snapshots/")[0].partition("@")[0].rstrip("/")
     return _BUILD.sub("", re.split("/|--", name)[-1].lower())
 
 
@@ -32,23 +33,49 @@ def in_full(model: str) -> str:
     return model
 
 
+def from_address(typed: str) -> str:
+    """The name in a pasted address of the hub. Anything else stays."""
+    from huggingface_hub import constants, parse_hf_uri  # its client is slow to import
+
+    with suppress(ValueError):
+        found = parse_hf_uri(typed.strip(), endpoint=constants.ENDPOINT)
+        if found.type == "model":
+            return found.id if found.revision in (None, "main") else f"{found.id}@{found.revision}"
+    return typed
+
+
+def copies_dir() -> Path:
+    """Where `pull --bits` keeps its copies, as `owner/name`."""
+    return paths.data_dir() / "models"
+
+
+def as_hub_id(folder_name: str) -> str:
+    return re.sub(r"[^\w.]+|\.\.+", "-", folder_name, flags=re.ASCII).strip("-.") or "model"
+
+
+def in_folder(folder: Path) -> dict[str, str]:
+    """The models in a folder, as `name` or `publisher/name`, and the path of each."""
+    weights = (*folder.glob("[!.]*/*.safetensors"), *folder.glob("[!.]*/[!.]*/*.safetensors"))
+    found = sorted({file.parent for file in weights})
+    return {each.relative_to(folder).as_posix(): str(each.resolve()) for each in found}
+
+
 def in_lm_studio() -> dict[str, str]:
-    """The folders of LM Studio's MLX models, by `publisher/name`."""
     home = Path.home() / ".lmstudio"
     with suppress(InvalidArgument):
         home = Path(read_text(Path.home() / ".lmstudio-home-pointer").strip())
     folder = home / "models"
     with suppress(ValueError, KeyError, TypeError):
         folder = Path(json.loads(read_text(home / "settings.json"))["downloadsFolder"])
-    found = sorted({weights.parent for weights in folder.glob("*/*/*.safetensors")})
-    return {f"{each.parent.name}/{each.name}": str(each.resolve()) for each in found}
+    return in_folder(folder)
 
 
 def downloaded() -> dict[str, str]:
     """What to load for each downloaded model's name. The hub's cache wins over LM Studio."""
-    from mlxrt.checkpoints import hub  # its client is slow to import
+    from mlxrt.checkpoints import hub_cache
 
-    return in_lm_studio() | {name: name for name in hub.cached_repositories() if hub.cached(name)}
+    ours = [*filter(hub_cache.model, hub_cache.repositories()), *in_folder(copies_dir())]
+    return in_lm_studio() | {name: name for name in ours}
 
 
 def _plain(name: str) -> str:
@@ -57,6 +84,8 @@ def _plain(name: str) -> str:
 
 def is_part(typed: str, name: str) -> bool:
     """With an owner, only the whole name counts: `Qwen/Qwen3-4B` is not its `-Instruct` sibling."""
+    if "@" not in typed and name[:1] != "/":
+        name = name.partition("@")[0]  # a name without a revision means them all
     if "/" in typed:
         whole = _plain(in_full(typed))
         return _plain(name) == whole or _plain(name).endswith(f"/{whole}")
@@ -73,13 +102,15 @@ def pick(typed: str, known: Mapping[str, str]) -> str | None:
     return known[matches[0]] if matches else None
 
 
-def resolve(typed: str, aliases: Mapping[str, str], served: Iterable[str] = ()) -> str:
-    """An alias, a folder or a part of a name. What fits nothing is left for the hub to find."""
-    typed = aliases.get(typed.lower(), typed)
-    known = {name: name for name in served}
-    if typed in known or Path(in_full(typed)).is_absolute():
-        return typed
-    return pick(typed, known | downloaded()) or typed
+def resolve(typed: str, others: Mapping[str, str]) -> str:
+    """A folder, an address or a part of a name. What fits nothing is left for the hub to find.
+
+    `others` are models beside the downloaded ones, each with what to load for it.
+    """
+    if typed in others or Path(in_full(typed)).is_absolute():
+        return others.get(typed, typed)
+    name, at, revision = from_address(typed).partition("@")
+    return (pick(name, {**others, **downloaded()}) or name) + at + revision
 
 
 def complete(name: str) -> str:
@@ -104,14 +135,14 @@ def nearest(typed: str, known: Iterable[str]) -> str:
 
 
 @contextmanager
-def suggesting(typed: Iterable[str], aliases: Iterable[str]) -> Iterator[None]:
+def suggesting(typed: Iterable[str], other_names: Iterable[str]) -> Iterator[None]:
     """Add the nearest name on disk to the error for a model that could not be fetched."""
     try:
         yield
     except LoadError as error:
         for name in typed:
             if str(error).startswith(f"{name} is ") and not Path(in_full(name)).is_absolute():
-                known = [*aliases, *downloaded()]
+                known = [*other_names, *downloaded()]
                 if name not in known:
                     raise LoadError(f"{error}{nearest(name, known)}") from error
         raise

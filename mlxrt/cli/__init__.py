@@ -12,18 +12,19 @@ from mlxrt.cli import settings
 from mlxrt.cli.commands.bench import bench
 from mlxrt.cli.commands.chat import chat
 from mlxrt.cli.commands.doctor import doctor
-from mlxrt.cli.commands.downloads import models, pull, rm
 from mlxrt.cli.commands.generate import generate
 from mlxrt.cli.commands.launch import launch
+from mlxrt.cli.commands.models import models, rm, show
+from mlxrt.cli.commands.pull import pull
 from mlxrt.cli.commands.run import run
 from mlxrt.cli.commands.serve import serve
 from mlxrt.cli.commands.servers import ps, stop
+from mlxrt.cli.help import InSections
 from mlxrt.errors import MlxrtError
 from mlxrt.system.terminal import complain
 
 # Plain help: the boxed kind cuts long flag names short on 80 columns.
 app = typer.Typer(
-    add_completion=False,
     context_settings={"help_option_names": ["-h", "--help"]},
     no_args_is_help=True,
     pretty_exceptions_enable=False,
@@ -51,19 +52,20 @@ def _root(
         context.default_map = {"serve": settings.read().serve}
 
 
-app.command()(chat)
-app.command()(generate)
-app.command()(run)
-app.command()(serve)
+app.command(cls=InSections)(chat)
+app.command(cls=InSections)(generate)
+app.command(cls=InSections)(run)
+app.command(cls=InSections)(serve)
 app.command(context_settings={"ignore_unknown_options": True})(launch)
 app.command()(ps)
 app.command()(stop)
 app.command()(pull)
 app.command()(models)
 app.command("list", help="The same as models.")(models)
+app.command()(show)
 app.command()(rm)
 app.command()(bench)
-app.command()(doctor)
+app.command(cls=InSections)(doctor)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

@@ -41,6 +41,7 @@ class Opened(NamedTuple):
     backend: "Backend"
     system: str | None
     sampling: dict[str, Any]
+    persona: str | None = None  # the alias that it was opened by, if that has settings of its own
 
     def system_under(self, given: str | None, *, raw: bool) -> str | None:
         return self.system if given is None and not raw else given
@@ -64,6 +65,7 @@ def find_servers(url: str | None) -> list[running.Server]:
     try:
         models = ask(running.Server(url, key, {}), "/stats")["models"]
         served = {model["name"]: model["name"] for model in models}
+        served |= {each["name"]: m["name"] for m in models for each in m.get("personas", ())}
         able = [m for m in sorted(models, key=lambda m: not m["loaded"]) if m["task"] == "generate"]
     except (KeyError, TypeError):
         raise NoSuchRoute(f"the server at {url} is not this version of mlxrt") from None
@@ -101,11 +103,17 @@ def choose(
                 return server.models[server.default], [(server, server.default)]
         return default_model(), []
     typed = (kept.model or "") if typed is None else typed
-    model = names.resolve(typed, kept.aliases, (server.models[name] for server, name in offers))
+    model = kept.resolve(typed, (server.models[name] for server, name in offers))
     if model != typed:
         notice(f"{typed} is {model}.")
     alike = [(server, name) for server, name in offers if server.adapted == adapted]
-    return model, [(s, name) for s, name in alike if s.models[name] == names.in_full(model)]
+    same = [(s, name) for s, name in alike if s.models[name] == names.in_full(model)]
+    as_persona = [(server, name) for server, name in same if name == typed.lower()]
+    if as_persona or "adapter" in kept.persona(typed):
+        return model, as_persona
+    # A server lists a model before its personas.
+    firsts = {id(server): (server, name) for server, name in reversed(same)}
+    return model, list(reversed(firsts.values()))
 
 
 def not_offered(model: str, servers: list[running.Server]) -> InvalidArgument:
@@ -122,6 +130,7 @@ class ModelSlot(ExitStack):
         self.is_empty = True
         self._where = where
         self._is_adapted_server = False
+        self.name = ""  # by which the model can be opened again, as the same persona
         self._loading = loading
         flags = ["local", *loading] if where.local else list(loading)
         self._local_flag = f"--{flags[0].replace('_', '-')}" if flags else None
@@ -152,6 +161,9 @@ class ModelSlot(ExitStack):
         # A flag such as --adapter is meant for the default model, not for what a server has.
         usable = [] if flag and typed is None else servers
         model, offers = choose(typed, kept, usable, adapted=adapted)
+        alias = ((kept.model or "") if typed is None else typed).lower()
+        # With no name, a server that was given by its address chooses the model.
+        persona = alias if kept.persona(alias) and not (url and typed is None) else None
         if adapted and (flag or not offers):
             raise InvalidArgument(
                 f"this chat had a server's adapter on {model}: start that server again, give "
@@ -169,11 +181,12 @@ class ModelSlot(ExitStack):
         else:
             if offers_drafter and "draft_model" not in self._loading.over(kept.of(model)):
                 offer_drafter(model, once=True)
-            with names.suggesting([model], kept.aliases):
-                backend = self._load(model, for_loading(self._loading, model, kept))
+            with names.suggesting([model], kept.other_names):
+                backend = self._load(model, kept.loading(self._loading, model, persona))
         self._is_adapted_server = is_served and offers[0][0].adapted
         self.is_empty = False
-        values = kept.of(model)
+        self.name = persona or backend.name
+        values = kept.of(model, persona)
         sampling = SamplingFlags().over(values).keywords()
         if not backend.info.reasoning:
             sampling.pop("reasoning", None)
@@ -181,7 +194,7 @@ class ModelSlot(ExitStack):
         first = next(iter(named), None)
         if first:
             sampling["adapter"] = first
-        return Opened(backend, values.get("system"), sampling)
+        return Opened(backend, values.get("system"), sampling, persona)
 
     def _load(self, model: str, loading: LoadFlags) -> "Backend":
         if not self.is_empty:
@@ -196,14 +209,6 @@ class ModelSlot(ExitStack):
             self.is_empty = True
             self.close()
         return self.enter_context(loading.open(model))
-
-
-def for_loading(flags: LoadFlags, model: str, kept: settings.Settings) -> LoadFlags:
-    """The flags, over the settings for this model."""
-    flags = flags.over(kept.of(model))
-    if "draft_model" in flags:
-        flags["draft_model"] = names.resolve(flags["draft_model"], kept.aliases)
-    return flags
 
 
 def _connect(offers: list[tuple[running.Server, str]], *, required: bool) -> "Backend | None":

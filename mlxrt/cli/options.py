@@ -17,6 +17,7 @@ from mlxrt.api.defaults import with_defaults
 from mlxrt.api.load_options import LoadOptions
 from mlxrt.api.options import ROWS, Options
 from mlxrt.api.table import Bytes, Row, rows_of
+from mlxrt.cli.completion import model_names
 from mlxrt.errors import InvalidArgument
 from mlxrt.system import device
 from mlxrt.system.terminal import notice
@@ -56,8 +57,8 @@ def split_adapter(given: Path) -> tuple[str | None, Path]:
     return name, Path(folder)
 
 
-def _flag(help: str, *names: str) -> Any:
-    return typer.Option(*names, help=help)
+def _flag(help: str, *names: str, metavar: str | None = None) -> Any:
+    return typer.Option(*names, help=help, metavar=metavar)
 
 
 def _size(help: str, *names: str) -> Any:
@@ -67,7 +68,11 @@ def _size(help: str, *names: str) -> Any:
 ModelName = Annotated[
     str | None,
     typer.Option(
-        "--model", "-m", help="A Hugging Face id, a folder, or a part of a downloaded model's name."
+        "--model",
+        "-m",
+        help="A Hugging Face id, a folder, an alias, or a part of a downloaded model's name.",
+        metavar="<model>",
+        autocompletion=model_names,
     ),
 ]
 
@@ -127,9 +132,10 @@ class LoadFlags(TableFlags):
         "adapter": Annotated[
             list[Path] | None,
             _flag(
-                "A LoRA adapter's folder, or NAME=FOLDER for each of several.",
+                "A LoRA adapter's folder or hub id, or NAME=FOLDER for each of several.",
                 "--adapter",
                 "--adapter-path",
+                metavar="<adapter>",
             ),
         ],
         **_flags_for(rows_of(LoadOptions)),

@@ -5,6 +5,8 @@ from typing import Annotated
 
 import typer
 
+from mlxrt.cli.completion import model_names
+
 
 def _duration(text: str) -> float:
     from mlxrt.server.durations import seconds
@@ -24,10 +26,12 @@ class ServeFlags:
             "-m",
             help="A Hugging Face id, a folder or a part of a name. Repeat it for several.",
             metavar="<model>",
+            autocompletion=model_names,
         ),
     ] = None
     cached_models: Annotated[
-        bool, typer.Option("--cached-models", help="Also offer every model in the hub's cache.")
+        bool,
+        typer.Option("--cached-models", help="Also offer what was pulled, and your model_dirs."),
     ] = False
     default_model: Annotated[
         str | None, typer.Option(help="The served model that unknown names reach.")

@@ -5,10 +5,9 @@ import json
 import os
 import re
 import tomllib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, get_args
 
@@ -29,6 +28,7 @@ _FOR_A_MODEL["system"] = SystemFlags.__annotations__["system"]
 _FOR_SERVE = ServeFlags.__annotations__
 _LIMIT = Annotated[int, typer.Option(min=1, max=2**31 - 1)]  # MLX reads it into a C int
 _FOR_THE_PROCESS = dict.fromkeys(BUFFER_LIMITS, _LIMIT)
+_FOR_FINDING = {"model": ModelName, "model_dirs": Annotated[list[Path] | None, typer.Option()]}
 # What rich-text editors and web pages put into a pasted file.
 _SLIPS = {
     "[\\u201c\\u201d\\u2018\\u2019]": "make its curly quotes straight",
@@ -46,38 +46,87 @@ class Settings:
     models: dict[str, Values] = field(default_factory=dict)
     serve: Values = field(default_factory=dict)
     buffer_limits: dict[str, int] = field(default_factory=dict)
+    model_dirs: list[Path] = field(default_factory=list)
 
     def export_limits(self) -> None:
         """Call it before MLX opens the GPU. Workers inherit them, and the user's variables win."""
         for key, limit in self.buffer_limits.items():
             os.environ.setdefault(BUFFER_LIMITS[key], str(limit))
 
-    def of(self, model: str) -> Values:
-        """The defaults, under each table that names this model or a part of it."""
+    def own_models(self) -> dict[str, str]:
+        """The folder of each model in `model_dirs`. A disk that is not plugged in has none."""
+        found: dict[str, str] = {}
+        for folder in reversed(self.model_dirs):
+            found |= names.in_folder(folder)
+        return found
+
+    @property
+    def other_names(self) -> list[str]:
+        """Beside those of the downloaded models."""
+        return [*self.aliases, *self.own_models()]
+
+    def resolve(self, typed: str, served: Iterable[str] = ()) -> str:
+        """The hub id or folder that a user means."""
+        others = self.own_models() | {name: name for name in served}
+        return names.resolve(self.aliases.get(typed.lower(), typed), others)
+
+    def of(self, model: str, alias: str | None = None) -> Values:
+        """The defaults, under each table that names this model or a part of it.
+
+        The persona of an alias counts only if the model was asked for by that `alias`.
+        """
         values = dict(self.defaults)
         model = names.in_full(model)
         for name, table in self.models.items():
             if names.is_part(self.aliases.get(name.lower(), name), model):
-                values |= table
-        return values
+                values |= _for_the_model(table) if name.lower() in self.aliases else table
+        return values | self.persona(alias or "")
+
+    def persona(self, alias: str) -> Values:
+        """An alias's own system prompt, sampling and adapter."""
+        is_alias = alias.lower() in self.aliases
+        for name, table in self.models.items():
+            if is_alias and name.lower() == alias.lower():
+                return {key: table[key] for key in table if key not in _for_the_model(table)}
+        return {}
+
+    def loading(self, flags: LoadFlags, model: str, alias: str | None = None) -> LoadFlags:
+        """The flags, over the settings for this model."""
+        flags = flags.over(self.of(model, alias))
+        if "draft_model" in flags:
+            flags["draft_model"] = self.resolve(flags["draft_model"])
+        return flags
 
     def rows(self) -> list[tuple[str, str]]:
         """Each value under its full key, for a person to read."""
         tables: dict[str, Values] = {
-            "": {"model": self.model} | self.defaults | self.buffer_limits,
+            "": {"model": self.model, "model_dirs": self.model_dirs or None}
+            | self.defaults
+            | self.buffer_limits,
             "aliases.": self.aliases,
         }
         tables |= {f"models.{name}.": table for name, table in self.models.items()}
-        show = partial(json.dumps, default=str, ensure_ascii=False)
         return [
             (
                 prefix + key,
-                "(hidden)" if key == "api_key" else show(value) + _overruled(prefix + key),
+                "(hidden)" if key == "api_key" else shown(value) + _overruled(prefix + key),
             )
             for prefix, table in (tables | {"serve.": self.serve}).items()
             for key, value in table.items()
             if value is not None
         ]
+
+
+def shown(value: object) -> str:
+    return json.dumps(value, default=str, ensure_ascii=False)
+
+
+def _for_the_model(table: Values) -> Values:
+    """What an alias's table says about loading. One copy of the weights serves all its aliases."""
+    values = {key: value for key, value in table.items() if key in LoadFlags.flags}
+    if [split_adapter(each)[0] for each in values.get("adapter", ())] == [None]:
+        del values["adapter"]
+    return values
 
 
 def _overruled(key: str) -> str:
@@ -112,32 +161,33 @@ def _parse(content: Values) -> Settings:
         if not isinstance(target, str):
             raise InvalidArgument(f"the alias {name} must be a model's name in quotes; {_DOTS}")
     aliases = {name.lower(): target for name, target in aliases.items()}
-    _check_one_table_a_model(aliases, models)
-    defaults = _checked(top, _FOR_A_MODEL | _FOR_THE_PROCESS | {"model": ModelName}, "")
+    defaults = _checked(top, _FOR_A_MODEL | _FOR_THE_PROCESS | _FOR_FINDING, "")
     limits = {key: defaults.pop(key) for key in BUFFER_LIMITS if key in defaults}
+    tables = {
+        name: _checked(_table(table, f"models.{name}"), _FOR_A_MODEL, f" in [models.{name}]")
+        for name, table in models.items()
+    }
+    _check_aliases_load_alike(aliases, tables)
     return Settings(
-        defaults.pop("model", None),
-        defaults,
-        aliases,
-        {
-            name: _checked(_table(table, f"models.{name}"), _FOR_A_MODEL, f" in [models.{name}]")
-            for name, table in models.items()
-        },
-        _checked(served, _FOR_SERVE, " in [serve]"),
-        limits,
+        model=defaults.pop("model", None),
+        model_dirs=defaults.pop("model_dirs", []),
+        defaults=defaults,
+        aliases=aliases,
+        models=tables,
+        serve=_checked(served, _FOR_SERVE, " in [serve]"),
+        buffer_limits=limits,
     )
 
 
-def _check_one_table_a_model(aliases: Mapping[str, str], tables: Values) -> None:
-    """Two aliases with a table each look like two profiles, but both would get both tables."""
-    seen: dict[str, str] = {}
+def _check_aliases_load_alike(aliases: Mapping[str, str], tables: Mapping[str, Values]) -> None:
+    first_to_set: dict[tuple[str, str], str] = {}
     for name in (name for name in tables if name.lower() in aliases):
-        other = seen.setdefault(aliases[name.lower()].lower(), name)
-        if other != name:
-            raise InvalidArgument(
-                f"{other} and {name} are aliases of one model, which has one set of settings: "
-                f"merge [models.{other}] and [models.{name}]"
-            )
+        for key, value in _for_the_model(tables[name]).items():
+            other = first_to_set.setdefault((aliases[name.lower()].lower(), key), name)
+            if tables[other][key] != value:
+                raise InvalidArgument(
+                    f"{other} and {name} share one loaded model, so they cannot differ in {key}"
+                )
 
 
 def _table(value: object, name: str) -> Values:
@@ -176,7 +226,7 @@ def _checked(table: Values, flags: Mapping[str, Any], where: str) -> Values:
 
 
 def _advice(key: str, value: object, known: Mapping[str, str]) -> str:
-    if key in _FOR_A_MODEL | _FOR_THE_PROCESS:
+    if key in (*_FOR_A_MODEL, *_FOR_THE_PROCESS, "model_dirs"):
         return "; move it above the first table"
     if key in _FOR_SERVE:
         return "; move it under [serve]"
@@ -203,11 +253,17 @@ def _converted(value: object, flag: Any) -> object:
     except ValidationError as error:
         raise ValueError(error.errors()[0]["msg"].replace("Input", repr(value), 1)) from None
     if isinstance(result, list) and list[Path] in get_args(kind):
-        return [
-            _beside(folder) if name is None else Path(f"{name}={_beside(folder)}")
-            for name, folder in map(split_adapter, result)
-        ]
+        is_adapter = flag is LoadFlags.flags["adapter"]
+        return list(map(_adapter_beside if is_adapter else _beside, result))
     return _beside(result) if isinstance(result, Path) else result
+
+
+def _adapter_beside(given: Path) -> Path:
+    name, folder = split_adapter(given)
+    may_be_hub_id = len(folder.parts) == 2 and folder.parts[0] not in ("/", "~", "..")
+    if not may_be_hub_id or _beside(folder).exists():
+        folder = _beside(folder)
+    return folder if name is None else Path(f"{name}={folder}")
 
 
 def _beside(path: Path) -> Path:

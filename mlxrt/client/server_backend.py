@@ -135,7 +135,8 @@ class ServerBackend:
 
     def stats(self) -> Stats:
         for model in ask(self._server, "/stats")["models"]:
-            if model["name"] == self._model["model"] and (stats := model.get("stats")):
+            stats = model.get("stats")
+            if stats and self._server.models.get(model["name"]) == self.name:
                 return Stats(**stats | {"recent": tuple(StepRecord(**s) for s in stats["recent"])})
         raise ModelClosed(f"the server has unloaded {self.name}")
 

@@ -97,7 +97,9 @@ class Admission:
         sequence.is_guess = True
         match = self._prefix_cache.match(sequence, sequence.keys(), job.cacheable)
         new_tokens = len(job.tokens) - (match.length if match else 0)
-        is_worth_it = new_tokens >= WORTH_WARMING and self._reserver.has_spare_room(job)
+        is_current = self._prefix_cache.twin_of(sequence) is not None  # no later turn has come
+        is_useful = is_current and new_tokens >= WORTH_WARMING
+        is_worth_it = is_useful and self._reserver.has_spare_room(job)
         if is_worth_it:
             self._scheduler.add(job)
         else:

@@ -208,6 +208,7 @@ class Request(Job):
 def _sequence(spec: RequestSpec, store: Store) -> SequenceState:
     tokens = [*spec.prompt.tokens, *spec.begun.tokens]
     sequence = SequenceState(tokens, store.new(), list(spec.mm_items), spec.adapter)
+    sequence.turn = spec.turn
     boundaries = spec.prompt.boundaries
     last = (spec.scored_from or len(spec.prompt.tokens)) - 1
     sequence.history_length = last

@@ -35,6 +35,7 @@ class RequestSpec:
     unenforced: tuple[str, ...] = ()
     scored_from: int | None = None  # prompt logprobs start at this token, not at the second
     messages: Sequence[Any] = ()  # that the prompt was rendered from, if a next turn may follow
+    turn: object = field(default_factory=object)  # the guess at its next prompt has the same
     choice: int = 0
     streaming: bool = True
     begun: Begun = field(default_factory=Begun)

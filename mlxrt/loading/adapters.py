@@ -23,9 +23,6 @@ from mlxrt.system import device
 
 log = logging.getLogger("mlxrt")
 
-CONFIG = "adapter_config.json"
-MLX_WEIGHTS = "adapters.safetensors"
-PEFT_WEIGHTS = "adapter_model.safetensors"
 PROJECTIONS = (Linear, QuantizedLinear)
 
 PEFT_KEYS = KnownKeys(
@@ -90,14 +87,15 @@ def choose(adapters: Mapping[str, Adapter], name: object) -> Adapter | None:
 
 
 def weights_file(folder: Path) -> Path:
-    for name in (MLX_WEIGHTS, PEFT_WEIGHTS):
-        if (folder / CONFIG).is_file() and (folder / name).is_file():
-            return folder / name
+    file = files.adapter_weights(folder)
+    if file is not None:
+        return file
     if (folder / "adapter_model.bin").is_file():
         raise LoadError(f"the adapter in {folder} is a pickle: save it again as safetensors")
     raise LoadError(
         f"{folder} is not an adapter: give the folder in which mlx_lm.lora or PEFT wrote "
-        f"{CONFIG}, with {MLX_WEIGHTS} or {PEFT_WEIGHTS}"
+        f"{files.ADAPTER_CONFIG}, with {files.MLX_ADAPTER} or {files.PEFT_ADAPTER}, or "
+        "the id of one that `mlxrt pull` has fetched"
     )
 
 
@@ -108,7 +106,7 @@ def check_weights(file: Path) -> None:
 
 def tell_of_other_base(folder: Path, model_name: str) -> None:
     """On another model of the same shape, an adapter writes junk. But a folder has any name."""
-    config = files.read_json(folder / CONFIG)
+    config = files.read_json(folder / files.ADAPTER_CONFIG)
     base = config.get("base_model_name_or_path") or config.get("model")
     if isinstance(base, str) and names.model_in(base) != names.model_in(model_name):
         log.warning("the adapter in %s was trained on %s, not on %s", folder, base, model_name)
@@ -128,8 +126,8 @@ def chat_template(folder: Path) -> str | None:
 def read(name: str, folder: Path, model: Module, model_name: str, dtype: str) -> Adapter:
     """On the thread that owns MLX."""
     file = weights_file(folder)
-    config = files.read_json(folder / CONFIG)
-    is_peft = file.name == PEFT_WEIGHTS
+    config = files.read_json(folder / files.ADAPTER_CONFIG)
+    is_peft = file.name == files.PEFT_ADAPTER
     what = f"the adapter in {folder}"
     variant = _peft_variant(config) if is_peft else _mlx_variant(config)
     if variant:
@@ -173,14 +171,16 @@ def read(name: str, folder: Path, model: Module, model_name: str, dtype: str) ->
         try:
             scale = _peft_scale(config, target, a) if is_peft else _mlx_scale(config)
         except (LookupError, TypeError, ValueError, AttributeError, re.error) as error:
-            raise LoadError(f"{folder / CONFIG} gives no scale: {files.one_line(error)}") from None
+            raise LoadError(
+                f"{folder / files.ADAPTER_CONFIG} gives no scale: {files.one_line(error)}"
+            ) from None
         scaled = (a, b.astype(mx.float32) * scale)
         # On a CPU, MLX has the experts' product in float32 only.
         held = mx.float32 if a.ndim == 3 and device.is_cpu() else getattr(mx, dtype)
         factors[path] = Factors(*(mx.contiguous(x.astype(held)) for x in scaled))
         if not all(mx.isfinite(x).all() for x in factors[path]):  # it would reach other rows
             raise LoadError(f"{what} has values in {target} that are not finite in {dtype}")
-    identity = files.identity(folder / CONFIG) + files.identity(file)
+    identity = files.identity(folder / files.ADAPTER_CONFIG) + files.identity(file)
     return Adapter(name, hashlib.sha256(identity.encode()).hexdigest()[:32], factors)
 
 

@@ -70,7 +70,7 @@ def _assemble(checkpoint: Checkpoint, trust_remote_code: bool) -> Module:
     stated = mlx_lm._decode_tagged_floats(checkpoint.config)
     own_file = stated.get("model_file")
     if own_file:  # Its own code says what its config means.
-        with _staged(
+        with staged(
             checkpoint, {**stated, "model_file": str(checkpoint.path / own_file)}
         ) as folder:
             return mlx_lm.load_model(folder, lazy=True, trust_remote_code=trust_remote_code)[0]
@@ -122,7 +122,7 @@ def _from_mlx_vlm(checkpoint: Checkpoint) -> Module:
             text.setdefault(key, rope[key])
     if checkpoint.architecture in _NEWER_IN_MLX_VLM:  # It takes its config as mlx-lm's does.
         config = normalise(config)[0]
-    with _staged(checkpoint, config) as folder:
+    with staged(checkpoint, config) as folder:
         return from_vlm.load(folder)
 
 
@@ -190,7 +190,7 @@ def _load(checkpoint: Checkpoint, config: Config, tied: bool | None) -> Module:
 
         return type(model_class.__name__, (model_class,), {"sanitize": sanitize}), arguments_class
 
-    with _staged(checkpoint, config) as folder:
+    with staged(checkpoint, config) as folder:
         return mlx_lm.load_model(folder, lazy=True, get_model_classes=classes)[0]
 
 
@@ -206,7 +206,7 @@ def _has_head(model: Module) -> bool:
 
 
 @contextlib.contextmanager
-def _staged(checkpoint: Checkpoint, config: Config) -> Iterator[Path]:
+def staged(checkpoint: Checkpoint, config: Config) -> Iterator[Path]:
     """A folder of links, since mlx-lm reads every model*.safetensors there is, and no other."""
     with tempfile.TemporaryDirectory(prefix="mlxrt-") as name:
         folder = Path(name)

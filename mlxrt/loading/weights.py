@@ -98,7 +98,7 @@ def load_weights(
 
 def _apply_adapter(module: Module, file: Path, model_name: str) -> None:
     folder = file.parent
-    if file.name == adapters.PEFT_WEIGHTS:
+    if file.name == files.PEFT_ADAPTER:
         from mlx_lm.tuner.lora import LoRALinear  # it imports mlx-lm's trainer, and rich
 
         layers = dict(module.named_modules())
@@ -142,4 +142,4 @@ def content_id(checkpoint: Checkpoint, adapter: str | Path | None) -> str:
     if adapter is None:
         return checkpoint.identity()
     file = adapters.weights_file(Path(adapter).expanduser())
-    return checkpoint.identity(file.with_name(adapters.CONFIG), file)
+    return checkpoint.identity(file.with_name(files.ADAPTER_CONFIG), file)

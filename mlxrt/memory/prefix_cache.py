@@ -113,6 +113,11 @@ class PrefixCache:
                 return Match(other, common, length)
         return None
 
+    def twin_of(self, sequence: SequenceState) -> SequenceState | None:
+        """For a guess, the finished turn that it follows; and for that turn, its guess."""
+        same_turn = (each for each in self._entries.finished if each.turn is sequence.turn)
+        return next((each for each in same_turn if each.is_guess != sequence.is_guess), None)
+
     def would_evict_unsaved(
         self, sequence: SequenceState, match: Match | None, wanted: Reservation
     ) -> bool:
@@ -221,6 +226,9 @@ class PrefixCache:
         if is_taken:
             self._evict(source)
             self._memory.cut(sequence, match.length)
+            other_version = self.twin_of(source)
+            if other_version and not should_copy:
+                self.free(other_version)
         return is_taken
 
     def _start_without_match(self, sequence: SequenceState, options: Options) -> Reservation | None:
@@ -251,6 +259,8 @@ class PrefixCache:
         # Its keys stand in for its tokens, so that it pins no image and no adapter.
         entry = SequenceState(keys.tolist(), self._memory.store.new())
         entry.history_length = sequence.history_length
+        entry.turn = sequence.turn
+        entry.is_guess = sequence.is_guess
         self._memory.transfer(sequence, entry)
         self._memory.free(sequence)
         self._entries.add(entry, keys)

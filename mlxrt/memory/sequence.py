@@ -36,6 +36,7 @@ class SequenceState:
     hidden: dict[int, mx.array] = field(default_factory=dict)  # theirs, for the last token fed
     snapshot_at: set[int] = field(default_factory=set)  # lengths that others may want to resume at
     history_length: int | None = None  # of the prompt's messages, which the next turn repeats
+    turn: object = None  # common to a request and the guess at what follows it
     is_guess: bool = False  # at a next turn: it takes no KV away from others
     is_idle: bool = False  # the prefix cache may evict its KV
     # Set by the ledger:

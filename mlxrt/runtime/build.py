@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, cast
 
 from mlxrt.api.load_options import LoadOptions
 from mlxrt.checkpoints.checkpoint import Checkpoint
+from mlxrt.checkpoints.finding import adapter_folder
 from mlxrt.checkpoints.fit import fit
 from mlxrt.engine.thread import engine_thread
 from mlxrt.errors import EngineFailure, InvalidArgument
@@ -35,6 +36,7 @@ def build(
     demand: Demand | None = None,
 ) -> LocalBackend:
     """`loaded` are the checkpoint's weights, if the caller has read them already."""
+    options = _with_adapters_found(options)
     _check(options)
     if is_launched():
         return _build_on_ranks(name, options)
@@ -54,6 +56,12 @@ def build(
         return model.serve(model.with_adapters(weights, packed), packed)
 
     return pipeline.run(load)
+
+
+def _with_adapters_found(options: LoadOptions) -> LoadOptions:
+    named = {name: adapter_folder(given) for name, given in (options.adapters or {}).items()}
+    single = options.adapter and adapter_folder(options.adapter)
+    return replace(options, adapter=single, adapters=named or None)
 
 
 def _check(options: LoadOptions) -> None:

@@ -2,7 +2,7 @@
 
 import time
 import weakref
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any, cast
 
@@ -53,8 +53,8 @@ class LocalLoader:
         )
         return _listing(found)
 
-    def on_disk(self) -> list[Listing]:
-        return [_listing(found) for found in finding.on_disk()]
+    def on_disk(self, folders: Sequence[str] = ()) -> list[Listing]:
+        return [_listing(found) for found in (*finding.on_disk(), *finding.runnable(folders))]
 
     def abilities(self, listing: Listing) -> Abilities:
         found = finding.locate(listing.path, trust_remote_code=True)  # only its settings are read

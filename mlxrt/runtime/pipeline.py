@@ -18,7 +18,7 @@ from mlxrt.api.load_options import LoadOptions
 from mlxrt.checkpoints.checkpoint import Checkpoint
 from mlxrt.checkpoints.config import text_section
 from mlxrt.checkpoints.finding import locate
-from mlxrt.checkpoints.fit import Fit
+from mlxrt.checkpoints.fit import Fit, how_to_shrink
 from mlxrt.engine.loop import Engine
 from mlxrt.engine.retrieval_loop import RetrievalEngine
 from mlxrt.engine.thread import engine_thread
@@ -100,7 +100,7 @@ class Pipeline:
             plan = Fit(dtype, checkpoint.weight_bytes(dtype))
         dtype = plan.dtype
         needed = plan.nbytes
-        self._make_room(checkpoint.name, needed)
+        self._make_room(checkpoint.name, needed, _how_to_shrink(checkpoint, budget.ceiling, needed))
         # While a layer's projections are stacked they are held twice, in room that steps use later.
         layers = text_section(checkpoint.config).get("num_hidden_layers")
         stacking = needed // layers if isinstance(layers, int) and layers > 0 else 0
@@ -166,12 +166,12 @@ class Pipeline:
         self._held.enter_context(self.budget.loading(nbytes))
         self._held_bytes += nbytes
 
-    def _make_room(self, what: str, nbytes: int) -> None:
+    def _make_room(self, what: str, nbytes: int, cure: str = "") -> None:
         """Wait until the arbiter has room for these weights."""
         place = self._place
         most = self.budget.arbiter.room_for(place) - self._held_bytes
         if nbytes > most:
-            raise OutOfMemory(what, nbytes, most)
+            raise OutOfMemory(what, nbytes, most, cure)
         while True:
             if not place.demand.stands and not place.is_loading:
                 raise Unloaded()  # all who wanted it have left
@@ -208,6 +208,12 @@ class Pipeline:
         if limit is None:
             return _machine_budget()
         return limit if isinstance(limit, MemoryBudget) else MemoryBudget(cast(int, limit))
+
+
+def _how_to_shrink(checkpoint: Checkpoint, ceiling: int, needed: int) -> str:
+    if needed <= ceiling or not checkpoint.can_be_quantised:
+        return ""
+    return how_to_shrink(checkpoint.name, checkpoint.parameters, ceiling)
 
 
 @cache

@@ -120,7 +120,7 @@ def load_retriever(
         raise InvalidArgument("an embedding model or reranker takes no adapter, and has no ranks")
     pipeline = Pipeline(options, demand)
     checkpoint = pipeline.find(name, retrieval=True)
-    has_grown = hub.fetch_modules(checkpoint.name, checkpoint.path, progress=options.progress)
+    has_grown = hub.fetch_modules(checkpoint.name, checkpoint.path)
     if has_grown:
         checkpoint = pipeline.find(name, retrieval=True)
     if checkpoint.task != task:

@@ -29,8 +29,7 @@ class Generating(Exchange):
         self._writer = writer
         self._job = writer.job
         self._served = pool.find(self._job.model)
-        self._adapter = pool.adapter_for(self._job.model)
-        writer.model = self._adapter or self._served.name
+        writer.model = pool.variant_for(self._job.model) or self._served.name
         super().__init__(request, writer.model, self._job.choices)
         self._started = Started([], Remarks(ignored=self._job.ignored))
         self._begun = [Begun() for _ in range(self._job.choices)]
@@ -60,7 +59,7 @@ class Generating(Exchange):
     def _submit(self, backend: Backend) -> None:
         """On a worker thread: templates, tokenises and hands the prompts to the engine."""
         self._check_same_weights(backend, any(each.tokens for each in self._begun))
-        defaults = self._service.defaults_for(self._served) | {"adapter": self._adapter}
+        defaults = self._service.defaults_for(self._job.model)
         self._started = self._job.submit(backend, defaults, self._begun)
         self._writer.prompt_tokens = self._started.streams[0].prompt_tokens
         self._writer.prepare(backend)

@@ -5,12 +5,14 @@ import secrets
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from mlxrt.api.backend import AnyPrompt, Backend
+from mlxrt.api.messages import with_system
 from mlxrt.api.options import DEFAULT_PRIORITY, PRIORITIES, Options
 from mlxrt.api.reply import Begun, Chunk, Progress, Reply, Usage
 from mlxrt.api.stream import Stream
+from mlxrt.client.wire import is_messages
 from mlxrt.errors import ContextOverflow
 from mlxrt.server import history, limits
 from mlxrt.server.refusal import Json, Refusal, to_json
@@ -50,7 +52,7 @@ class Generation:
     def options_for(self, backend: Backend, defaults: Json) -> Options:
         templated = backend.info.has_template and not self.options.get("raw")
         reasons = templated and backend.info.reasoning
-        defaults = dict(defaults)
+        defaults = {name: value for name, value in defaults.items() if name != "system"}
         if not reasons:
             defaults["reasoning"] = None
         if not templated:
@@ -61,6 +63,13 @@ class Generation:
         if not self.stream:
             given["return_progress"] = False
         return Options.of(given, defaults)
+
+    def with_system(self, prompt: AnyPrompt, backend: Backend, defaults: Json) -> AnyPrompt:
+        """Under a persona's system prompt, unless it has its own or is not a chat's start."""
+        is_chat = isinstance(prompt, str) or is_messages(prompt)
+        if self.options.get("raw") or not (is_chat and backend.info.has_template):
+            return prompt
+        return cast(AnyPrompt, with_system(prompt, defaults.get("system")))
 
     def submit(self, backend: Backend, defaults: Json, begun: Sequence[Begun]) -> Started:
         options = self.options_for(backend, defaults)
@@ -80,7 +89,8 @@ class Generation:
             unenforced = streams[0].unenforced
             return Started(streams, Remarks(dropped_turns, unenforced=unenforced, ignored=ignored))
 
-        return history.with_readable_images(self.prompts[0], backend, attempt)
+        prompt = self.with_system(self.prompts[0], backend, defaults)
+        return history.with_readable_images(prompt, backend, attempt)
 
 
 class EventWriter(ABC):

@@ -85,16 +85,16 @@ class ModelPool:
         is_chosen = bool(self._default_name) and self.default in embedders
         return is_chosen or not name or not embedders
 
-    def adapter_for(self, name: str) -> str | None:
-        """The adapter that a request for this model name gets."""
+    def variant_for(self, name: str) -> str | None:
+        """The adapter or the persona that a request for this model name gets."""
         name = name if self._named(name) else self._default_name
-        return served.adapter_named(name) if (served := self._named(name)) else None
+        return served.variant_named(name) if (served := self._named(name)) else None
 
     def _named(self, name: str) -> ServedModel | None:
         wanted = plain_name(name)
         for matches in (
             [served for served in self.models if served.name == name],
-            [served for served in self.models if served.adapter_named(name)],
+            [served for served in self.models if served.variant_named(name)],
             [served for served in self.models if {wanted, name.lower()} & set(served.aliases)],
             [served for served in self.models if served.name.lower() == wanted],
             [served for served in self.models if served.name.lower().endswith("/" + wanted)],

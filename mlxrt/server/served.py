@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from mlxrt.api.backend import Backend
+from mlxrt.api.defaults import with_defaults
 from mlxrt.api.loader import FittedContext, Listing, Loader
 from mlxrt.errors import InvalidArgument, LoadError
 from mlxrt.server.refusal import log
@@ -27,6 +28,8 @@ class ServedModel:
     needs_drafter: bool = True  # false when `draft_model` was given for several models at once
     defaults: dict[str, Any] = field(default_factory=dict)  # under those of the whole server
     aliases: Sequence[str] = ()  # in lower case
+    # The aliases that have defaults of their own, among them a `system` and an `adapter`.
+    personas: Mapping[str, dict[str, Any]] = field(default_factory=dict)
     backend: Backend | None = None
     leases: int = 0
     last_used: float = 0.0
@@ -43,7 +46,8 @@ class ServedModel:
     @property
     def adapters(self) -> list[str]:
         """Each is a model name of its own."""
-        return list(self.load_options.get("adapters") or ())
+        named = self.load_options.get("adapters") or ()
+        return [name for name in named if name not in self.personas]
 
     @property
     def context(self) -> FittedContext:
@@ -71,8 +75,14 @@ class ServedModel:
         listing = replace(self.listing, name=self.name + RERANK_TAG, task="rerank")
         return [ServedModel(listing, self.load_options), self]
 
-    def adapter_named(self, name: str) -> str | None:
-        return next((each for each in self.adapters if plain_name(each) == plain_name(name)), None)
+    def variant_named(self, name: str) -> str | None:
+        """The adapter or the persona that has this name."""
+        variants = (*self.adapters, *self.personas)
+        return next((each for each in variants if plain_name(each) == plain_name(name)), None)
+
+    def defaults_of(self, variant: str | None) -> dict[str, Any]:
+        own = self.personas.get(variant or "", {"adapter": variant})
+        return with_defaults(own, self.defaults)
 
     def load(self, loader: Loader, ticket: int | None = None) -> Backend:
         try:

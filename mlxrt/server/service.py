@@ -30,8 +30,13 @@ class Service:
         self.responses = ResponseStore()
         self.choices = 0  # in flight
 
-    def defaults_for(self, served: ServedModel) -> Json:
-        return with_defaults(self.defaults, served.defaults)
+    def defaults_for(self, name: str) -> Json:
+        """For a request that names this model."""
+        served = self.pool.find(name)
+        return self.defaults_of(served, self.pool.variant_for(name))
+
+    def defaults_of(self, served: ServedModel, variant: str | None) -> Json:
+        return with_defaults(self.defaults, served.defaults_of(variant))
 
     def admit(self, choices: int) -> None:
         """Counts them as in flight, unless the queue is full."""

@@ -16,7 +16,7 @@ from mlxrt.server.job import check_countable
 from mlxrt.server.parsing import Body, Count, Many, Unsupported, post
 from mlxrt.server.refusal import Json, json_response
 from mlxrt.server.served import ServedModel
-from mlxrt.server.service import service_of
+from mlxrt.server.service import Service, service_of
 
 _SHOWN = ("temperature", "top_k", "top_p", "min_p")
 
@@ -61,9 +61,7 @@ async def stats(request: Request) -> Response:
     service = service_of(request)
     await service.pool.fit_contexts(service.pool.models)
     loaded = (await service.pool.refresh()).models
-    models = [
-        _describe(m, loaded.get(m.name), service.defaults_for(m)) for m in service.pool.models
-    ]
+    models = [_describe(service, m, loaded.get(m.name)) for m in service.pool.models]
     return json_response({"models": models})
 
 
@@ -93,8 +91,19 @@ async def detokenize(request: Request, body: DetokenizeRequest) -> Response:
     return json_response({"prompt": text})
 
 
-def _describe(served: ServedModel, stats: Stats | None, defaults: Json) -> Json:
-    sampling = asdict(Options.of(defaults).sampling.completed(served.listing.sampling))
+def _describe(service: Service, served: ServedModel, stats: Stats | None) -> Json:
+    def chat_sampling(variant: str | None) -> Json:
+        defaults = service.defaults_of(served, variant)
+        defaults.pop("system", None)
+        options = Options.of(defaults)
+        sampling = asdict(options.sampling.completed(served.listing.sampling))
+        return {name: sampling[name] for name in _SHOWN if sampling[name] is not None}
+
+    default = service.pool.variant_for("")
+    personas = [
+        {"name": name, "chat_sampling": chat_sampling(name), "default": name == default}
+        for name in served.personas
+    ]
     described: Json = {
         "name": served.name,
         "loaded": stats is not None,
@@ -104,7 +113,8 @@ def _describe(served: ServedModel, stats: Stats | None, defaults: Json) -> Json:
         "adapters": served.adapters,
         "context_length": served.context.length,
         "context_note": served.context.note,
-        "chat_sampling": {name: sampling[name] for name in _SHOWN if sampling[name] is not None},
+        "chat_sampling": chat_sampling(None),
+        "personas": personas,
     }
     if stats is not None:
         described["stats"] = asdict(stats)

@@ -8,7 +8,7 @@ import signal
 import socket
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import wait
 from contextlib import suppress
 from dataclasses import replace
@@ -122,8 +122,8 @@ class Supervisor:
     def locate(self, name: str) -> Listing:
         return cast(Listing, self._client().ask(LOADER, "locate", name).result())
 
-    def on_disk(self) -> list[Listing]:
-        return cast(list[Listing], self._client().ask(LOADER, "on_disk").result())
+    def on_disk(self, folders: Sequence[str] = ()) -> list[Listing]:
+        return cast(list[Listing], self._client().ask(LOADER, "on_disk", folders).result())
 
     def abilities(self, listing: Listing) -> Abilities:
         return cast(Abilities, self._client().ask(LOADER, "abilities", listing).result())

@@ -12,8 +12,8 @@ import pytest
 from PIL import Image
 
 from mlxrt.cli.options import parse_size
-from tests.loading.test_hub import REPOSITORY, hub  # noqa: F401
 from tests.loading.test_weights import write_adapter
+from tests.mock_hub import REPOSITORY
 
 GREEDY = ("--temp", "0", "--max-tokens", "8")
 SCHEMA = {
@@ -92,7 +92,7 @@ def test_an_adapter_gives_mlx_lms_reply(generate, checkpoint, tmp_path):
 
 
 @pytest.mark.parametrize("command", ["chat", "generate", "doctor", "serve"])
-def test_trouble_with_the_hub_is_one_line_with_its_cure(run, hub, command):  # noqa: F811
+def test_trouble_with_the_hub_is_one_line_with_its_cure(run, hub, command):
     def complaint(name):
         result = run(command, "-m", name, *["--port=0"] * (command == "serve"), stdin=b"Hi")
         assert result.code == 1 and result.err.count("mlxrt: ") == 1

@@ -5,14 +5,16 @@ import re
 import sys
 
 import pytest
+from pypdf import PdfWriter
+from pypdf.generic import DecodedStreamObject, DictionaryObject, NameObject
 
 from mlxrt.api.options import Options
 from mlxrt.cli import main
-from mlxrt.cli.chat import saved
+from mlxrt.cli.chat import attachments, saved
 from mlxrt.cli.chat.conversation import Conversation
 from mlxrt.cli.opening import ModelSlot, ServerFlags
 from mlxrt.cli.options import LoadFlags
-from mlxrt.errors import MlxrtError
+from mlxrt.errors import InvalidArgument, MlxrtError
 from tests.cli.test_chat import OPTIONS, asked, enter, start
 
 GREEDY = ("--temp", "0", "--max-tokens", "4")
@@ -110,3 +112,52 @@ def test_a_system_prompt_from_a_file(run, checkpoint, tmp_path):
 def test_short_help(run):
     assert run("-h").out == run("--help").out
     assert "--temp" in run("run", "-h").out
+
+
+def write_pdf(path, *pages):
+    writer = PdfWriter()
+    font = {"/Type": "/Font", "/Subtype": "/Type1", "/BaseFont": "/Helvetica"}
+
+    def as_pdf(value):
+        if isinstance(value, str):
+            return NameObject(value)
+        return DictionaryObject({NameObject(key): as_pdf(each) for key, each in value.items()})
+
+    for text in pages:
+        page = writer.add_blank_page(200, 200)
+        page[NameObject("/Resources")] = as_pdf({"/Font": {"/F1": font}})
+        stream = DecodedStreamObject()
+        stream.set_data(f"BT /F1 12 Tf 20 100 Td ({text}) Tj ET".encode())
+        page.replace_contents(stream)
+    writer.write(path)
+
+
+def test_a_pdf_gives_its_text(tmp_path):
+    def attach(context_length=1000):
+        return attachments.attach(f"@{file}", context_length=context_length, vision=False)[0]
+
+    file = tmp_path / "Report.PDF"
+    write_pdf(file, "First page.", "Second page.")
+    assert "First page.\n\nSecond page." in attach()
+    with pytest.raises(InvalidArgument, match="too long"):
+        attach(context_length=1)
+    write_pdf(file, "")
+    with pytest.raises(InvalidArgument, match="holds no text"):
+        attach()
+    file.write_bytes(b"%PDF-1.7 and no more")
+    with pytest.raises(InvalidArgument, match="as a PDF"):
+        attach()
+
+
+def test_chats_help_begins_with_an_example_and_ends_with_the_engine(run):
+    text = run("chat", "--help").out
+    order = [
+        "mlxrt chat -c",
+        "--model",
+        "--temp",
+        "Sampling:",
+        "--top-k",
+        "the engine:",
+        "--kv-bits",
+    ]
+    assert sorted(order, key=text.index) == order

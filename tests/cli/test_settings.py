@@ -24,16 +24,20 @@ def write(home):
     return lambda text, encoding="utf-8": (home / "settings.toml").write_text(text, encoding)
 
 
-def test_flags_win_over_a_models_table_and_that_over_the_defaults(run, home, checkpoint, model):
+def test_flags_win_over_an_aliass_table_and_that_over_the_defaults(
+    run, home, checkpoint, model, monkeypatch
+):
     shutil.copy(FIXTURE, home / "settings.toml")
+    monkeypatch.chdir(checkpoint().parent)
 
-    def reply(*flags):
-        return run("generate", "Hi", "-m", checkpoint(), *flags).out.rstrip()
+    def reply(*flags, name="small"):
+        return run("generate", "Hi", "-m", name, *flags).out.rstrip()
 
     def expected(system, count):
         return model.chat(system=system).send("Hi", temperature=0, max_tokens=count).text.rstrip()
 
     assert reply() == expected("Be brief.", 5)
+    assert reply(name="tiny-llama") == expected(None, 3)
     assert reply("--max-tokens", 7, "--system", "Go on.") == expected("Go on.", 7)
     assert settings.read().of("acme/other")["max_tokens"] == 3
     found = facts(run("doctor", "-m", checkpoint()))
@@ -126,7 +130,10 @@ def test_a_file_as_people_type_it(write, home, encoding):
         ('dtype = "int4"', "float16"),
         ("[models.Qwen3-0.6B]\nseed = 1", "needs quotes"),
         ('[aliases]\ngpt-4.1 = "x"', "needs quotes"),
-        ('aliases = {a = "m", b = "m"}\nmodels = {a.seed = 1, B.seed = 2}', "merge [models.a] and"),
+        (
+            'aliases = {a = "m", b = "m"}\nmodels = {a.kv_bits = 4, B.kv_bits = 8}',
+            "cannot differ in kv_bits",
+        ),
         ("[serve]\ntemperature = 1", "above the first table"),
         ("port = 9000", "under [serve]"),
         ("[serve]\nport = 99999", "65535"),

@@ -15,7 +15,7 @@ def last_chat(model):
     ]
 
 
-def test_editing_history_paste_and_interrupts(terminal, checkpoint, model):
+def test_editing_history_paste_and_interrupts(terminal, checkpoint, model, tmp_path):
     shutil.copy(Path(__file__).parents[1] / "fixtures/history-v1", saved.history_path())
     chat = terminal("chat", "-m", checkpoint(), "--max-tokens", "4")
     assert "temperature = 0" in chat.enter("\x1b[A")
@@ -33,6 +33,12 @@ def test_editing_history_paste_and_interrupts(terminal, checkpoint, model):
         "left\nright",
     ]
     assert "/retry" in chat.enter("/help")
+    (tmp_path / "my notes.txt").write_text("a note")
+    chat.wait_for_prompt()
+    chat.child.send(f"@{tmp_path}/my\t")
+    chat.wait(lambda: "notes.txt" in "".join(chat.lines()[-2:]))
+    chat.child.send("\r")
+    chat.wait(lambda: "Attached my notes.txt" in chat.text)
     assert "not a command" in chat.enter("/nonsense")
 
     chat.enter("/set max_tokens default")

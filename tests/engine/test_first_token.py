@@ -9,6 +9,7 @@ import pytest
 import mlxrt
 from mlxrt.kv.disk.prefixes import DiskPrefixes
 from mlxrt.runtime import warming
+from mlxrt.runtime.warming import after_a_pause
 from tests.engine.support import around_passes, engine_of, greedy, ids, settled, solo
 from tests.polling import until
 
@@ -35,6 +36,7 @@ for step in range(6):
 
 @pytest.fixture
 def thinker(checkpoint, tmp_path, monkeypatch):
+    monkeypatch.setattr(warming, "after_a_pause", after_a_pause)
     monkeypatch.setattr(warming, "PAUSE_SECONDS", 0.01)
     folder = shutil.copytree(checkpoint("qwen3_5"), tmp_path / "model")
     (folder / "chat_template.jinja").write_text(TEMPLATE)
@@ -73,11 +75,23 @@ def test_the_next_turn_is_read_during_the_pause(thinker):
         assert settled(model).prompt_tokens == first.usage.prompt_tokens
         turn = [*LOOP, first.message, {"role": "user", "content": "Thanks."}]
         second = model.generate(turn, priority="batch", **greedy(4))
-        again = model.generate(LOOP, priority="batch", **greedy(4))
     assert second.usage.cached_tokens > 0.9 * second.usage.prompt_tokens
-    assert again.usage.cached_tokens == again.usage.prompt_tokens - 1
     with mlxrt.load(thinker) as model:
         assert model.generate(turn, **greedy(4)).tokens == second.tokens
+
+
+@pytest.mark.parametrize("is_retried", [False, True])
+def test_the_next_request_leaves_one_copy_of_a_warmed_conversation(
+    thinker, monkeypatch, is_retried
+):
+    with mlxrt.load(thinker) as model:
+        first = model.generate(LOOP, **greedy(4))
+        until(lambda: len(engine_of(model).prefix_cache) == 2)
+        monkeypatch.setattr(warming, "after_a_pause", lambda *arguments: None)
+        more = [] if is_retried else [first.message, {"role": "user", "content": "Thanks."}]
+        usage = model.generate([*LOOP, *more], **greedy(4)).usage
+        assert usage.cached_tokens > 0.9 * usage.prompt_tokens
+        assert settled(model).prefix_bytes and len(engine_of(model).prefix_cache) == 1
 
 
 def test_a_request_waits_for_at_most_one_chunk_of_warming(thinker, monkeypatch):

@@ -1,15 +1,10 @@
 """Hub ids, against a hub of our own on the loopback interface."""
 
-import hashlib
 import json
 import os
 import shutil
 import subprocess
 import sys
-import threading
-import time
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import urlsplit
 
 import huggingface_hub
 import pytest
@@ -20,85 +15,9 @@ import mlxrt
 from mlxrt.checkpoints.finding import locate, on_disk
 from mlxrt.errors import LoadError, OutOfMemory
 from tests.loading import recorded
+from tests.mock_hub import REPOSITORY
 from tests.retrieval import checkpoints, variants
 from tests.retrieval.test_families import logits, vectors
-
-REPOSITORY = "acme/tiny"
-COMMIT = "c0ffee" * 6 + "abcd"
-
-
-class Handler(BaseHTTPRequestHandler):
-    def do_GET(self):
-        hub, path = self.server, urlsplit(self.path).path
-        hub.requests.append(path)
-        if REPOSITORY not in path:
-            self.answer(404, headers={"X-Error-Code": "RepoNotFound"})
-        elif "/tree/" in path:
-            entries = [
-                {"type": "file", "path": name, "size": len(content), "oid": digest(content)}
-                for name, content in hub.files.items()
-            ]
-            self.answer(200, json.dumps(entries).encode())
-        elif path.startswith("/api/"):
-            siblings = [{"rfilename": name, "size": len(data)} for name, data in hub.files.items()]
-            info = {"id": REPOSITORY, "sha": COMMIT, "siblings": siblings}
-            self.answer(200, json.dumps(info).encode())
-        elif hub.gated:
-            self.answer(403, headers={"X-Error-Code": "GatedRepo"})
-        else:
-            self.send_file(path.partition("/resolve/")[2].partition("/")[2])
-
-    do_HEAD = do_GET
-
-    def send_file(self, name):
-        content = self.server.files[name]
-        headers = {"ETag": f'"{digest(content)}"', "X-Repo-Commit": COMMIT}
-        if "Range" in self.headers:
-            first, last = self.headers["Range"].removeprefix("bytes=").split("-")
-            self.answer(206, content[int(first) : int(last or len(content)) + 1], headers)
-            return
-        if self.command == "GET":
-            self.server.served.append(name)
-        self.answer(200, content, headers, cut=name == self.server.cut_off)
-
-    def answer(self, status, body=b"", headers=None, cut=False):
-        self.send_response(status)
-        for name, value in {"Content-Length": len(body), **(headers or {})}.items():
-            self.send_header(name, value)
-        self.end_headers()
-        if self.command == "GET":
-            self.wfile.write(body[: len(body) // 2] if cut else body)
-
-    def log_message(self, *args):
-        pass
-
-
-def digest(content):
-    return hashlib.sha256(content).hexdigest()
-
-
-@pytest.fixture
-def hub(checkpoint, tmp_path, monkeypatch):
-    server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
-    server.files = {file.name: file.read_bytes() for file in checkpoint().iterdir()}
-    server.requests, server.served, server.gated, server.cut_off = [], [], False, None
-    server.url = f"http://127.0.0.1:{server.server_port}"
-    # The client reads its environment variables once, on import.
-    settings = {
-        "ENDPOINT": server.url,
-        "HUGGINGFACE_CO_URL_TEMPLATE": server.url + "/{repo_id}/resolve/{revision}/{filename}",
-        "HF_HUB_CACHE": str(tmp_path / "hub"),
-        "HF_HUB_OFFLINE": False,
-        "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
-        "HF_HUB_DISABLE_TELEMETRY": True,
-    }
-    for name, value in settings.items():
-        monkeypatch.setattr(constants, name, value)
-    monkeypatch.setattr(time, "sleep", lambda seconds: None)  # The client's waits between tries.
-    threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-    yield server
-    server.shutdown()
-    server.server_close()
 
 
 def refusal(name=REPOSITORY):
@@ -126,18 +45,18 @@ def test_only_what_is_needed_is_downloaded_and_only_once(hub, capfd):
 def test_progress_goes_to_stderr_and_the_download_then_works_offline(hub, tmp_path):
     script = f"""
 from huggingface_hub import constants
-from mlxrt.checkpoints import hub
+from mlxrt.checkpoints import hub, hub_cache
 folder = hub.download({REPOSITORY!r}, progress=True, budget=None, check=id)
 constants.HF_HUB_OFFLINE = True
-assert hub.cached({REPOSITORY!r}) == folder
+assert hub_cache.model({REPOSITORY!r}) == folder
 """
-    inherited = {name: value for name, value in os.environ.items() if not name.startswith("HF_")}
-    settings = {"HF_ENDPOINT": hub.url, "HF_HOME": str(tmp_path / "home"), "TQDM_POSITION": "-1"}
+    environment = hub.environment | {"TQDM_POSITION": "-1"}
     result = subprocess.run(
-        [sys.executable, "-c", script], env=inherited | settings, capture_output=True, text=True
+        [sys.executable, "-c", script], env=environment, capture_output=True, text=True
     )
     assert (result.returncode, result.stdout) == (0, ""), result.stderr
-    assert "100%" in result.stderr
+    bars = {line.partition(":")[0] for line in result.stderr.splitlines() if "%" in line}
+    assert "100%" in result.stderr and bars == {REPOSITORY}
 
 
 def test_an_unknown_repository(hub):
@@ -145,7 +64,7 @@ def test_an_unknown_repository(hub):
 
 
 def test_a_gated_repository(hub):
-    hub.gated = True
+    hub.refusal = 403, {"X-Error-Code": "GatedRepo"}
     assert f"gated: accept its terms at {hub.url}/{REPOSITORY}" in refusal()
 
 
@@ -263,11 +182,6 @@ def test_a_trained_drafter_needs_no_tokenizer_and_is_listed_as_no_model(hub):
     assert hub.requests == on_disk() == []
 
 
-def publish(hub, folder):
-    paths = [path for path in folder.rglob("*") if path.is_file()]
-    hub.files = {str(path.relative_to(folder)): path.read_bytes() for path in paths}
-
-
 def cache_as_transformers_does(hub):
     """It asks for its own files one by one, so the cache has no listing of the others."""
     for name in hub.files:
@@ -277,7 +191,7 @@ def cache_as_transformers_does(hub):
 
 
 def test_an_embedder_comes_with_its_modules_even_if_it_was_cached_without(hub, tmp_path):
-    publish(hub, checkpoints.write_embedder(tmp_path, "xlm-roberta"))
+    hub.publish(checkpoints.write_embedder(tmp_path, "xlm-roberta"))
     found = locate(REPOSITORY, progress=False, retrieval=True)
     assert all((found.path / name).is_file() for name in hub.files)
     assert [(each.task, each.context_length) for each in on_disk()] == [("embed", 64)]
@@ -289,7 +203,7 @@ def test_an_embedder_comes_with_its_modules_even_if_it_was_cached_without(hub, t
 
 def test_embeddinggemma_cached_without_its_dense_layers_gets_them(hub, tmp_path, monkeypatch):
     folder = checkpoints.write_embedder(tmp_path, "gemma")
-    publish(hub, folder)
+    hub.publish(folder)
     cache_as_transformers_does(hub)
     assert on_disk() == []
     with monkeypatch.context() as patch:
@@ -304,7 +218,7 @@ def test_embeddinggemma_cached_without_its_dense_layers_gets_them(hub, tmp_path,
 
 def test_a_reranker_cached_without_its_settings_gets_them_once(hub, tmp_path):
     folder = variants.write(tmp_path, "own-prompt-and-tokens")
-    publish(hub, folder)
+    hub.publish(folder)
     cache_as_transformers_does(hub)
     assert_allclose(logits(REPOSITORY), logits(folder), atol=1e-6)
     hub.requests.clear()
@@ -314,7 +228,7 @@ def test_a_reranker_cached_without_its_settings_gets_them_once(hub, tmp_path):
 
 def test_a_cached_reranker_that_has_no_settings_needs_no_hub(hub, tmp_path, monkeypatch):
     folder = checkpoints.write_reranker(tmp_path, "bert")
-    publish(hub, folder)
+    hub.publish(folder)
     cache_as_transformers_does(hub)
     with monkeypatch.context() as patch:
         patch.setattr(constants, "HF_HUB_OFFLINE", True)

@@ -72,7 +72,7 @@ class Server:
 
 
 @contextmanager
-def serve(*flags, api_key=None, env=None, launcher=PICKLING, settings="", forks=True):
+def serve(*flags, api_key=None, env=None, launcher=PICKLING, settings="", forks=True, data=None):
     """Runs `mlxrt serve FLAGS` until the block ends. Only `REAL` starts afresh, with a worker."""
     key = ["--api-key", api_key] if api_key else []
     command = [*launcher, "serve", "--port", "0", *key, *map(str, flags)]
@@ -80,6 +80,8 @@ def serve(*flags, api_key=None, env=None, launcher=PICKLING, settings="", forks=
         # A home of its own, so that no other test's command finds it. The cache is slow to make.
         paths.cache_dir().mkdir(parents=True, exist_ok=True)
         Path(folder, "cache").symlink_to(paths.cache_dir())
+        if data:
+            Path(folder, "data").symlink_to(data)
         Path(folder, "settings.toml").write_text(settings)
         env = {**(env or os.environ), "MLXRT_HOME": folder}
         start = fork if forks and launcher != REAL else subprocess.Popen

@@ -1,9 +1,11 @@
 """Files named in a chat's message: `@notes.txt`, or a path that was dragged onto the terminal."""
 
+import logging
 import re
 from contextlib import suppress
 from pathlib import Path
 
+from mlxrt.checkpoints.files import one_line
 from mlxrt.errors import InvalidArgument, format_bytes
 from mlxrt.system.terminal import notice
 from mlxrt.system.text_files import read_text
@@ -13,6 +15,7 @@ _BYTES_PER_TOKEN = 16  # more than any text has, so a larger file cannot fit
 # A terminal writes a dragged file's path in quotes, or with a backslash before each space.
 # It leaves other spaces bare, such as the narrow one before "PM" in a screenshot's name.
 _WORD = re.compile(r"""(?<![^\s(])(@?)(?:'([^'\n]+)'|"([^"\n]+)"|((?:\\.|[^ \t\r\n\\])+))""")
+_UNFINISHED = re.compile(r"(?<![^\s(])@((?:\\.|[^\s\\])*)\Z")
 
 
 def _file(name: str) -> Path | None:
@@ -24,6 +27,8 @@ def _file(name: str) -> Path | None:
 
 
 def _text_of(path: Path, context_length: int) -> str:
+    if path.suffix.lower() == ".pdf":
+        return _text_of_pdf(path, context_length)
     size = path.stat().st_size
     if size > _BYTES_PER_TOKEN * context_length:
         raise InvalidArgument(
@@ -32,12 +37,55 @@ def _text_of(path: Path, context_length: int) -> str:
     return read_text(path).removesuffix("\n")
 
 
+def _text_of_pdf(path: Path, context_length: int) -> str:
+    from pypdf import PdfReader
+
+    logging.getLogger("pypdf").setLevel(logging.ERROR)  # it reports every flaw that it mends
+    pages = []
+    room = _BYTES_PER_TOKEN * context_length
+    try:
+        for page in PdfReader(path).pages:
+            pages.append(page.extract_text().strip())
+            room -= len(pages[-1])
+            if room < 0:
+                break
+    except Exception as error:  # a damaged file leads it to any error
+        raise InvalidArgument(f"cannot read {path} as a PDF: {one_line(error)}") from error
+    if room < 0:
+        raise InvalidArgument(f"{path} is too long for a context of {context_length:,} tokens")
+    if not any(pages):
+        raise InvalidArgument(f"{path} holds no text: give a scan's pages as images")
+    if not all(pages):
+        notice(f"{pages.count('')} of the {len(pages)} pages of {path.name} hold no text.")
+    return "\n\n".join(filter(None, pages))
+
+
+def completions(line: str) -> tuple[int, list[str]]:
+    """For a line that ends in `@` and the start of a path: that start's length, and the paths."""
+    word = _UNFINISHED.search(line)
+    if word is None:
+        return 0, []
+    folder, slash, start = _unescaped(word[1]).rpartition("/")
+    found = []
+    with suppress(OSError, RuntimeError, ValueError):
+        for path in sorted(Path(folder + slash).expanduser().iterdir()):
+            is_hidden = path.name.startswith(".") and not start
+            if path.name.startswith(start) and not is_hidden:
+                name = folder + slash + path.name + ("/" if path.is_dir() else "")
+                found.append(re.sub(r"""([ \\'"])""", r"\\\1", name))
+    return len(word[1]), found
+
+
+def _unescaped(word: str) -> str:
+    return re.sub(r"\\(.)", r"\1", word)
+
+
 def attach(message: str, *, context_length: int, vision: bool) -> tuple[str, list[Path]]:
     """The message after the text of its files, and its images."""
     texts: dict[Path, str] = {}
     images: dict[Path, None] = {}
     for word in _WORD.finditer(message):
-        name = word[2] or word[3] or re.sub(r"\\(.)", r"\1", word[4])
+        name = word[2] or word[3] or _unescaped(word[4])
         asked = bool(word[1])
         # A pasted log or traceback is full of paths that nobody means to attach.
         dragged = name.startswith("/") and "\n" not in message.strip()

@@ -29,6 +29,7 @@ class Conversation:
         self.backend = backend
         self.options = options
         self.defaults: dict[str, Any] = {}  # For the options that are None or absent.
+        self.default_system: str | None = None  # From the settings for this model.
         self.autosave = autosave
         self._slot = slot
         self.chat = Chat(backend, None, (), {})
@@ -44,8 +45,12 @@ class Conversation:
         sampling = Options.of(keywords).sampling.completed(self.backend.defaults)
         return keywords.get(name, getattr(sampling, name, None))
 
+    @property
+    def _model_name(self) -> str:
+        return self._slot.name if self._slot else self.backend.name
+
     def describe(self) -> str:
-        return f"{self.backend.name} · {describe_sampling(self.backend, self._keywords())}"
+        return f"{self._model_name} · {describe_sampling(self.backend, self._keywords())}"
 
     def switch(self, model: str) -> None:
         """Go on with another model. If it cannot be loaded, the present one stays."""
@@ -54,13 +59,16 @@ class Conversation:
             self._use(self._slot.open(model))
         finally:
             if self._slot.is_empty:
-                self._use(self._slot.open(self.backend.name))
+                self._use(self._slot.open(self._model_name))
         self.changed()
 
     def _use(self, opened: Opened) -> None:
         self.backend = opened.backend
         self.defaults = opened.defaults_under(self.options)
         self.chat = Chat(self.backend, None, self.chat.messages, {})
+        if self.chat.system == self.default_system:  # The user's own stays.
+            self.chat.system = opened.system
+        self.default_system = opened.system
         if self.options.get("reasoning") and not self.backend.info.reasoning:
             del self.options["reasoning"]
             notice(f"{self.backend.name} does not reason.")
@@ -126,7 +134,7 @@ class Conversation:
                 notice(f"Another program changed {self.name}; this chat goes on as {name}.")
             path = saved.chat_path(name)
             saved.make_folder(path.parent)
-            saved.remember_model(name, self.backend.name)
+            saved.remember_model(name, self._model_name)
             saved.remember_adapter(name, self._slot.adapter if self._slot else saved.AdapterNote())
             self.chat.save(path, kv=kv)
         except OSError as error:

@@ -7,20 +7,38 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from prompt_toolkit import PromptSession
-from prompt_toolkit.completion import WordCompleter
+from prompt_toolkit.completion import CompleteEvent, Completer, Completion
+from prompt_toolkit.document import Document
 from prompt_toolkit.filters import Condition
 from prompt_toolkit.key_binding import KeyBindings
 from prompt_toolkit.output import create_output
 from prompt_toolkit.shortcuts import CompleteStyle
 
-from mlxrt.cli.chat import saved
+from mlxrt.cli.chat import attachments, saved
 from mlxrt.cli.chat.conversation import Conversation
 from mlxrt.cli.chat.input_history import InputHistory
 from mlxrt.cli.chat.slash_commands import COMMANDS, QUOTES, handle, recap
+from mlxrt.cli.completion import model_names
 from mlxrt.errors import MlxrtError
 from mlxrt.system.terminal import complain, notice
 
 _OPEN_QUOTES = re.compile(rf"(/(set +)?system +)?{QUOTES}(?!.*{QUOTES})", re.DOTALL | re.IGNORECASE)
+
+
+class _Completer(Completer):
+    """Commands, the names after /model, and the paths after @."""
+
+    def get_completions(self, document: Document, _: CompleteEvent) -> Iterator[Completion]:
+        line = document.text_before_cursor
+        length, words = attachments.completions(line)
+        if line.startswith("/model "):
+            typed = line.removeprefix("/model ")
+            length = len(typed)
+            words = model_names(typed)
+        elif not words and line.startswith("/"):
+            length = len(line)
+            words = [f"/{name}" for name in COMMANDS if name.startswith(line[1:])]
+        return (Completion(word, -length) for word in words)
 
 
 def _history(conversation: Conversation) -> InputHistory:
@@ -56,7 +74,7 @@ def converse(conversation: Conversation) -> None:
         prompt_continuation="... ",
         history=conversation.history,
         key_bindings=keys,
-        completer=WordCompleter([f"/{name}" for name in COMMANDS], sentence=True),
+        completer=_Completer(),
         complete_style=CompleteStyle.READLINE_LIKE,
         output=create_output(sys.stderr),
     )

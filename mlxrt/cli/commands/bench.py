@@ -9,7 +9,7 @@ from typing import Annotated, Any
 
 from typer import Exit, Option
 
-from mlxrt.checkpoints.names import in_full, resolve
+from mlxrt.checkpoints.names import in_full
 from mlxrt.cli import settings
 from mlxrt.cli.options import ModelName
 from mlxrt.system.paths import settings_path
@@ -69,7 +69,7 @@ def bench(
     if minutes is None and not names and runs is None:
         minutes = _MINUTES
     seconds = math.inf if minutes is None else 60 * minutes
-    model = default_model() if model is None else resolve(model, settings.read().aliases)
+    model = default_model() if model is None else settings.read().resolve(model)
     rig = Rig(model, draft_model, peer, seconds, gguf)
     if minutes:
         notice(f"This takes up to about {minutes} minutes. Ctrl-C keeps what has been measured.")

@@ -26,7 +26,14 @@ def chat(
     where: ServerFlags,
     loading: LoadFlags,
 ) -> None:
-    """Talk to a model. With piped input, answer once."""
+    """Talk to a model. With piped input, answer once.
+
+    \b
+    mlxrt chat                       the default model
+    mlxrt chat -m qwen3              one on disk, by a part of its name
+    mlxrt chat -c                    go on with the latest chat
+    git diff | mlxrt chat --system "Write a commit message."
+    """
     from mlxrt.cli.chat import saved
     from mlxrt.cli.chat.conversation import Conversation
 
@@ -54,7 +61,7 @@ def chat(
             opened.backend, options, autosave=save, markdown=piped is None, slot=slot
         )
         conversation.defaults = opened.defaults_under(options)
-        conversation.chat.system = opened.system
+        conversation.chat.system = conversation.default_system = opened.system
         if name is not None:
             conversation.open(name)
         if system_prompt is not None:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Option
 
 from mlxrt.cli import settings
+from mlxrt.cli.completion import model_names
 from mlxrt.cli.opening import ModelSlot, ServerFlags
 from mlxrt.cli.options import LoadFlags, with_flag_groups
 from mlxrt.errors import InvalidArgument, format_bytes
@@ -72,7 +73,10 @@ def _describe_model(model: "Backend") -> list[tuple[str, str]]:
 @with_flag_groups
 def doctor(
     *,
-    model: Annotated[str | None, Option("--model", "-m", help="Also check this model.")] = None,
+    model: Annotated[
+        str | None,
+        Option("--model", "-m", help="Also check this model.", autocompletion=model_names),
+    ] = None,
     loading: LoadFlags,
 ) -> None:
     """Show the device, memory, versions and settings, and how a model would run."""

@@ -124,7 +124,10 @@ def generate(
             opened = slot.open(model)
             system_prompt = opened.system_under(system_prompt, raw=request.raw)
             options = with_defaults(options, opened.sampling)
-            failures = rows.run(opened.backend, system_prompt, options, loading.get("adapter"))
+            # On a server, only the persona's name tells which adapter answers.
+            is_named = opened.persona in opened.backend.info.adapters
+            adapter = opened.persona if is_named else loading.get("adapter")
+            failures = rows.run(opened.backend, system_prompt, options, adapter)
         raise Exit(1 if failures else 0)
     words = (words or []) if prompt is None else [prompt]
     reads_stdin = "-" in words or "-" in map(

@@ -43,8 +43,9 @@ def launch(
     source, offers = choose(model, kept, servers)
     if url is not None and not offers:
         raise not_offered(source, servers)
-    server, name = next((o for o in offers if wait_for(o[0])), None) or _start(source, kept)
-    [described] = [each for each in ask(server, "/stats")["models"] if each["name"] == name]
+    server, name = next((o for o in offers if wait_for(o[0])), None) or _start(source, model, kept)
+    listed = ask(server, "/stats")["models"]
+    described = next(each for each in listed if server.models[each["name"]] == server.models[name])
     context = described["context_length"]
     notice(f"Running {agent} with {name} on the server at {server.url}.")
     if described.get("context_note"):
@@ -57,16 +58,18 @@ def launch(
     os.execve(program, [agent, *words], environment)
 
 
-def _start(model: str, kept: settings.Settings) -> tuple[running.Server, str]:
+def _start(model: str, typed: str | None, kept: settings.Settings) -> tuple[running.Server, str]:
     """The server outlives the agent, so that its next run finds the prefix cache warm."""
     from mlxrt.checkpoints.finding import locate
 
-    with names.suggesting([model], kept.aliases):  # here, where a download shows its progress
+    with names.suggesting([model], kept.other_names):  # here, where a download shows its progress
         budget = LoadFlags().over(kept.defaults).budget()
         locate(model, trust_remote_code=True, budget=budget)
+    alias = (typed or kept.model or "").lower()
+    default = alias if kept.persona(alias) else names.in_full(model)
     # With -P, no file in the user's project is imported in place of a library.
     command = [sys.executable, "-P", "-m", "mlxrt", "serve", "--model", names.in_full(model)]
-    command += ["--host=127.0.0.1", "--port=0", f"--default-model={names.in_full(model)}"]
+    command += ["--host=127.0.0.1", "--port=0", f"--default-model={default}"]
     command += [] if "idle_unload" in kept.serve else [f"--idle-unload={_IDLE_UNLOAD}"]
     if "cache_dir" not in kept.defaults and "cache_dir" not in kept.serve:
         folder = cache_dir() / "prefixes"
@@ -85,7 +88,9 @@ def _start(model: str, kept: settings.Settings) -> tuple[running.Server, str]:
         while process.poll() is None:
             for server in running.servers():
                 if server.pid == process.pid and wait_for(server):
-                    return server, next(iter(server.models))
+                    return server, default if default in server.models else next(
+                        iter(server.models)
+                    )
             time.sleep(0.1)
     except BaseException:
         process.terminate()

@@ -8,6 +8,7 @@ from typer import Argument
 
 from mlxrt.cli.commands.chat import chat
 from mlxrt.cli.commands.generate import answer
+from mlxrt.cli.completion import model_names
 from mlxrt.cli.opening import ModelSlot, ServerFlags
 from mlxrt.cli.options import LoadFlags, SamplingFlags, SystemFlags, with_flag_groups
 from mlxrt.errors import InvalidArgument
@@ -17,7 +18,12 @@ from mlxrt.system.text_files import STDIN, read_text
 @with_flag_groups
 def run(
     *,
-    model: Annotated[str, Argument(help="A model, or a unique part of a downloaded one's name.")],
+    model: Annotated[
+        str,
+        Argument(
+            help="A model, or a unique part of a downloaded one's name.", autocompletion=model_names
+        ),
+    ],
     words: Annotated[
         list[str] | None, Argument(metavar="PROMPT", help="Piped input goes before it.")
     ] = None,

@@ -7,12 +7,11 @@ from collections.abc import Sequence
 from contextlib import closing
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from mlxrt.api.load_options import LoadOptions
 from mlxrt.checkpoints import names
 from mlxrt.cli import settings
-from mlxrt.cli.opening import for_loading
 from mlxrt.cli.options import LoadFlags, SamplingFlags, with_flag_groups, without_collecting
 from mlxrt.cli.serve_flags import ServeFlags
 from mlxrt.client import running
@@ -44,8 +43,9 @@ def serve(
     defaults = sampling.keywords() | {"show_schema": serving.show_schema}
     kept = settings.read()
     kept.export_limits()
-    wanted = _wanted(serving.models or [], serving.cached_models, kept)
-    flags = [for_loading(loading, name, kept) for name in wanted]
+    typed = _typed(serving, kept)
+    wanted = [kept.resolve(name) for name in typed]
+    flags = [kept.loading(loading, name) for name in wanted]
     if is_launched():
         _join_ranks(wanted, serving.cached_models or serving.idle_unload is not None, flags)
     shared = loading.over(kept.defaults)
@@ -57,12 +57,12 @@ def serve(
     with Port(serving.host, serving.port) as port:
         access = _access(serving, port.host)
         with closing(_loader(shared_options)) as loader:
-            with names.suggesting(wanted, kept.aliases):
-                listings = _find(loader, wanted, serving.cached_models)
+            with names.suggesting(wanted, kept.other_names):
+                listings = _find(loader, wanted, serving.cached_models, kept)
             pool = ModelPool(
                 loader,
                 _served(listings, loading, kept),
-                default=serving.default_model and _default(serving.default_model, listings, kept),
+                default=_default(serving.default_model, typed, listings, kept),
                 idle_unload=math.inf if serving.idle_unload is None else serving.idle_unload,
                 pinned=is_launched(),
             )
@@ -85,17 +85,23 @@ def _access(serving: ServeFlags, host: str) -> "Access":
     return Access(serving.api_key, loopback, origins, hosts)
 
 
-def _wanted(typed: list[str], cached: bool, kept: settings.Settings) -> list[str]:
+def _typed(serving: ServeFlags, kept: settings.Settings) -> list[str]:
     from mlxrt.system.device import default_model
 
-    typed = typed or ([] if cached else [kept.model or default_model()])
-    return [names.resolve(name, kept.aliases) for name in typed]
+    if serving.models or serving.cached_models:
+        return serving.models or []
+    return [kept.model or default_model()]
 
 
-def _default(typed: str, listings: Sequence["Listing"], kept: settings.Settings) -> str:
+def _default(
+    given: str | None, typed: list[str], listings: Sequence["Listing"], kept: settings.Settings
+) -> str | None:
     """The pool knows aliases and adapters, but not parts of names."""
+    if not given:
+        is_one_persona = len(typed) == len(listings) == 1 and kept.persona(typed[0])
+        return typed[0] if is_one_persona else None
     known = {listing.name: listing.name for listing in listings}
-    return typed if typed.lower() in kept.aliases else names.pick(typed, known) or typed
+    return given if given.lower() in kept.aliases else names.pick(given, known) or given
 
 
 def _announcement(pool: "ModelPool", url: str, key: str | None, adapted: bool) -> running.Server:
@@ -104,6 +110,7 @@ def _announcement(pool: "ModelPool", url: str, key: str | None, adapted: bool) -
     able = [m for m in (pool.default, *pool.models) if m and m.listing.task == "generate"]
     served = (each.name for each in (*able, *pool.models))  # a reranker comes after its source
     sources = {name: names.in_full(name.removesuffix(RERANK_TAG)) for name in served}
+    sources |= {name: sources[each.name] for each in able for name in each.personas}
     return running.Server(url, key, sources, able[0].name if able else None, adapted, os.getpid())
 
 
@@ -149,9 +156,11 @@ def _local_loader(shared_options: LoadOptions) -> "Loader":
     return LocalLoader(shared_options)
 
 
-def _find(loader: "Loader", models: list[str], cached: bool) -> list["Listing"]:
+def _find(
+    loader: "Loader", models: list[str], cached: bool, kept: settings.Settings
+) -> list["Listing"]:
     listings = {listing.name: listing for listing in map(loader.locate, models)}
-    for found in loader.on_disk() if cached else ():
+    for found in loader.on_disk(list(kept.own_models().values())) if cached else ():
         listings.setdefault(found.name, found)
     if not listings:
         raise InvalidArgument("the hub's cache holds no models: name one with --model")
@@ -169,10 +178,10 @@ def _served(
     if adapted and sum(listing.task == "generate" for listing in listings) != 1:
         raise InvalidArgument("an adapter fits one model: serve only that one with --adapter")
     sources = [names.in_full(listing.name) for listing in listings]
-    meant = {a: names.in_full(names.resolve(a, kept.aliases, sources)) for a in kept.aliases}
+    meant = {a: names.in_full(kept.resolve(a, sources)) for a in kept.aliases}
     served = []
     for listing, source in zip(listings, sources, strict=True):
-        options = for_loading(loading, source, kept).keywords()
+        options = kept.loading(loading, source).keywords()
         if adapted and listing.task != "generate":
             options = {k: v for k, v in options.items() if k not in ("adapter", "adapters")}
         if not alone and "max_context" in options:
@@ -181,5 +190,26 @@ def _served(
             options["cache_dir"] = Path(options["cache_dir"]).expanduser().absolute()
         defaults = SamplingFlags().over(kept.of(source)).keywords()
         aliases = [alias for alias in meant if meant[alias] == source]
-        served.append(ServedModel(listing, options, alone, defaults, aliases))
+        personas = _personas(aliases, options, kept) if listing.task == "generate" else {}
+        served.append(ServedModel(listing, options, alone, defaults, aliases, personas))
     return served
+
+
+def _personas(
+    aliases: list[str], load_options: dict[str, Any], kept: settings.Settings
+) -> dict[str, dict[str, Any]]:
+    """The defaults of each alias that has its own. Their adapters are added to `load_options`."""
+    personas = {}
+    for alias in filter(kept.persona, aliases):
+        own = kept.persona(alias)
+        personas[alias] = SamplingFlags().over(own).keywords() | {"system": own.get("system")}
+        if "adapter" not in own:
+            continue
+        if "adapter" in load_options:
+            raise InvalidArgument(
+                f"the alias {alias} has an adapter, and so has its model: give that one a name, "
+                "as NAME=FOLDER, or an alias of its own"
+            )
+        load_options.setdefault("adapters", {})[alias] = own["adapter"][0]
+        personas[alias]["adapter"] = alias
+    return personas

@@ -10,6 +10,7 @@ from typer import Argument, Option
 
 from mlxrt.checkpoints import names
 from mlxrt.cli import settings
+from mlxrt.cli.completion import model_names
 from mlxrt.cli.opening import ServerUrl, find_servers, wait_for
 from mlxrt.client import running
 from mlxrt.errors import InvalidArgument, format_bytes
@@ -54,7 +55,9 @@ def ps(url: ServerUrl = None) -> None:
 
 
 def stop(
-    model: Annotated[str | None, Argument(help="With none, every loaded model.")] = None,
+    model: Annotated[
+        str | None, Argument(help="With none, every loaded model.", autocompletion=model_names)
+    ] = None,
     end: Annotated[bool, Option("--quit", help="End the server too.")] = False,
     url: ServerUrl = None,
 ) -> None:

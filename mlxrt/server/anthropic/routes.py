@@ -116,9 +116,12 @@ async def count_tokens(request: Request, body: MessagesRequest) -> Response:
     def count(backend: Backend) -> int:
         job = body.job()
         check_countable([job.prompts, job.options.get("tools")], backend)
-        options = job.options_for(backend, service.defaults_for(served))
+        defaults = service.defaults_for(body.model)
+        options = job.options_for(backend, defaults)
         return with_readable_images(
-            job.prompts[0], backend, lambda prompt: len(backend.tokenize(prompt, options))
+            job.with_system(job.prompts[0], backend, defaults),
+            backend,
+            lambda prompt: len(backend.tokenize(prompt, options)),
         )
 
     tokens = await service.pool.use(served, count)

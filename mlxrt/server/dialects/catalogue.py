@@ -40,7 +40,7 @@ async def retrieve_model(request: Request, name: str) -> Response:
     pool = service_of(request).pool
     served = pool.find(name, task=None)
     await pool.fit_contexts([served])
-    return json_response(_card(served, served.adapter_named(name) or served.name))
+    return json_response(_card(served, served.variant_named(name) or served.name))
 
 
 @router.get("/api/version")
@@ -133,7 +133,7 @@ def _card(served: ServedModel, name: str) -> Json:
 def _tag(served: ServedModel, name: str) -> Json:
     listing = served.listing
     identity = ascii(
-        (served.adapter_named(name) or served.name, listing.disk_bytes, listing.modified)
+        (served.variant_named(name) or served.name, listing.disk_bytes, listing.modified)
     )
     return {
         "name": name,

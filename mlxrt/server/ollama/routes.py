@@ -101,7 +101,8 @@ class GenerateWriter(OllamaWriter):
     def prepare(self, backend: Backend) -> None:
         if not (self._request.raw or self._request.suffix):
             options = self.job.options_for(backend, self._defaults)
-            self._context = backend.tokenize(self._request.turn(images=None), options)
+            turn = self.job.with_system(self._request.turn(images=None), backend, self._defaults)
+            self._context = backend.tokenize(turn, options)
 
     def _ending(self) -> Json:
         if self._context is None:
@@ -132,5 +133,5 @@ async def ollama_generate(request: Request, body: GenerateRequest) -> Response:
     if not (body.prompt or body.images or body.suffix):
         return await _load_or_unload(request, body, chat=False)
     service = service_of(request)
-    defaults = service.defaults_for(service.pool.find(body.model))
+    defaults = service.defaults_for(body.model)
     return await respond(request, lambda: GenerateWriter(body, defaults))

@@ -54,16 +54,19 @@ function draw() {
 function offer() {
   const names = models.map(({ name }) => name);
   if (names.join("\n") === [...select.options].map(({ value }) => value).join("\n")) return;
-  const chosen = modelNamed(wanted) ?? chosenModel() ?? models.find(({ loaded }) => loaded) ?? models[0];
+  const usual = models.find((model) => model.default) ?? models.find(({ loaded }) => loaded) ?? models[0];
+  const chosen = modelNamed(wanted) ?? chosenModel() ?? usual;
   select.replaceChildren(...names.map((name) => new Option(shortName(name), name, false, name === chosen.name)));
 }
+
+const variantsOf = ({ adapters = [], personas = [] }) => [...adapters.map((name) => ({ name })), ...personas];
 
 async function refresh() {
   try {
     const served = (await (await request("stats", {}, PATIENCE_MS)).json()).models;
     models = served
       .filter(({ task }) => task !== "embed" && task !== "rerank")
-      .flatMap((model) => [model, ...(model.adapters ?? []).map((name) => ({ ...model, name }))]);
+      .flatMap((model) => [model, ...variantsOf(model).map((variant) => ({ ...model, ...variant }))]);
     if (silence && byId("problem").matches(".passing")) report("");
     silence = null;
     offer();
