@@ -29,9 +29,13 @@ class Listing:
     also_reranks: bool = False  # a language model that was trained to judge documents
 
 
-class Abilities(NamedTuple):
-    has_template: bool
-    reasoning: bool
+class Traits(NamedTuple):
+    """What the tokenizer and the weights' headers tell, which takes longer than a `Listing`."""
+
+    parameters: int = 0
+    has_template: bool = False
+    reasoning: bool = False
+    infills: bool = False
 
 
 class FittedContext(NamedTuple):
@@ -60,7 +64,7 @@ class Loader(Protocol):
     def on_disk(self, folders: Sequence[str] = ()) -> Sequence[Listing]:
         """The models that were pulled, and those of these folders that hold one."""
 
-    def abilities(self, listing: Listing) -> Abilities: ...
+    def traits(self, listing: Listing) -> Traits: ...
 
     def context(self, listing: Listing, options: Mapping[str, Any]) -> FittedContext:
         """The context that `load` would give, as nearly as can be told without reading weights."""

@@ -25,7 +25,7 @@ from mlxrt.system.terminal import complain
 
 # Plain help: the boxed kind cuts long flag names short on 80 columns.
 app = typer.Typer(
-    context_settings={"help_option_names": ["-h", "--help"]},
+    context_settings={"help_option_names": ["-h", "--help"], "obj": settings.other_names},
     no_args_is_help=True,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,

@@ -58,7 +58,8 @@ class ServeFlags:
     allow_origin: Annotated[
         list[str] | None,
         typer.Option(
-            help="A web origin that may call, like https://app.example. Repeatable.",
+            help="A web origin that may call, like https://app.example or vscode-webview://*. "
+            "Repeatable.",
             metavar="<origin>",
         ),
     ] = None

@@ -151,6 +151,10 @@ def read() -> Settings:
     return settings
 
 
+def other_names() -> list[str]:
+    return read().other_names
+
+
 def _parse(content: Values) -> Settings:
     top = _by_name(content)
     version = top.pop("version", VERSION)

@@ -10,7 +10,7 @@ import mlx.core as mx
 
 from mlxrt.api.backend import Backend, Unloaded
 from mlxrt.api.load_options import LoadOptions
-from mlxrt.api.loader import Abilities, FittedContext, Listing, LoaderStatus
+from mlxrt.api.loader import FittedContext, Listing, LoaderStatus, Traits
 from mlxrt.api.sampling import Sampling
 from mlxrt.checkpoints import finding
 from mlxrt.checkpoints.checkpoint import Checkpoint
@@ -56,11 +56,14 @@ class LocalLoader:
     def on_disk(self, folders: Sequence[str] = ()) -> list[Listing]:
         return [_listing(found) for found in (*finding.on_disk(), *finding.runnable(folders))]
 
-    def abilities(self, listing: Listing) -> Abilities:
-        found = finding.locate(listing.path, trust_remote_code=True)  # only its settings are read
-        tokenizer = load_tokenizer(found, trust_remote_code=False)
+    def traits(self, listing: Listing) -> Traits:
+        # Only its settings are read.
+        found = finding.locate(listing.path, trust_remote_code=True, retrieval=True)
+        if listing.task != "generate":
+            return Traits(found.parameters)
+        tokenizer = load_tokenizer(found, trust_remote_code=self._options.trust_remote_code)
         codec = Codec(tokenizer, found.config, found.generation_config)
-        return Abilities(codec.has_template, codec.can_reason)
+        return Traits(found.parameters, codec.has_template, codec.can_reason, codec.can_infill)
 
     def context(self, listing: Listing, options: Mapping[str, Any]) -> FittedContext:
         checked = LoadOptions(**{**options, "memory_limit": self._budget})

@@ -12,9 +12,11 @@ from starlette.types import ASGIApp
 from mlxrt.errors import MlxrtError
 from mlxrt.server import page, status
 from mlxrt.server.anthropic import routes as anthropic
-from mlxrt.server.dialects import catalogue, infill, native, retrieval
+from mlxrt.server.dialects import catalogue, llama_server, native, retrieval, tokenizer
 from mlxrt.server.exchange import REFUSAL
 from mlxrt.server.guard import Access, Guard
+from mlxrt.server.ollama import catalogue as ollama_catalogue
+from mlxrt.server.ollama import management as ollama_management
 from mlxrt.server.ollama import routes as ollama
 from mlxrt.server.openai import chat_completions, completions, responses_state
 from mlxrt.server.refusal import Refusal
@@ -32,7 +34,10 @@ def create_app(service: Service, access: Access) -> ASGIApp:
         responses_state,
         anthropic,
         ollama,
-        infill,
+        ollama_catalogue,
+        ollama_management,
+        llama_server,
+        tokenizer,
         native,
         retrieval,
     )
@@ -44,8 +49,8 @@ def create_app(service: Service, access: Access) -> ASGIApp:
     if access.origins:  # outermost, because a browser's preflight carries no key
         app = CORSMiddleware(
             app,
-            access.origins,
-            ["*"],
+            allow_origin_regex=access.origin_pattern,
+            allow_methods=["*"],
             allow_headers=["*"],
             allow_private_network=True,
             expose_headers=[header_name(name) for name in Remarks._fields],

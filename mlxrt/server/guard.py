@@ -30,6 +30,11 @@ class Access:
     origins: frozenset[str] = frozenset()
     hosts: frozenset[str] = frozenset()
 
+    @property
+    def origin_pattern(self) -> str:
+        """An editor's web views each have a host of their own, so that may be a star."""
+        return "|".join(re.escape(origin).replace(r"\*", ".*") for origin in self.origins)
+
     def check(self, path: str, headers: Headers) -> Refusal | None:
         host = headers.get("host", "localhost").lower()
         origin = headers.get("origin")
@@ -50,7 +55,7 @@ class Access:
 
     def _knows_origin(self, origin: str, host: str) -> bool:
         same = origin in (f"http://{host}", f"https://{host}")
-        return same or not self.origins.isdisjoint((origin, "*"))
+        return same or bool(self.origins and re.fullmatch(self.origin_pattern, origin))
 
     def _knows_key(self, headers: Headers) -> bool:
         if self.api_key is None:

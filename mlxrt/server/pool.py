@@ -13,7 +13,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 from mlxrt.api.backend import Backend, BackendLost, Unloaded
-from mlxrt.api.loader import FittedContext, Loader, LoaderStatus
+from mlxrt.api.loader import FittedContext, Loader, LoaderStatus, Traits
 from mlxrt.api.options import DEFAULT_PRIORITY
 from mlxrt.errors import InvalidArgument, LoadError, MlxrtError, OutOfMemory, wrong_task
 from mlxrt.server.refusal import Refusal, log
@@ -131,6 +131,14 @@ class ModelPool:
         except MlxrtError:  # there is no worker just now
             return
         served.fitted = served.fitted or fitted
+
+    async def traits_of(self, served: ServedModel) -> Traits:
+        if served.traits is None:
+            try:
+                served.traits = await in_thread(partial(self.loader.traits, served.listing))
+            except MlxrtError:  # its load will say why, and the other models must still be listed
+                return Traits()
+        return served.traits
 
     @asynccontextmanager
     async def lease(
@@ -255,7 +263,7 @@ class ModelPool:
 
 
 def _check_adapter_names(models: Sequence[ServedModel]) -> None:
-    taken = [plain_name(name) for m in models for name in (m.name, *m.aliases, *m.adapters)]
+    taken = [plain_name(name) for m in models for name in m.names]
     for name in (name for served in models for name in served.adapters):
         if taken.count(plain_name(name)) > 1:
             raise InvalidArgument(f"the adapter {name} has another model's name: give it its own")

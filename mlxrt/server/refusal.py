@@ -76,5 +76,5 @@ def refusal_for(error: BaseException) -> Refusal:
     return Refusal("the server met an internal fault; its log has the details", status=500)
 
 
-def json_response(body: Json, status: int = 200) -> Response:
+def json_response(body: Json | list[Json], status: int = 200) -> Response:
     return Response(to_json(body), status, media_type="application/json")

@@ -35,12 +35,14 @@ class Retrieving(Exchange):
         work: Embedding | Reranking,
         word: Callable[[Outputs], Response],
         keep_alive: float | None = None,
+        ignored: tuple[str, ...] = (),
     ) -> None:
         super().__init__(request, served.name, choices=1)
         self._served = served
         self._inputs = work
         self._word = word
         self._keep_alive = keep_alive
+        self._ignored = ignored
         self._begun: PartlyDone | None = None
 
     async def _attempt(self) -> None:
@@ -67,13 +69,15 @@ class Retrieving(Exchange):
 
     async def _deliver_result(self, scope: Scope, receive: Receive, send: Send) -> None:
         response = self._word(self._outputs)
-        response.raw_headers += Remarks(truncated_inputs=self._outputs.cut).headers()
+        response.raw_headers += self._all_remarks().headers()
         await response(scope, _never, send)
 
     def _summary(self) -> str:
         outputs = self._outputs
-        remarks = Remarks(truncated_inputs=outputs.cut)
-        return f"inputs={len(outputs.values)} prompt={outputs.tokens}{remarks.note()}"
+        return f"inputs={len(outputs.values)} prompt={outputs.tokens}{self._all_remarks().note()}"
+
+    def _all_remarks(self) -> Remarks:
+        return Remarks(truncated_inputs=self._outputs.cut, ignored=self._ignored)
 
 
 async def _never() -> Message:

@@ -9,7 +9,7 @@ from typing import Any
 
 from mlxrt.api.backend import Backend
 from mlxrt.api.defaults import with_defaults
-from mlxrt.api.loader import FittedContext, Listing, Loader
+from mlxrt.api.loader import FittedContext, Listing, Loader, Traits
 from mlxrt.errors import InvalidArgument, LoadError
 from mlxrt.server.refusal import log
 from mlxrt.server.shared_load import SharedLoad
@@ -37,11 +37,16 @@ class ServedModel:
     last_load: SharedLoad | None = None
     has_failed: bool = False  # its last load
     fitted: FittedContext | None = None  # from its last load, or worked out without one
+    traits: Traits | None = None  # once a client has asked
     timer: asyncio.TimerHandle | None = None
 
     @property
     def name(self) -> str:
         return self.listing.name
+
+    @property
+    def names(self) -> list[str]:
+        return [self.name, *self.aliases, *self.adapters]
 
     @property
     def adapters(self) -> list[str]:

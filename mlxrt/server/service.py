@@ -1,10 +1,13 @@
 """What all of a server's requests share."""
 
+from dataclasses import fields
 from typing import Protocol, cast
 
 from starlette.requests import Request
 
 from mlxrt.api.defaults import with_defaults
+from mlxrt.api.options import Options
+from mlxrt.api.sampling import Sampling
 from mlxrt.server import limits
 from mlxrt.server.crashes import Crashes
 from mlxrt.server.metrics import Metrics
@@ -12,6 +15,8 @@ from mlxrt.server.pool import ModelPool
 from mlxrt.server.refusal import Json, Refusal, refusal_for
 from mlxrt.server.served import ServedModel
 from mlxrt.server.stored import ResponseStore
+
+_SAMPLING = {field.name for field in fields(Sampling)}
 
 
 class UnderWay(Protocol):
@@ -37,6 +42,13 @@ class Service:
 
     def defaults_of(self, served: ServedModel, variant: str | None) -> Json:
         return with_defaults(self.defaults, served.defaults_of(variant))
+
+    def sampling_of(self, served: ServedModel, variant: str | None, given: Json) -> Sampling:
+        """The sampling that a request with the `given` options gets."""
+        given = {name: given[name] for name in given.keys() & _SAMPLING}
+        defaults = self.defaults_of(served, variant)
+        defaults.pop("system", None)
+        return Options.of(given, defaults).sampling.completed(served.listing.sampling)
 
     def admit(self, choices: int) -> None:
         """Counts them as in flight, unless the queue is full."""

@@ -1,38 +1,20 @@
-"""The server's own routes: health, statistics, metrics and the tokenizer."""
+"""The server's own routes: health, statistics and metrics."""
 
 from dataclasses import asdict
-from typing import ClassVar
 
 from fastapi import APIRouter
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.requests import Request
 from starlette.responses import Response
 
-from mlxrt.api.backend import Backend
 from mlxrt.api.loader import STALL_SECONDS
-from mlxrt.api.options import Options
 from mlxrt.api.stats import Stats
-from mlxrt.server.job import check_countable
-from mlxrt.server.parsing import Body, Count, Many, Unsupported, post
+from mlxrt.server.dialects.common import shown_sampling
 from mlxrt.server.refusal import Json, json_response
 from mlxrt.server.served import ServedModel
 from mlxrt.server.service import Service, service_of
 
-_SHOWN = ("temperature", "top_k", "top_p", "min_p")
-
 router = APIRouter()
-
-
-class TokenizeRequest(Body):
-    model: str = ""
-    prompt: str
-
-    unsupported: ClassVar[Unsupported] = {"add_special_tokens": (True,), "messages": ()}
-
-
-class DetokenizeRequest(Body):
-    model: str = ""
-    tokens: Many[Count]
 
 
 @router.get("/health")
@@ -73,31 +55,9 @@ async def metrics(request: Request) -> Response:
     return Response(text, media_type=CONTENT_TYPE_LATEST)
 
 
-@post(router, "/tokenize", TokenizeRequest)
-async def tokenize(request: Request, body: TokenizeRequest) -> Response:
-    def encode(backend: Backend) -> Response:
-        check_countable(body.prompt, backend)
-        tokens = backend.encode(body.prompt)
-        return json_response({"tokens": tokens, "count": len(tokens)})
-
-    pool = service_of(request).pool
-    return await pool.use(pool.find(body.model), encode)
-
-
-@post(router, "/detokenize", DetokenizeRequest)
-async def detokenize(request: Request, body: DetokenizeRequest) -> Response:
-    pool = service_of(request).pool
-    text = await pool.use(pool.find(body.model), lambda backend: backend.detokenize(body.tokens))
-    return json_response({"prompt": text})
-
-
 def _describe(service: Service, served: ServedModel, stats: Stats | None) -> Json:
     def chat_sampling(variant: str | None) -> Json:
-        defaults = service.defaults_of(served, variant)
-        defaults.pop("system", None)
-        options = Options.of(defaults)
-        sampling = asdict(options.sampling.completed(served.listing.sampling))
-        return {name: sampling[name] for name in _SHOWN if sampling[name] is not None}
+        return shown_sampling(service.sampling_of(served, variant, {}))
 
     default = service.pool.variant_for("")
     personas = [

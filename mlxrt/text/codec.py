@@ -143,6 +143,10 @@ class Codec:
         check_unicode("".join(stops), "stop")
         return ReplyReader(self.token_bytes, prompt.layout, [*filter(None, stops)], constrained)
 
+    @property
+    def can_infill(self) -> bool:
+        return self._infill.is_available
+
     @cached_property
     def _infill(self) -> InfillEncoder:
         return InfillEncoder(self.hf_tokenizer)

@@ -67,6 +67,8 @@ class Encoder:
             positions = positions[:, 0, rows]
             positions = (positions - positions.min()).astype(mx.int32)
         layers = found.deepstack_visual_embeds
+        if isinstance(layers, mx.array) and layers.ndim == 4:  # [batch, tokens, layers, hidden]
+            layers = layers[0, rows].swapaxes(0, 1)
         additions = {} if layers is None else dict(enumerate(layers))
         mx.eval(embeddings, positions, additions)
         axes = () if positions is None else self._axes

@@ -39,7 +39,7 @@ from mlxrt.vision.encoder import Encoder, lazy_model
 from mlxrt.vision.layers import embedding_of, layers_of
 from mlxrt.vision.processor import Processed, Processor
 
-VERSION = 1
+VERSION = 2
 _BEFORE = [41, 97, 58, 66, 77, 38, 112, 73]
 _AFTER = [105, 52, 91, 84, 35, 120, 49, 63]
 # The error after the image may be this multiple of that before it, within these shares of the

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any, cast
 
 from mlxrt.api.backend import Backend, BackendLost
-from mlxrt.api.loader import STALL_SECONDS, Abilities, FittedContext, Listing, Loader, LoaderStatus
+from mlxrt.api.loader import STALL_SECONDS, FittedContext, Listing, Loader, LoaderStatus, Traits
 from mlxrt.errors import ModelClosed
 from mlxrt.worker import host
 from mlxrt.worker.channel import LOADER
@@ -125,8 +125,8 @@ class Supervisor:
     def on_disk(self, folders: Sequence[str] = ()) -> list[Listing]:
         return cast(list[Listing], self._client().ask(LOADER, "on_disk", folders).result())
 
-    def abilities(self, listing: Listing) -> Abilities:
-        return cast(Abilities, self._client().ask(LOADER, "abilities", listing).result())
+    def traits(self, listing: Listing) -> Traits:
+        return cast(Traits, self._client().ask(LOADER, "traits", listing).result())
 
     def context(self, listing: Listing, options: Mapping[str, Any]) -> FittedContext:
         return cast(FittedContext, self._client().ask(LOADER, "context", listing, options).result())

@@ -70,3 +70,41 @@ def test_what_would_run_elsewhere_is_refused(command):
     agent, *arguments = command.split()
     with pytest.raises(InvalidArgument, match="would not use the local model"):
         agents.check_local(agent, arguments)
+
+
+def test_every_tier_of_claudes_is_the_local_model(monkeypatch):
+    monkeypatch.setenv("ANTHROPIC_DEFAULT_NEXT_MODEL", "claude-next")
+    environment = agents.pointed_at(TARGET, "claude", [])[1]
+    tiers = ("FABLE", "OPUS", "SONNET", "HAIKU", "NEXT")
+    names = [f"ANTHROPIC_DEFAULT_{tier}_MODEL" for tier in tiers]
+    assert {environment[name] for name in (*names, "ANTHROPIC_SMALL_FAST_MODEL")} == {"tiny"}
+
+
+@pytest.mark.parametrize(
+    ("context", "own", "expected"),
+    [
+        (64_000, "", 16_000),
+        (262_144, "", 32_000),
+        (64_000, "4096", 4096),
+        (64_000, "64000", 16_000),
+    ],
+)
+def test_claudes_output_is_capped(monkeypatch, context, own, expected):
+    monkeypatch.setenv("CLAUDE_CODE_MAX_OUTPUT_TOKENS", own)
+    environment = agents.pointed_at(TARGET._replace(context=context), "claude", [])[1]
+    assert environment["CLAUDE_CODE_MAX_OUTPUT_TOKENS"] == str(expected)
+
+
+def test_claude_is_warned_of_a_context_that_is_enough_for_codex(capsys):
+    agents.warn_of_short_context("codex", 55_000)
+    agents.warn_of_short_context("claude", 64_000)
+    assert not capsys.readouterr().err
+    agents.warn_of_short_context("claude", 55_000)
+    assert "compacts without end" in " ".join(capsys.readouterr().err.split())
+
+
+@pytest.mark.parametrize(("vision", "inputs"), [(False, ["text"]), (True, ["text", "image"])])
+def test_opencode_is_told_whether_the_model_sees(vision, inputs):
+    environment = agents.pointed_at(TARGET._replace(vision=vision), "opencode", [])[1]
+    provider = json.loads(environment["OPENCODE_CONFIG_CONTENT"])["provider"]["mlxrt"]
+    assert provider["models"]["tiny"]["modalities"] == {"input": inputs, "output": ["text"]}

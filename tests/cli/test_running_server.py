@@ -64,6 +64,7 @@ def launched(checkpoint, tmp_path_factory):
     ]
     result = subprocess.run(command, env=os.environ | changes, capture_output=True, text=True)
     assert result.returncode == 7, result.stderr
+    assert "compacts without end" in " ".join(result.stderr.split())
     [file] = (home / "state").glob("server-*.json")
     state = json.loads(file.read_text())
     try:
@@ -126,7 +127,7 @@ def test_codex_and_opencode_get_the_server_that_runs(server, run, monkeypatch):
     name, _, model = config["model"].partition("/")
     options = config["provider"][name]["options"]
     assert model in config["provider"][name]["models"] and config["permission"] == {"bash": "ask"}
-    assert ask(options["baseURL"], "/models", options["apiKey"])["data"][0]["id"] == model
+    assert ask(options["baseURL"], f"/models/{model}", options["apiKey"])["id"] == "small"
     monkeypatch.setenv("PATH", "")
     assert "not on PATH" in run("launch", "claude").err
 
@@ -144,16 +145,16 @@ def test_the_server_has_the_settings_and_serves_the_aliases(launched, checkpoint
 def test_generate_and_chat_use_its_copy(model, server, run, checkpoint):
     expected = model.chat(system="Be brief.", **GREEDY)
     first = expected.send("Hi").text.rstrip()
+    plain = model.generate("Hi", temperature=0, max_tokens=3).text.rstrip()
     for flags in ([], ["-m", "SMALL"], ["-m", checkpoint()], ["--server", server.url]):
         result = run("generate", "Hi", *flags)
-        assert result.out.rstrip() == first
+        assert result.out.rstrip() == (first if "SMALL" in flags else plain)
         assert f"on the server at {server.url}" in result.err
-    assert run("chat", stdin=b"Hi").out.rstrip() == first
+    assert run("chat", "-m", "small", stdin=b"Hi").out.rstrip() == first
     assert run("chat", "-c", stdin=b"More").out.rstrip() == expected.send("More").text.rstrip()
     assert model.load_chat(saved.chat_path(saved.find(None))).messages == expected.messages
-    result = run(
-        "generate", "--batch", "-", stdin=b'{"prompt": "Hi"}\n{"prompt": "a", "regex": "("}'
-    )
+    lines = b'{"prompt": "Hi"}\n{"prompt": "a", "regex": "("}'
+    result = run("generate", "-m", "small", "--batch", "-", stdin=lines)
     answers = {line["line"]: line for line in map(json.loads, result.out.splitlines())}
     assert answers[1]["text"].rstrip() == first and "regex" in answers[2]["error"]
 

@@ -187,3 +187,16 @@ def test_a_header_counts_the_inputs_that_were_cut(server):
     ):
         response = server.http.post(path, json=body).raise_for_status()
         assert response.headers.get("mlxrt-truncated-inputs") == cut
+
+
+def test_num_ctx_is_named_as_ignored(server):
+    for path, text in (("/api/embed", "input"), ("/api/embeddings", "prompt")):
+        body = {"model": TINY, text: "a", "options": {"num_ctx": 8192}}
+        assert server.http.post(path, json=body).headers["mlxrt-ignored"] == "num_ctx"
+
+
+def test_the_recipe_for_open_webui_takes_a_chunk_of_technical_text(server):
+    chunk = "x[i]=f(0x1F,&p->q);" * 52  # under its 1,000 characters
+    with pytest.raises(openai.BadRequestError, match="too long"):
+        openai_client(server).embeddings.create(model=MINILM, input=[chunk])
+    assert len(ollama_client(server).embed(MINILM, [chunk]).embeddings) == 1

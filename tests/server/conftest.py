@@ -13,6 +13,7 @@ KEY = "sesame"
 def server(checkpoint):
     """One tiny model behind a key."""
     flags = ["--allow-origin", "https://app.example", "--allow-host", "proxy.example"]
+    flags += ["--allow-origin", "vscode-webview://*"]
     with serve("--model", checkpoint(), *flags, api_key=KEY) as running:
         yield running
         assert "Traceback" not in running.log

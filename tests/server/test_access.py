@@ -41,6 +41,9 @@ def test_every_route_but_the_page_and_health_needs_the_key(server):
         ({"host": "[::1]:8080"}, 200),
         ({"host": "Proxy.Example:443"}, 200),
         ({"origin": "https://app.example"}, 200),
+        ({"origin": "https://appxexample"}, 403),
+        ({"origin": "vscode-webview://0a1b2c"}, 200),
+        ({"origin": "x-vscode-webview://0a1b2c"}, 403),
     ],
 )
 def test_foreign_origins_and_hosts_are_refused_unless_allowed(server, headers, status):
@@ -57,7 +60,8 @@ def test_beyond_loopback_any_host_passes_but_no_foreign_origin():
 
 
 def test_only_an_allowed_origin_passes_the_preflight(server):
-    for origin, granted in (("https://app.example",) * 2, ("https://evil.example", None)):
+    for origin in ("https://app.example", "vscode-webview://0a1b2c", "https://evil.example"):
+        granted = None if "evil" in origin else origin
         headers = {"origin": origin, "access-control-request-method": "POST", "authorization": ""}
         response = server.http.options(wire.CHAT, headers=headers)
         assert response.headers.get("access-control-allow-origin") == granted
@@ -154,4 +158,4 @@ def test_tokenize_and_back(server):
     text = "the sky is 🦋 blue"
     tokens = server.http.post("/tokenize", json={"prompt": text}).json()["tokens"]
     assert tokens == steering.tokenizer().encode(text).ids
-    assert server.http.post("/detokenize", json={"tokens": tokens}).json() == {"prompt": text}
+    assert server.http.post("/detokenize", json={"tokens": tokens}).json()["prompt"] == text

@@ -158,3 +158,22 @@ def test_claude_codes_second_turn_hits_the_prefix_cache(server):
     _, second = turn(messages, "77c0")
     assert second["cache_read_input_tokens"] >= first["input_tokens"] > 300
     assert server.http.head("/", headers={"authorization": ""}).status_code == 200
+
+
+def test_input_tokens_are_the_same_at_both_ends_of_a_stream(server):
+    request = wire.body(wire.MESSAGES, steering.words(200, "both ends"), 2, stream=True)
+    for least_cached in (0, 200):
+        events = wire.events_of(server.http.post(wire.MESSAGES, json=request))
+        first, last = events[0]["message"]["usage"], events[-2]["usage"]
+        assert first | {"output_tokens": 2} == last
+        assert last["cache_read_input_tokens"] >= least_cached
+        assert not [event for event in events if "prompt_progress" in event]
+
+
+def test_a_full_context_is_not_called_max_tokens(client):
+    messages = [{"role": "user", "content": steering.words(4070, "full")}]
+    endless = {"ignore_eos": True}
+    full = both_ways(client, 1000, endless, messages=messages)
+    assert full.stop_reason == "model_context_window_exceeded"
+    just = both_ways(client, full.usage.output_tokens, endless, messages=messages)
+    assert just.stop_reason == "max_tokens"

@@ -74,8 +74,9 @@ def test_a_long_prefill_is_filled_with_heartbeats(slow, path):
 def test_a_stream_starts_while_its_model_is_still_loading(slow):
     slow.http.post(wire.OLLAMA_GENERATE, json={"keep_alive": 0})
     response = slow.http.post(wire.MESSAGES, json=wire.body(wire.MESSAGES, stream=True))
-    start, ping, *_ = wire.events_of(response)
-    assert (start["message"]["usage"]["input_tokens"], ping) == (0, {"type": "ping"})
+    events = wire.events_of(response)
+    start = next(event for event in events if event != {"type": "ping"})
+    assert events[0] != start and start["message"]["usage"]["input_tokens"] > 0
     assert wire.text_of(response) == wire.ask(slow, wire.MESSAGES)
 
 

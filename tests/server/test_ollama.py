@@ -7,6 +7,7 @@ import re
 import jsonschema
 import ollama
 import pytest
+from mlx.utils import tree_flatten
 
 from mlxrt.server.durations import seconds
 from tests import tiny
@@ -120,10 +121,44 @@ def test_the_catalogue_and_loading_by_empty_requests(several):
     assert client.generate(f"{plain}:latest").done_reason == "load"
     assert {client.chat(name, keep_alive=0).done_reason for name in (reasoner, seer)} == {"unload"}
     shown = client.show(reasoner)
-    assert shown.capabilities == ["completion", "tools", "thinking"]
+    assert shown.capabilities == ["completion", "tools", "thinking", "insert"]
     assert shown.modelinfo["llama.context_length"] == 4096
     assert client.show(plain).capabilities == ["completion", "tools"]
     assert [model.model for model in client.ps().models] == [plain]
+
+
+def test_continue_learns_the_context_and_whether_to_send_a_suffix(several):
+    client = ollama_client(several)
+    assert re.search(r"^num_ctx\s+4096$", client.show("thinker").parameters, re.MULTILINE)
+    assert ".Suffix" in client.show("thinker").template
+    assert ".Suffix" not in client.show("tiny-llama").template
+
+
+def test_tags_describe_a_model_that_is_not_loaded(several, stock):
+    ollama_client(several).generate("tiny-llama", keep_alive=0)
+    tag = several.http.get("/api/tags").json()["models"][0]
+    assert not several.models()[0]["loaded"]
+    count = sum(array.size for _, array in tree_flatten(stock.model.parameters()))
+    assert tag["details"]["parameter_size"] == f"{count / 1e6:.1f}M"
+    assert tag["size"] > count
+    assert (tag["details"]["context_length"], tag["capabilities"]) == (
+        4096,
+        ["completion", "tools"],
+    )
+
+
+def test_a_served_model_can_be_pulled_and_the_rest_names_our_command(client):
+    assert client.pull("tiny-llama:latest").status == "success"
+    assert [line.status for line in client.pull("tiny-llama", stream=True)] == ["success"]
+    for act, cure in (
+        (lambda: client.pull("qwen3:8b"), "mlxrt pull"),
+        (lambda: client.create("mine", from_="tiny-llama", system="Be brief."), "mlxrt settings"),
+        (lambda: client.copy("tiny-llama", "mine"), "mlxrt settings"),
+        (lambda: client.delete("tiny-llama"), "mlxrt rm"),
+        (lambda: client.push("tiny-llama"), "hf upload"),
+    ):
+        with pytest.raises(ollama.ResponseError, match=cure):
+            act()
 
 
 @pytest.mark.parametrize(

@@ -44,7 +44,7 @@ BAD = [
     (CHAT, {"logit_bias": {"99999": 1}}, "logit_bias"),
     (CHAT, {"logit_bias": {"cat": 1}}, "logit_bias.cat: "),
     (CHAT, {"chat_template_kwargs": {"self": 1}}, "cannot set self"),
-    ("/tokenize", {"prompt": "a", "messages": None, "add_special_tokens": False}, "add_special"),
+    ("/tokenize", {"prompt": "a", "messages": None, "with_pieces": True}, "with_pieces"),
     (CHAT, {"regex": "("}, "regex"),
     (CHAT, {"response_format": {"type": "json_schema"}}, "response_format: "),
     (CHAT, {"tool_choice": "required"}, "tool_choice: "),
@@ -194,11 +194,12 @@ def test_only_the_first_of_many_wrong_biases_is_examined():
 
 
 def schemas(server):
+    elsewhere = [*wire.RETRIEVAL_PATHS, "/api/pull"]  # other tests have these
     paths = server.http.get("/openapi.json").json()["paths"]
     return {
         path: methods["post"]["requestBody"]["content"]["application/json"]["schema"]
         for path, methods in paths.items()
-        if "post" in methods and path not in wire.RETRIEVAL_PATHS  # tests/retrieval has those
+        if "post" in methods and path not in elsewhere
     }
 
 

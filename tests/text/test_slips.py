@@ -218,3 +218,10 @@ def test_a_header_tells_an_unknown_tools_call_from_an_answer_in_json(family):
 
 def test_a_short_fuzz_finds_nothing():
     assert fuzz.run("tool-calls", seed=0, rounds=60) == []
+
+
+@pytest.mark.parametrize("written", ["functions_save_1", "functions_save:1", "functions.save_1"])
+def test_kimis_call_id_in_a_clients_spelling(family, written):
+    text = f'<|act|>{written}<|args|>{{"path": "a"}}<|acted|>'
+    for template in ("own ids", "id for name"):  # Kimi K2's two ways
+        assert read_every_split(ask(family(template)), text) == Read("", "", (SAVED,))

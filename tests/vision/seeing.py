@@ -46,14 +46,14 @@ def _qwen(name, text, tower):
     }
 
 
-def _idefics(processor, **tower):
+def _idefics(processor, text="llama", **tower):
     tiles = [f"<row_{row}_col_{column}>" for row in (1, 2) for column in (1, 2)]
     others = ["<fake_token_around_image>", "<global-img>", "<end_of_utterance>", *tiles]
     return {
         "tokens": {"image_token": "<image>"},
         "others": others,
         "config": {
-            "text_config": _text("llama", head_dim=16),
+            "text_config": _text("llama", head_dim=16) | {"model_type": text},
             "vision_config": {"model_type": "idefics3", **_TOWER, **tower},
         },
         "pixels": {
@@ -201,7 +201,7 @@ def _families():
             },
             "processor": {"image_processor": {"patch_size": 4, "max_soft_tokens": 70}},
         },
-        "granite_docling": _idefics("", out_hidden_size=64, deepstack_visual_indexes=[0])
+        "granite_docling": _idefics("", "granite_docling_text", out_hidden_size=64, deepstack_visual_indexes=[0])
         | {"pixels": docling, "processor": {"image_seq_len": 4}},
         "idefics3": _idefics("Idefics3ImageProcessor"),
         "lfm2_vl": {

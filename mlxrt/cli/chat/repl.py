@@ -14,11 +14,12 @@ from prompt_toolkit.key_binding import KeyBindings
 from prompt_toolkit.output import create_output
 from prompt_toolkit.shortcuts import CompleteStyle
 
+from mlxrt.cli import settings
 from mlxrt.cli.chat import attachments, saved
 from mlxrt.cli.chat.conversation import Conversation
 from mlxrt.cli.chat.input_history import InputHistory
 from mlxrt.cli.chat.slash_commands import COMMANDS, QUOTES, handle, recap
-from mlxrt.cli.completion import model_names
+from mlxrt.cli.completion import matching_models
 from mlxrt.errors import MlxrtError
 from mlxrt.system.terminal import complain, notice
 
@@ -34,7 +35,7 @@ class _Completer(Completer):
         if line.startswith("/model "):
             typed = line.removeprefix("/model ")
             length = len(typed)
-            words = model_names(typed)
+            words = matching_models(typed, settings.other_names)
         elif not words and line.startswith("/"):
             length = len(line)
             words = [f"/{name}" for name in COMMANDS if name.startswith(line[1:])]

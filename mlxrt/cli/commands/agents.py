@@ -24,6 +24,19 @@ _ELSEWHERE = {
 _COMMANDS_ELSEWHERE = {"codex": ("cloud", "cloud-tasks"), "opencode": ("attach",)}
 _CODEX_PROVIDER = re.compile(r"\s*(profiles\..*\.)?model_provider\s*=")
 _CODEX_TELEMETRY = ("analytics", "feedback")
+_CLAUDE_MODELS = (
+    *(f"ANTHROPIC_DEFAULT_{tier}_MODEL" for tier in ("FABLE", "OPUS", "SONNET", "HAIKU")),
+    *("ANTHROPIC_MODEL", "ANTHROPIC_SMALL_FAST_MODEL", "CLAUDE_CODE_SUBAGENT_MODEL"),
+)
+_LONGEST_OUTPUT = 32_000  # their own default
+# The least context that each can work in, and why.
+_NEEDS = {
+    "claude": (
+        64_000,
+        "it opens with about 28,000 tokens and keeps up to 33,000 free, so it compacts without end",
+    ),
+    **dict.fromkeys(("codex", "opencode"), (32_768, "its opening prompt takes much of that")),
+}
 
 
 class Target(NamedTuple):
@@ -31,6 +44,12 @@ class Target(NamedTuple):
     key: str
     model: str
     context: int
+    vision: bool = False
+
+    @property
+    def max_output(self) -> int:
+        """Agents keep this much of the context free for a reply."""
+        return min(self.context // 4, _LONGEST_OUTPUT)
 
 
 def check_local(agent: str, arguments: list[str]) -> None:
@@ -40,6 +59,15 @@ def check_local(agent: str, arguments: list[str]) -> None:
     found += [word for word in words[:1] if word in _COMMANDS_ELSEWHERE.get(agent, ())]
     if found:
         raise InvalidArgument(f"with {found[0]}, {agent} would not use the local model: drop it")
+
+
+def warn_of_short_context(agent: str, context: int) -> None:
+    least, why = _NEEDS[agent]
+    if context < least:
+        notice(
+            f"A context of {context:,} tokens is short for {agent}, which needs about {least:,}: "
+            f"{why}. A smaller model, or kv_bits = 8 in the settings, leaves room for more."
+        )
 
 
 def pointed_at(target: Target, agent: str, arguments: list[str]) -> tuple[list[str], Environment]:
@@ -63,13 +91,17 @@ def _claude(target: Target, arguments: list[str], environment: Environment) -> l
             del environment[name]
     # Or an `env` block in its own settings would win over these variables.
     environment["CLAUDE_CODE_PROVIDER_MANAGED_BY_HOST"] = "1"
-    tiers = (f"ANTHROPIC_DEFAULT_{tier}_MODEL" for tier in ("OPUS", "SONNET", "HAIKU"))
-    for name in ("ANTHROPIC_MODEL", "CLAUDE_CODE_SUBAGENT_MODEL", *tiers):
+    # The user's own may be for a tier that is newer than our list.
+    own = [name for name in environment if re.fullmatch(r"(ANTHROPIC|CLAUDE_CODE)_\w+_MODEL", name)]
+    for name in (*_CLAUDE_MODELS, *own):
         environment[name] = target.model
     environment["ANTHROPIC_BASE_URL"] = target.url
     environment["ANTHROPIC_AUTH_TOKEN"] = target.key
     environment["ANTHROPIC_API_KEY"] = ""  # the user's real key is not for this server
     environment["CLAUDE_CODE_MAX_CONTEXT_TOKENS"] = str(target.context)
+    asked = environment.get("CLAUDE_CODE_MAX_OUTPUT_TOKENS", "")
+    if not asked.isdecimal() or int(asked) > target.context // 4:
+        environment["CLAUDE_CODE_MAX_OUTPUT_TOKENS"] = str(target.max_output)
     environment.setdefault("CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC", "1")
     return arguments
 
@@ -141,12 +173,20 @@ def _before_dashes(words: list[str]) -> list[str]:
 def _opencode(target: Target, arguments: list[str], environment: Environment) -> list[str]:
     variable = "OPENCODE_CONFIG_CONTENT"
     config = parse_object(environment.get(variable) or "{}", variable)
-    limit = {"context": target.context, "output": target.context // 4}
+    model = {
+        "name": target.model,
+        "limit": {"context": target.context, "output": target.max_output},
+        # Without these it drops images.
+        "modalities": {
+            "input": ["text", "image"] if target.vision else ["text"],
+            "output": ["text"],
+        },
+    }
     provider = {
         "npm": "@ai-sdk/openai-compatible",
         "name": "mlxrt",
         "options": {"baseURL": f"{target.url}/v1", "apiKey": target.key},
-        "models": {target.model: {"name": target.model, "limit": limit}},
+        "models": {target.model: model},
     }
     config["provider"] = config.get("provider", {}) | {"mlxrt": provider}
     config["enabled_providers"] = ["mlxrt"]  # or -m, or a sub-agent's own model, reaches a cloud

@@ -22,7 +22,6 @@ from mlxrt.system.paths import cache_dir, state_dir
 from mlxrt.system.terminal import notice
 
 _IDLE_UNLOAD = "30m"
-_AGENT_CONTEXT = 32_768  # their opening prompts alone take up to about half of this
 
 
 def launch(
@@ -50,9 +49,9 @@ def launch(
     notice(f"Running {agent} with {name} on the server at {server.url}.")
     if described.get("context_note"):
         notice(f"Its context is {context:,} tokens: {described['context_note']}.")
-    if context < _AGENT_CONTEXT:
-        notice(f"Its context of {context:,} tokens is short for a coding agent.")
-    target = agents.Target(server.url, server.api_key or "unused", name, context)
+    agents.warn_of_short_context(agent, context)
+    key = server.api_key or "unused"
+    target = agents.Target(server.url, key, name, context, described["vision"])
     words, environment = agents.pointed_at(target, agent, arguments or [])
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Python ignores it, which a child would inherit
     os.execve(program, [agent, *words], environment)
@@ -88,9 +87,8 @@ def _start(model: str, typed: str | None, kept: settings.Settings) -> tuple[runn
         while process.poll() is None:
             for server in running.servers():
                 if server.pid == process.pid and wait_for(server):
-                    return server, default if default in server.models else next(
-                        iter(server.models)
-                    )
+                    first = next(iter(server.models))
+                    return server, default if default in server.models else first
             time.sleep(0.1)
     except BaseException:
         process.terminate()

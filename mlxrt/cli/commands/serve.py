@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from mlxrt.server.pool import ModelPool
     from mlxrt.server.served import ServedModel
 
-_ORIGIN = re.compile(r"\*|null|[a-z][a-z0-9+.-]*://[^/*\s]*")
+_ORIGIN = re.compile(r"\*|null|[a-z][a-z0-9+.-]*://(\*|[^/*\s]*)")
 
 
 @with_flag_groups

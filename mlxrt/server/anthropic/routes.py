@@ -1,18 +1,20 @@
 """Anthropic's Messages: routes and replies."""
 
+from dataclasses import replace
+
 from fastapi import APIRouter
 from starlette.requests import Request
 from starlette.responses import Response
 
 from mlxrt.api.backend import Backend
+from mlxrt.api.reply import Chunk, Progress, Reply
 from mlxrt.server.anthropic.request import MessagesRequest
+from mlxrt.server.counting import count_prompt
 from mlxrt.server.dialects.blocks import Block, BlockWriter
 from mlxrt.server.generating import respond
-from mlxrt.server.history import with_readable_images
-from mlxrt.server.job import Generation, check_countable, new_id
+from mlxrt.server.job import Generation, new_id
 from mlxrt.server.parsing import post
 from mlxrt.server.refusal import Json, Refusal, json_response
-from mlxrt.server.service import service_of
 
 router = APIRouter()
 _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
@@ -25,13 +27,25 @@ _SIGNATURE = "unsigned"  # some clients drop a thinking block whose signature is
 
 
 class MessageWriter(BlockWriter):
-    def __init__(self, job: Generation) -> None:
-        super().__init__(job)
-        self._id = new_id("msg_")
+    """`message_start` has the final count of cached tokens, so it waits for the first progress."""
 
-    def start(self) -> list[Json]:
-        usage = {"input_tokens": self.prompt_tokens, "output_tokens": 0}
-        return [{"type": "message_start", "message": self._message([], usage)}]
+    def __init__(self, job: Generation) -> None:
+        super().__init__(replace(job, options=job.options | {"return_progress": True}))
+        self._shows_progress = bool(job.options.get("return_progress"))
+        self._id = new_id("msg_")
+        self._context_length = 0
+        self._cached_tokens: int | None = None
+
+    def prepare(self, backend: Backend) -> None:
+        self._context_length = backend.context_length
+
+    def progress(self, index: int, progress: Progress) -> list[Json]:
+        shown = super().progress(index, progress) if self._shows_progress else []
+        return self._start_once(progress.cached) + shown
+
+    def feed(self, index: int, chunk: Chunk) -> list[Json]:
+        opening = self._start_once(0) if self.job.stream else []
+        return opening + super().feed(index, chunk)
 
     def opened(self, block: Block) -> list[Json]:
         content = _content(block)
@@ -74,17 +88,32 @@ class MessageWriter(BlockWriter):
             "usage": usage,
         }
 
+    def _start_once(self, cached_tokens: int) -> list[Json]:
+        if self._cached_tokens is not None:
+            return []
+        self._cached_tokens = cached_tokens
+        return [{"type": "message_start", "message": self._message([], self._usage())}]
+
     def _ending(self) -> Json:
         reply = self.replies[0]
         if reply.finish_reason == "stop" and reply.stop_sequence is not None:
             return {"stop_reason": "stop_sequence", "stop_sequence": reply.stop_sequence}
-        return {"stop_reason": _STOP_REASONS[reply.finish_reason], "stop_sequence": None}
+        reason = _STOP_REASONS[reply.finish_reason]
+        if reason == "max_tokens" and self._filled_the_context(reply):
+            reason = "model_context_window_exceeded"  # or an agent asks to go on, in vain
+        return {"stop_reason": reason, "stop_sequence": None}
+
+    def _filled_the_context(self, reply: Reply) -> bool:
+        written = reply.usage.completion_tokens
+        is_full = reply.usage.prompt_tokens + written >= self._context_length
+        return is_full and written != self.job.options["max_tokens"]
 
     def _usage(self) -> Json:
         usage = self.usage()
+        cached = usage.cached_tokens if self._cached_tokens is None else self._cached_tokens
         return {
-            "input_tokens": usage.prompt_tokens - usage.cached_tokens,  # clients add the three
-            "cache_read_input_tokens": usage.cached_tokens,
+            "input_tokens": self.prompt_tokens - cached,  # clients add the three
+            "cache_read_input_tokens": cached,
             "cache_creation_input_tokens": 0,
             "output_tokens": usage.completion_tokens,
         }
@@ -110,19 +139,4 @@ async def messages(request: Request, body: MessagesRequest) -> Response:
 
 @post(router, "/v1/messages/count_tokens", MessagesRequest)
 async def count_tokens(request: Request, body: MessagesRequest) -> Response:
-    service = service_of(request)
-    served = service.pool.find(body.model)
-
-    def count(backend: Backend) -> int:
-        job = body.job()
-        check_countable([job.prompts, job.options.get("tools")], backend)
-        defaults = service.defaults_for(body.model)
-        options = job.options_for(backend, defaults)
-        return with_readable_images(
-            job.with_system(job.prompts[0], backend, defaults),
-            backend,
-            lambda prompt: len(backend.tokenize(prompt, options)),
-        )
-
-    tokens = await service.pool.use(served, count)
-    return json_response({"input_tokens": tokens})
+    return json_response({"input_tokens": await count_prompt(request, body.model, body.job)})

@@ -11,6 +11,7 @@ from pydantic import AfterValidator, Field, WithJsonSchema, create_model
 
 from mlxrt.api.options import ROWS
 from mlxrt.api.reply import TokenLogprob
+from mlxrt.api.sampling import Sampling
 from mlxrt.server import history
 from mlxrt.server.parsing import Body, Grammar, Limit, Schema, Unsupported
 from mlxrt.server.refusal import Json, Refusal
@@ -19,11 +20,13 @@ T = TypeVar("T")
 
 ANY_OBJECT = {"type": "object"}
 _LEAST_LOGPROB = -9999.0  # JSON has no infinity; this is OpenAI's stand-in
+_SHOWN = ("temperature", "top_k", "top_p", "min_p")
 _BASE64_PIECE = 2**20
 _WHITESPACE = b" \t\r\n"
 # Other servers' names for fields that a request may have.
 SPELLINGS = {
     "repeat_penalty": "repetition_penalty",
+    "n_cmpl": "n",
     **dict.fromkeys(("n_predict", "max_new_tokens"), "max_tokens"),
     **dict.fromkeys(("thinking_budget", "thinking_budget_tokens"), "reasoning_budget"),
     "thinking_token_budget": "reasoning_budget",
@@ -208,6 +211,12 @@ def image_part(image: object) -> Json:
 def sent(**settings: object) -> tuple[str, ...]:
     """The names of the settings that a request gave, for `Generation.ignored`."""
     return tuple(name for name, given in settings.items() if given)
+
+
+def shown_sampling(sampling: Sampling) -> Json:
+    """The temperature and the cut-offs that are set."""
+    given = sampling.given()
+    return {name: given[name] for name in _SHOWN if name in given}
 
 
 def logprob_option(wanted: bool, alternatives: int | None) -> bool | int | None:

@@ -14,6 +14,7 @@ from starlette.responses import Response, StreamingResponse
 
 from mlxrt.api.retrieval import Embedding, Outputs, Reranking
 from mlxrt.server import limits
+from mlxrt.server.dialects import common
 from mlxrt.server.job import new_id
 from mlxrt.server.ollama.request import KeepAlive
 from mlxrt.server.parsing import Body, Count, Many, Unsupported, post
@@ -53,13 +54,22 @@ class EmbeddingsRequest(EmbeddingSettings):
         return given
 
 
-class OllamaEmbedRequest(EmbeddingSettings, KeepAlive):
+class OllamaSettings(EmbeddingSettings, KeepAlive):
+    options: Json = Field(default_factory=dict)
+
+    @property
+    def ignored(self) -> tuple[str, ...]:
+        """A text is cut at the length that its model was trained for."""
+        return common.sent(num_ctx=self.options.get("num_ctx"))
+
+
+class OllamaEmbedRequest(OllamaSettings):
     input: str | Inputs[str] = ""
     dimensions: Count = 0
     truncate: bool = True
 
 
-class OllamaEmbeddingsRequest(EmbeddingSettings, KeepAlive):
+class OllamaEmbeddingsRequest(OllamaSettings):
     prompt: str = ""
 
     unsupported: ClassVar[Unsupported] = {**EmbeddingSettings.unsupported, "input": ()}
@@ -124,7 +134,7 @@ async def ollama_embed(request: Request, body: OllamaEmbedRequest) -> Response:
         }
         return _with_vectors(fields, "embeddings", outputs.values, lambda _, row: row.tolist())
 
-    return Retrieving(request, served, work, word, body.keep_seconds)
+    return Retrieving(request, served, work, word, body.keep_seconds, body.ignored)
 
 
 @post(router, "/api/embeddings", OllamaEmbeddingsRequest)
@@ -135,7 +145,7 @@ async def ollama_embeddings(request: Request, body: OllamaEmbeddingsRequest) -> 
     def word(outputs: Outputs) -> Response:
         return json_response({"embedding": outputs.values.ravel().tolist()})
 
-    return Retrieving(request, served, work, word, body.keep_seconds)
+    return Retrieving(request, served, work, word, body.keep_seconds, body.ignored)
 
 
 @post(router, "/v1/rerank", RerankRequest)

@@ -54,6 +54,15 @@ _SETTINGS = {
 }
 
 
+class NamedModel(Body):
+    model: str = ""
+    name: str = ""  # the older spelling
+
+    @property
+    def wanted(self) -> str:
+        return self.model or self.name
+
+
 class KeepAlive(Body):
     keep_alive: Annotated[float | str, AfterValidator(durations.seconds)] | None = None
 

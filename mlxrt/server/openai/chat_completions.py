@@ -105,6 +105,7 @@ class ChatRequest(ChoicesRequest):
     tools: Tools[common.FunctionTool] | None = None
     tool_choice: Literal["none", "auto", "required"] | ToolChoice | None = None
     parallel_tool_calls: bool | None = None
+    verbosity: str = "medium"
     continue_final_message: bool | None = None
     add_generation_prompt: bool = True  # vLLM's clients turn it off to continue a message
 
@@ -114,7 +115,6 @@ class ChatRequest(ChoicesRequest):
         "function_call": ("none",),
         "functions": ([],),
         "modalities": (["text"],),
-        "verbosity": ("medium",),
         "web_search_options": (),
     }
 
@@ -136,7 +136,9 @@ class ChatRequest(ChoicesRequest):
         options["continue_final_message"] = self.continue_final_message
         messages = [each.message() for each in self.messages]
         ignored = common.sent(
-            summary=self.reasoning.summary != "none", exclude=self.reasoning.exclude
+            exclude=self.reasoning.exclude,
+            summary=self.reasoning.summary != "none",
+            verbosity=self.verbosity != "medium",
         )
         return Generation(self.model, [messages], options, self.stream, self.n, ignored=ignored)
 

@@ -9,6 +9,7 @@ from pydantic import Field
 from mlxrt.server import limits
 from mlxrt.server.dialects.common import ANY_OBJECT
 from mlxrt.server.dialects.reasoning import OpenAISettings
+from mlxrt.server.dialects.timings import timings
 from mlxrt.server.job import EventWriter, Generation, new_id
 from mlxrt.server.parsing import Body, Limit, Schema, Stops
 from mlxrt.server.refusal import Json, Refusal
@@ -26,7 +27,10 @@ class NamedSchema(Body):
 class ResponseFormat(Body):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: NamedSchema | None = None
-    bare_schema: Schema | None = Field(default=None, alias="schema")  # where Responses puts it
+    # Responses has these here.
+    bare_schema: Schema | None = Field(default=None, alias="schema")
+    name: str = "response"
+    description: str | None = None
     strict: bool = False
 
     def options(self, field: str) -> Json:
@@ -74,13 +78,15 @@ class ChoicesWriter(EventWriter):
     def whole_choice(self, index: int) -> Json: ...
 
     def event(self, *choices: Json) -> Json:
-        return {
+        event = {
             "id": self._id,
             "object": self.chunk_object,
             "created": self._created,
             "model": self.model,
             "choices": choices,
         }
+        has_ended = len(self.replies) == self.job.choices
+        return event | {"timings": timings(self.replies[0])} if has_ended else event
 
     def empty_event(self, index: int) -> Json:
         return self.event(self.empty_choice(index))

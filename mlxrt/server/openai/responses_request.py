@@ -11,6 +11,7 @@ from mlxrt.server.dialects import common
 from mlxrt.server.dialects.reasoning import OpenAISettings
 from mlxrt.server.job import Generation
 from mlxrt.server.openai.choices import ResponseFormat
+from mlxrt.server.openai.sealed_reasoning import unseal
 from mlxrt.server.parsing import (
     Body,
     Grammar,
@@ -127,6 +128,7 @@ class Item(Body):
     role: Literal["system", "developer", "user", "assistant"] | None = None
     content: str | Many[Part] | None = None
     summary: Many[Part] | None = None
+    encrypted_content: str = ""
     call_id: str | None = None
     name: str = ""
     namespace: str | None = None
@@ -146,15 +148,20 @@ class Item(Body):
             raise ValueError(f"an item of this type needs `{_NEEDS[kind]}`")
         return given | {"type": kind}
 
+    def thoughts(self) -> str:
+        """Clients send back any of a reasoning item's three forms."""
+        shown = "".join(part.get("text", "") for part in _parts(self.content or self.summary))
+        return unseal(self.encrypted_content) or shown
+
     def add_to(self, messages: list[Json]) -> None:
         if self.type == "message" and self.role == "assistant":
             _assistant_turn(messages)["content"] += _parts(self.content)
         elif self.type == "message":
             messages.append({"role": self.role, "content": _parts(self.content)})
         elif self.type == "reasoning":
-            text = "".join(p.get("text", "") for p in _parts(self.content or self.summary))
-            if text:
-                _assistant_turn(messages).setdefault("reasoning_content", []).append(text)
+            thoughts = self.thoughts()
+            if thoughts:
+                _assistant_turn(messages).setdefault("reasoning_content", []).append(thoughts)
         elif self.type in ("function_call", "custom_tool_call"):
             arguments = self.arguments if self.type == "function_call" else {"input": self.input}
             call = common.tool_call(self.call_id, _flat_name(self.namespace, self.name), arguments)
@@ -204,7 +211,11 @@ class ResponsesRequest(OpenAISettings):
     include: Many[str] = Field(default_factory=list)
     top_logprobs: TopCount | None = None
     truncation: str = "disabled"
+    # These are only echoed.
     metadata: Schema = Field(default_factory=dict)
+    max_tool_calls: int | None = None  # of hosted tools
+    prompt_cache_key: str | None = None
+    safety_identifier: str | None = None
 
     unsupported: ClassVar[Unsupported] = {
         **common.Settings.unsupported,
@@ -259,7 +270,6 @@ class ResponsesRequest(OpenAISettings):
         return common.sent(
             exclude=self.reasoning.exclude,
             hosted_tools=any(tool.type not in _LOCAL_TOOLS for tool in self.tools or ()),
-            summary=self.reasoning.summary != "none",
             tool_grammar=any(each.definition and each.syntax != "regex" for each in formats),
             truncation=self.truncation != "disabled",
             verbosity=self.text.verbosity != "medium",

@@ -39,6 +39,10 @@ class InfillEncoder:
         self._is_starcoder2 = "<file_sep>" in controls
         self._ends = frozenset(controls[marker] for marker in _MARKERS if marker in controls)
 
+    @property
+    def is_available(self) -> bool:
+        return self._layout is not None
+
     def encode(self, gap: Gap, limit: int) -> Prompt:
         if self._layout is None:
             raise InvalidArgument(

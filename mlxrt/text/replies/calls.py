@@ -14,6 +14,9 @@ from mlxrt.text.replies.literals import JSON, LiteralReader, Write
 from mlxrt.text.replies.scanner import Reading, Scanner
 from mlxrt.text.replies.tags import TagReader
 
+# Kimi names a call by its id, and copies the spelling that a client gave to earlier ids.
+_RESPELT_ID = re.compile(r"functions[._](.+?)(?:[:_]\d+)?")
+
 
 class CallListener(Protocol):
     def on_call_start(self, call_id: str, name: str) -> None: ...
@@ -103,6 +106,9 @@ class CallReader:
         if written in self._layout.tools:
             return written
         name = re.sub(r"^functions\.|:\d+$", "", written)
+        respelt = _RESPELT_ID.fullmatch(written)
+        if name not in self._layout.tools and respelt and respelt[1] in self._layout.tools:
+            return respelt[1]
         is_marked = run.any_name or (run.listener and MARKER.search(opening))
         return name if is_marked or name in self._layout.tools else None
 

@@ -2,7 +2,7 @@
 
 from playwright.sync_api import expect
 
-from tests.server.page.user import button, send
+from tests.server.page.user import button, converse, send
 
 
 def test_a_server_that_freezes_dies_and_returns(staged, stand_in):
@@ -79,3 +79,12 @@ def test_a_phone_shows_names_loading_and_prefill(staged, stand_in):
     button(staged, "Chats").click()
     staged.get_by_role("link", name="Read this").click()
     expect(staged.locator("#chats")).to_be_hidden()
+
+
+def test_a_persona_is_offered_with_its_own_sampling(visit, stand_in):
+    poet = {"name": "poet", "chat_sampling": {"top_k": 7}, "default": True}
+    stand_in.models[0]["personas"] = [poet]
+    page = visit(stand_in.url)
+    expect(page.locator("#sampling")).to_have_text("top_k 7")
+    converse(page, stand_in, ("Hi", "Hail"))
+    assert stand_in.bodies[0]["model"] == "poet"
