@@ -1,6 +1,6 @@
 """Compares our logits with those of transformers, on tiny checkpoints that it builds and saves.
 
-    python tools/oracle.py               # every family that both know; rewrites docs/models.md
+    python tools/oracle.py               # every family that both know; rewrites docs/dev/models.md
     python tools/oracle.py llama gpt2    # only these; writes nothing
     python tools/oracle.py --record      # rewrites the logits that the tests compare with
 
@@ -36,7 +36,7 @@ from tests.loading.recorded import TOKENS  # noqa: E402
 from tools.oracle_configs import VARIANTS, configure  # noqa: E402
 
 TOLERANCE = 1e-3
-PAGE = ROOT / "docs" / "models.md"
+PAGE = ROOT / "docs" / "dev" / "models.md"
 START, END = "<!-- tools/oracle.py writes from here -->", "<!-- to here. -->"
 
 DECODED = 2
@@ -44,6 +44,8 @@ DECODED = 2
 ONE_PASS = ("dynamic", "longrope")
 # transformers builds these only with parts that a tiny config cannot shrink or leave out.
 NOT_BUILT = ("gemma3n", "muse_spark")
+# Under seed 0 two keys tie, to 3e-7, for the last place that its index picks, so rounding decides.
+SEEDS = {"glm_moe_dsa": 1}
 
 
 def families():
@@ -60,7 +62,7 @@ def randomise(model):
     """Weights of a size at which every layer, bias and position matters."""
     import torch
 
-    torch.manual_seed(0)
+    torch.manual_seed(SEEDS.get(model.config.model_type, 0))
     for name, tensor in model.state_dict().items():
         if not tensor.is_floating_point() or "A_log" in name:
             continue

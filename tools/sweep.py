@@ -1,6 +1,6 @@
 """Compares every architecture in the installed mlx-lm with its own solo logits.
 
-    python tools/sweep.py              # all of them; rewrites the table in docs/models.md
+    python tools/sweep.py              # all of them; rewrites the table in docs/dev/models.md
     python tools/sweep.py llama gpt2   # only these; writes nothing
 
 Exits with 1 if any is wrong, or if a comparison could not have failed.
@@ -23,7 +23,7 @@ from tests import architectures, kernels, tiny  # noqa: E402
 from tests.forward.harness import compare  # noqa: E402
 
 TOLERANCE = 1e-4
-PAGE = ROOT / "docs" / "models.md"
+PAGE = ROOT / "docs" / "dev" / "models.md"
 MARK = "<!-- tools/sweep.py writes everything below this line. -->"
 
 

@@ -1,6 +1,6 @@
 """Compares the families that mlxrt takes from mlx-vlm with mlx-vlm itself, on text and on images.
 
-    python tools/sweep_vlm.py              # all of them; rewrites the lists in docs/models.md
+    python tools/sweep_vlm.py              # all of them; rewrites the lists in docs/dev/models.md
     python tools/sweep_vlm.py lfm3 llava   # only these; writes nothing
 
 Exits with 1 if any that runs is wrong. DeepSeek-OCR's towers cannot be made tiny, and take minutes.
@@ -29,7 +29,7 @@ from tests import borrowed  # noqa: E402
 from tests.vision import seeing  # noqa: E402
 
 TOLERANCE = 1e-3
-PAGE = ROOT / "docs" / "models.md"
+PAGE = ROOT / "docs" / "dev" / "models.md"
 PLACE = re.compile(r"(<!-- tools/sweep_vlm.py writes from here -->).*?(<!-- to here. -->)", re.S)
 TIERS = ("routed", "hybrid", "split", "serial")
 PROMPTS = [np.random.default_rng(n).integers(3, 90, n).tolist() for n in (5, 21, 44)]

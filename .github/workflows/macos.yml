@@ -1,4 +1,4 @@
-# This workflow has not run yet: see docs/performance.md.
+# This workflow has not run yet: see docs/dev/performance.md.
 name: macOS
 
 on:

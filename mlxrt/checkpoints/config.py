@@ -5,6 +5,7 @@ from typing import Any, TypeGuard, cast
 
 from mlxrt.checkpoints import vlm
 from mlxrt.errors import LoadError
+from mlxrt.system.extras import how_to_install
 
 Config = dict[str, Any]
 
@@ -78,7 +79,9 @@ def check_loadable(name: str, config: Config, *, trust_remote_code: bool) -> Non
     elif not (is_supported(config) or wraps_language_model(config) or vlm.has_family(config)):
         lacking = f"{name} has the architecture {config.get('model_type')!r}, which"
         if not vlm.is_installed():
-            raise LoadError(f"{lacking} mlx-lm lacks and mlx-vlm may have: {vlm.HOW_TO_INSTALL}")
+            raise LoadError(
+                f"{lacking} mlx-lm lacks and mlx-vlm may have: {how_to_install('vision')}"
+            )
         raise LoadError(
             f"{lacking} neither the installed mlx-lm nor mlx-vlm can run: choose another model, "
             "or upgrade mlxrt"

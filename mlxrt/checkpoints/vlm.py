@@ -2,7 +2,6 @@
 
 import importlib
 import os
-import sys
 import threading
 import warnings
 from collections.abc import Iterator, Mapping
@@ -11,7 +10,6 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-HOW_TO_INSTALL = f"{sys.executable} -m pip install 'mlx-vlm>=0.8.6,<0.9' pillow pillow-heif"
 _LOADING = threading.RLock()
 
 

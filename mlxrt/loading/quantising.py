@@ -26,6 +26,7 @@ from mlxrt.loading import assembly
 from mlxrt.loading.corrections import Module
 from mlxrt.loading.from_vlm import Language
 from mlxrt.loading.tensors import Arrays
+from mlxrt.system.extras import how_to_install
 
 GROUP_SIZE = 64
 SHARD_BYTES = 512 << 20
@@ -87,7 +88,7 @@ def _whole_model(
     config = checkpoint.config
     is_ours = "model_file" in config or configs.is_qwen4(config)
     if checkpoint.has_vision and not is_ours and not vlm.is_installed():
-        raise LoadError(f"a copy that can see needs the vision extra: {vlm.HOW_TO_INSTALL}")
+        raise LoadError(f"a copy that can see needs the vision extra: {how_to_install('vision')}")
     module = assembly.assemble(checkpoint, trust_remote_code)
     needs_mlx_vlm = checkpoint.has_vision or isinstance(module, Language)
     if is_ours or not (needs_mlx_vlm and vlm.has_family(config)):

@@ -18,6 +18,7 @@ from mlxrt.errors import LoadError, MlxrtError
 from mlxrt.loading import tensors
 from mlxrt.loading.normalise import FULL, normalise
 from mlxrt.loading.weights import Module
+from mlxrt.system.extras import how_to_install
 
 _PACKAGES = {
     "bert": "bert",
@@ -32,8 +33,7 @@ _PACKAGES = {
 def require_extra() -> None:
     if not find_spec("mlx_vlm"):
         raise LoadError(
-            "embedding and reranking need the retrieval extra: in mlxrt's folder, run "
-            "pip install '.[retrieval]'"
+            f"embedding and reranking need the retrieval extra: {how_to_install('retrieval')}"
         )
 
 

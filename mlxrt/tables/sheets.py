@@ -3,7 +3,6 @@
 import csv
 import datetime
 import json
-import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,6 +10,7 @@ from pathlib import Path
 from typing import TextIO
 
 from mlxrt.errors import InvalidArgument, MlxrtError
+from mlxrt.system.extras import how_to_install
 from mlxrt.system.text_files import open_text
 from mlxrt.tables.row_requests import whole_if_integral
 
@@ -32,7 +32,7 @@ def open_rows(path: Path) -> Iterator[tuple[TextIO, str]]:
         except ImportError:
             raise InvalidArgument(
                 f"{path} is in {kind}'s format, which needs the tables extra: "
-                f"{sys.executable} -m pip install pyarrow python-calamine"
+                f"{how_to_install('tables')}"
             ) from None
         except MlxrtError:
             raise

@@ -12,6 +12,7 @@ from mlxrt.checkpoints.config import text_section
 from mlxrt.checkpoints.held import HeldFiles
 from mlxrt.errors import ImageError
 from mlxrt.loading.weights import Weights
+from mlxrt.system.extras import how_to_install
 from mlxrt.vision.encoder import Encoder
 from mlxrt.vision.model import Vision
 from mlxrt.vision.processor import SETTINGS, Processor
@@ -42,7 +43,7 @@ def refusal(checkpoint: Checkpoint) -> ImageError:
     if not checkpoint.has_vision:
         return ImageError(f"{checkpoint.name} is a text model: send images to a vision model")
     if not all(map(find_spec, _EXTRA)):
-        return ImageError(f"images need the vision extra: {vlm.HOW_TO_INSTALL}")
+        return ImageError(f"images need the vision extra: {how_to_install('vision')}")
     if "model_file" in checkpoint.config or not vlm.has_family(checkpoint.config):
         return ImageError(
             f"mlxrt runs {checkpoint.name} on text only: images need an architecture that mlx-vlm "

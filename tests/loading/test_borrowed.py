@@ -35,5 +35,5 @@ def test_sessions_in_one_pass_have_mlx_vlms_logits(tmp_path, family, tier):
 def test_without_the_extra_the_error_gives_the_command(tmp_path, monkeypatch):
     folder = borrowed.write_checkpoint(tmp_path, "lfm3")
     monkeypatch.setattr(vlm, "find_spec", lambda name: None)
-    with pytest.raises(mlxrt.LoadError, match=r"lfm3.*pip install 'mlx-vlm"):
+    with pytest.raises(mlxrt.LoadError, match=r"lfm3.*pip install .*'mlx-vlm"):
         mlxrt.load(folder)

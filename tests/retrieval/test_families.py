@@ -111,5 +111,5 @@ def test_a_model_for_another_task_is_refused(folder, checkpoint):
 
 def test_without_the_extra_the_error_says_what_to_install(folder, monkeypatch):
     monkeypatch.setattr("mlxrt.retrieval.modules.find_spec", lambda name: None)
-    with pytest.raises(mlxrt.LoadError, match=r"pip install .*\[retrieval\]"):
+    with pytest.raises(mlxrt.LoadError, match=r"pip install .*'mlx-vlm"):
         mlxrt.Embedder(folder)

@@ -201,7 +201,9 @@ def _families():
             },
             "processor": {"image_processor": {"patch_size": 4, "max_soft_tokens": 70}},
         },
-        "granite_docling": _idefics("", "granite_docling_text", out_hidden_size=64, deepstack_visual_indexes=[0])
+        "granite_docling": _idefics(
+            "", "granite_docling_text", out_hidden_size=64, deepstack_visual_indexes=[0]
+        )
         | {"pixels": docling, "processor": {"image_seq_len": 4}},
         "idefics3": _idefics("Idefics3ImageProcessor"),
         "lfm2_vl": {

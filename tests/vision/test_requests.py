@@ -17,6 +17,7 @@ import mlxrt
 from mlxrt.checkpoints import vlm
 from mlxrt.errors import ImageError, OutOfMemory
 from mlxrt.memory.budget import MemoryBudget
+from mlxrt.system.extras import how_to_install
 from tests.engine.support import around_passes, engine_of, settled
 from tests.vision.seeing import asking, encoded, picture
 
@@ -277,7 +278,7 @@ def test_text_needs_no_extra_and_an_image_names_the_command_for_it(sighted):
     result = subprocess.run(command, capture_output=True, text=True)
     installed, missing = result.stdout.splitlines()
     assert installed == missing and installed.endswith("] False")
-    assert f"ImageError: images need the vision extra: {vlm.HOW_TO_INSTALL}" in result.stderr
+    assert f"ImageError: images need the vision extra: {how_to_install('vision')}" in result.stderr
 
 
 def test_finished_requests_keep_no_image_files(sighted):
