@@ -91,6 +91,7 @@ def write_case(folder, family, class_name, variant):
     if (config := configure(family, variant)) is None:
         return
     model_class = getattr(transformers, class_name)
+    torch.manual_seed(0)  # biases start from what building draws
     with torch.no_grad():
         model = model_class._from_config(config, attn_implementation="eager")
         randomise(model)
