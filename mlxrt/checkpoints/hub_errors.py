@@ -48,14 +48,16 @@ def _explain(name: str, error: BaseException) -> str:
         reason = files.one_line(Exception(error.server_message or error.response.reason_phrase))
         cure = f"; for another token, {_LOG_IN}" if status in (401, 403) else ""
         return f"the hub refused {name} ({status}): {reason}{cure}"
+    is_on_disk = hub_cache.model(name) is not None
     if isinstance(error, errors.OfflineModeIsEnabled):
-        return f"{name} is not fully downloaded and HF_HUB_OFFLINE is set: unset it"
+        state = "is on disk but was not updated" if is_on_disk else "is not fully downloaded"
+        return f"{name} {state}, and HF_HUB_OFFLINE is set: unset it"
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EACCES, errno.EROFS):
         return (
             f"cannot save {name} in {constants.HF_HUB_CACHE} ({error.strerror}): "
             "fix that, or point HF_HOME at another folder"
         )
-    state = "was not updated" if hub_cache.model(name) else "is not on disk"
+    state = "was not updated" if is_on_disk else "is not on disk"
     return (
         f"{name} {state}, and downloading it from {constants.ENDPOINT} failed "
         f"({files.one_line(error)}): check the network and try again; finished files are kept"

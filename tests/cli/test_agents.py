@@ -1,6 +1,7 @@
 """Whatever flags and variables come along, a launched agent talks to the local server."""
 
 import json
+import re
 import tomllib
 
 import pytest
@@ -96,11 +97,13 @@ def test_claudes_output_is_capped(monkeypatch, context, own, expected):
 
 
 def test_claude_is_warned_of_a_context_that_is_enough_for_codex(capsys):
-    agents.warn_of_short_context("codex", 55_000)
-    agents.warn_of_short_context("claude", 64_000)
-    assert not capsys.readouterr().err
-    agents.warn_of_short_context("claude", 55_000)
-    assert "compacts without end" in " ".join(capsys.readouterr().err.split())
+    def warning(agent, context, by_memory=True):
+        agents.warn_of_short_context(agent, context, is_cut_by_memory=by_memory)
+        return " ".join(capsys.readouterr().err.split())
+
+    assert warning("codex", 55_000) == warning("claude", 64_000) == ""
+    assert re.search("compacts without end.*kv_bits", warning("claude", 55_000))
+    assert "a longer context" in warning("claude", 8192, by_memory=False)
 
 
 @pytest.mark.parametrize(("vision", "inputs"), [(False, ["text"]), (True, ["text", "image"])])

@@ -220,3 +220,9 @@ def test_an_adapter_is_pulled_and_then_found_by_its_id(run, hub, checkpoint, tmp
     with mlxrt.load(checkpoint(), adapters={"sql": REPOSITORY}) as model:
         reply = model.generate([40, 41, 42], adapter="sql", temperature=0, max_tokens=8)
     assert reply.tokens == greedy(stock["sql"], [40, 41, 42]) and hub.requests == []
+
+
+def test_offline_a_whole_model_is_not_called_incomplete(hub, run, monkeypatch):
+    assert run("pull", REPOSITORY).code == 0
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert "is on disk but was not updated" in " ".join(run("pull", REPOSITORY).err.split())

@@ -128,6 +128,7 @@ def test_codex_and_opencode_get_the_server_that_runs(server, run, monkeypatch):
     options = config["provider"][name]["options"]
     assert model in config["provider"][name]["models"] and config["permission"] == {"bash": "ask"}
     assert ask(options["baseURL"], f"/models/{model}", options["apiKey"])["id"] == "small"
+    assert "set kv_bits in" in " ".join(run("launch", "claude", "--kv-bits", "8").err.split())
     monkeypatch.setenv("PATH", "")
     assert "not on PATH" in run("launch", "claude").err
 

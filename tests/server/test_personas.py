@@ -110,3 +110,11 @@ def test_two_personas_and_the_base_share_their_weights_and_passes(cast):
     assert sampling == {"pirate": None, "poet": 7}
     listed = [card["id"] for card in server.http.get("/v1/models").json()["data"]]
     assert listed[1:] == ["pirate", "poet", "plain"]
+
+
+def test_ollamas_show_describes_a_persona(cast):
+    poet, base = (
+        cast[0].http.post("/api/show", json={"model": m}).json() for m in ("poet", "plain")
+    )
+    assert (poet["system"], base["system"]) == ("Answer in verse.", "")
+    assert "top_k 7" in poet["parameters"].splitlines() and "top_k" not in base["parameters"]

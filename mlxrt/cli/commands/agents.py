@@ -61,13 +61,17 @@ def check_local(agent: str, arguments: list[str]) -> None:
         raise InvalidArgument(f"with {found[0]}, {agent} would not use the local model: drop it")
 
 
-def warn_of_short_context(agent: str, context: int) -> None:
+def warn_of_short_context(agent: str, context: int, *, is_cut_by_memory: bool) -> None:
     least, why = _NEEDS[agent]
-    if context < least:
-        notice(
-            f"A context of {context:,} tokens is short for {agent}, which needs about {least:,}: "
-            f"{why}. A smaller model, or kv_bits = 8 in the settings, leaves room for more."
-        )
+    if context >= least:
+        return
+    cure = "Choose a model with a longer context."
+    if is_cut_by_memory:
+        cure = "Choose a smaller model, or set kv_bits = 8 and run `mlxrt stop --quit`."
+    notice(
+        f"A context of {context:,} tokens is short for {agent}, which needs about {least:,}: "
+        f"{why}. {cure}"
+    )
 
 
 def pointed_at(target: Target, agent: str, arguments: list[str]) -> tuple[list[str], Environment]:

@@ -18,7 +18,7 @@ from mlxrt.cli.opening import ServerUrl, choose, find_servers, not_offered, wait
 from mlxrt.cli.options import LoadFlags, ModelName
 from mlxrt.client import running
 from mlxrt.errors import InvalidArgument, LoadError
-from mlxrt.system.paths import cache_dir, state_dir
+from mlxrt.system.paths import cache_dir, settings_path, state_dir
 from mlxrt.system.terminal import notice
 
 _IDLE_UNLOAD = "30m"
@@ -37,6 +37,7 @@ def launch(
     if program is None:
         raise InvalidArgument(f"{agent} is not on PATH: install it first")
     agents.check_local(agent, arguments or [])
+    _refuse_loading_flags(arguments or [])
     kept = settings.read()
     servers = find_servers(url)
     source, offers = choose(model, kept, servers)
@@ -47,14 +48,23 @@ def launch(
     described = next(each for each in listed if server.models[each["name"]] == server.models[name])
     context = described["context_length"]
     notice(f"Running {agent} with {name} on the server at {server.url}.")
-    if described.get("context_note"):
-        notice(f"Its context is {context:,} tokens: {described['context_note']}.")
-    agents.warn_of_short_context(agent, context)
+    context_note = described.get("context_note")
+    if context_note:
+        notice(f"Its context is {context:,} tokens: {context_note}.")
+    agents.warn_of_short_context(agent, context, is_cut_by_memory=bool(context_note))
     key = server.api_key or "unused"
     target = agents.Target(server.url, key, name, context, described["vision"])
     words, environment = agents.pointed_at(target, agent, arguments or [])
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Python ignores it, which a child would inherit
     os.execve(program, [agent, *words], environment)
+
+
+def _refuse_loading_flags(arguments: list[str]) -> None:
+    """They would go to the agent. The server outlives this command, so it has the settings'."""
+    for word in arguments:
+        name = word.partition("=")[0].removeprefix("--").replace("-", "_")
+        if word.startswith("--") and name in LoadFlags.flags:
+            raise InvalidArgument(f"launch has no {word}: set {name} in {settings_path()}")
 
 
 def _start(model: str, typed: str | None, kept: settings.Settings) -> tuple[running.Server, str]:

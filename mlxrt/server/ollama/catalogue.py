@@ -1,6 +1,7 @@
 """Ollama's lists and descriptions of models. None of them loads one."""
 
 import hashlib
+import sys
 from datetime import UTC, datetime
 from time import time
 
@@ -9,6 +10,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from mlxrt.api.loader import Traits
+from mlxrt.server.dialects.common import shown_sampling
 from mlxrt.server.ollama.request import NamedModel
 from mlxrt.server.parsing import post
 from mlxrt.server.refusal import Json, json_response
@@ -48,7 +50,7 @@ async def ollama_ps(request: Request) -> Response:
         weight_bytes = served.backend.info.weight_bytes
         state = {
             "size": weight_bytes,
-            "size_vram": weight_bytes,
+            "size_vram": weight_bytes if sys.platform == "darwin" else 0,
             "expires_at": _date(time() + min(served.seconds_left, _CENTURY)),
             "context_length": served.context.length,
         }
@@ -58,16 +60,22 @@ async def ollama_ps(request: Request) -> Response:
 
 @post(router, "/api/show", NamedModel)
 async def ollama_show(request: Request, body: NamedModel) -> Response:
-    pool = service_of(request).pool
+    service = service_of(request)
+    pool = service.pool
     served = pool.find(body.wanted, task=None)
+    variant = pool.variant_for(body.wanted)
     await pool.fit_contexts([served])
     traits = await pool.traits_of(served)
     architecture = served.listing.architecture
+    parameters = {"num_ctx": served.context.length}
+    if served.listing.task == "generate":
+        parameters |= shown_sampling(service.sampling_of(served, variant, {}))
     return json_response(
         {
             "modified_at": _date(served.listing.modified),
             "modelfile": f"# Aliases in mlxrt's settings do a Modelfile's job.\nFROM {served.name}",
-            "parameters": f"num_ctx {served.context.length}",
+            "parameters": "\n".join(f"{name} {value}" for name, value in parameters.items()),
+            "system": service.defaults_of(served, variant).get("system") or "",
             "template": _template(traits),
             "details": _details(served, traits),
             "model_info": {
