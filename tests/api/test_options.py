@@ -98,6 +98,7 @@ def submitted(monkeypatch):
 
     def run(*arguments, stdin="hi"):
         backend = mock.Mock(defaults=mlxrt.Sampling())
+        backend.info.adapters = ()
         backend.submit.side_effect = backend.submit_turn.side_effect = mlxrt.MlxrtError("enough")
         monkeypatch.setattr(LoadFlags, "open", lambda *_: nullcontext(backend))
         monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin.encode())))

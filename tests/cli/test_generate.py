@@ -99,9 +99,10 @@ def test_trouble_with_the_hub_is_one_line_with_its_cure(run, hub, command):
         return result.err.splitlines()[-1]
 
     assert "check the spelling" in complaint("acme/typo")
-    hub.gated = True
+    hub.refusal = 403, {"X-Error-Code": "GatedRepo"}
     assert "hf auth login" in complaint(REPOSITORY)
-    hub.gated, hub.cut_off = False, "model.safetensors"
+    hub.refusal = None
+    hub.cut_off = "model.safetensors"
     assert "check the network" in complaint(REPOSITORY)
 
 

@@ -41,8 +41,8 @@ def test_what_is_not_a_name(model):
 def test_gguf_as_a_file_or_in_a_folder(tmp_path):
     file = tmp_path / "tiny.Q4_0.GGUF"
     file.write_bytes(b"GGUF")
-    assert "not GGUF" in refusal(file)
-    assert "not GGUF" in refusal(tmp_path)
+    assert "mlxrt runs MLX builds" in refusal(file)
+    assert "mlxrt runs MLX builds" in refusal(tmp_path)
 
 
 def test_a_file_in_place_of_its_folder(folder):
