@@ -12,7 +12,6 @@ from mlxrt.bench.jobs import BenchRequest, Run, Trace
 from mlxrt.bench.prompts import Prompts
 from mlxrt.bench.rig import Rig
 from mlxrt.cli import main, settings
-from mlxrt.cli.opening import for_loading
 from mlxrt.cli.options import LoadFlags
 from mlxrt.errors import GenerationError
 from mlxrt.system import device, paths
@@ -70,8 +69,8 @@ def test_what_won_is_printed_for_the_settings_file(on_an_m1, folder, tmp_path, m
     paths.settings_path().write_text(out[out.index("# Add this") :])
     kept = settings.read()
     assert kept.buffer_limits == {"max_ops_per_buffer": 100, "max_mb_per_buffer": 200}
-    assert for_loading(LoadFlags(), folder, kept) == LoadFlags(dtype="float16")
-    assert for_loading(LoadFlags(), "acme/other", kept) == LoadFlags()
+    assert kept.loading(LoadFlags(), folder) == LoadFlags(dtype="float16")
+    assert kept.loading(LoadFlags(), "acme/other") == LoadFlags()
 
 
 def test_float16_does_not_win_if_it_overflows(on_an_m1, folder, tmp_path, monkeypatch):
