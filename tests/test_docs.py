@@ -72,6 +72,12 @@ def test_commands_have_only_flags_that_exist(page):
             assert {word for word in words if re.match(r"--?\w", word)} <= {*known, "--help"}, line
 
 
+def test_messages_name_only_commands_that_exist():
+    sources = "".join(path.read_text() for path in (ROOT / "mlxrt").rglob("*.py"))
+    named = set(re.findall(r"`mlxrt ([a-z]+)", sources))
+    assert {"pull", "doctor"} <= named <= set(typer.main.get_command(app).commands)
+
+
 def test_our_side_of_the_commands_for_newcomers_parses():
     text = (ROOT / "docs/coming-over.md").read_text()
     commands = re.findall(r"`mlxrt (\w+)(.*?)` \|", text)

@@ -152,8 +152,11 @@ def test_a_served_model_can_be_pulled_and_the_rest_names_our_command(client):
     assert [line.status for line in client.pull("tiny-llama", stream=True)] == ["success"]
     for act, cure in (
         (lambda: client.pull("qwen3:8b"), "mlxrt pull"),
-        (lambda: client.create("mine", from_="tiny-llama", system="Be brief."), "mlxrt settings"),
-        (lambda: client.copy("tiny-llama", "mine"), "mlxrt settings"),
+        (
+            lambda: client.create("mine", from_="tiny-llama", system="Be brief."),
+            "settings file that `mlxrt doctor`",
+        ),
+        (lambda: client.copy("tiny-llama", "mine"), "settings file that `mlxrt doctor`"),
         (lambda: client.delete("tiny-llama"), "mlxrt rm"),
         (lambda: client.push("tiny-llama"), "hf upload"),
     ):

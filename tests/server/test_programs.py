@@ -55,8 +55,8 @@ def test_ollamas_daily_commands_work(ollama, stock):
     ("command", "cure"),
     [
         ("pull qwen3:8b", "mlxrt pull"),
-        ("create mine", "mlxrt settings"),
-        ("cp tiny-llama mine", "mlxrt settings"),
+        ("create mine", "settings file that `mlxrt doctor`"),
+        ("cp tiny-llama mine", "settings file that `mlxrt doctor`"),
         ("rm tiny-llama", "mlxrt rm"),
         ("push tiny-llama", "hf upload"),
         ("signin", "hf auth login"),

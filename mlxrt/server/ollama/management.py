@@ -13,8 +13,8 @@ from mlxrt.server.service import service_of
 
 router = APIRouter()
 _CREATE = (
-    "give a model a system prompt, sampling or an adapter with an alias in the file that "
-    "`mlxrt settings` names, or quantise it with `mlxrt pull MODEL --bits 4`"
+    "give a model a system prompt, sampling or an adapter with an alias in the settings file that "
+    "`mlxrt doctor` names, or quantise it with `mlxrt pull MODEL --bits 4`"
 )
 # `push` first asks who is signed in.
 _ACCOUNT = (
@@ -24,7 +24,7 @@ _ACCOUNT = (
 _INSTEAD = {
     "/api/create": _CREATE,
     "/api/blobs/{digest}": _CREATE,  # `create` first uploads its files
-    "/api/copy": "give a model another name with an alias in the file that `mlxrt settings` names",
+    "/api/copy": "add an alias for it to the settings file that `mlxrt doctor` names",
     "/api/delete": "remove a model with `mlxrt rm MODEL`",
     "/api/push": _ACCOUNT,
     "/api/me": _ACCOUNT,
