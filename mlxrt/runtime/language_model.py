@@ -136,10 +136,11 @@ class LanguageModel:
         overlap = options.overlap
         if overlap is None:
             overlap = not device.has_cpu_settings()
-        sizer = ChunkSizer(options.prefill_chunk, least=packed.min_prefill_chunk)
         if weights.experts:
             self._size_pool(weights.experts, weights.nbytes)
             sizer = ChunkSizer.for_streamed_experts(options.prefill_chunk)
+        else:
+            sizer = ChunkSizer(options.prefill_chunk, least=packed.min_prefill_chunk)
         return self._pipeline.start(
             lambda place: Engine(
                 packed,

@@ -80,7 +80,9 @@ def models(
 
 
 def _row(facts: dict[str, Any]) -> tuple[str, ...]:
-    name = facts["name"] + " (LM Studio)" * (facts["source"] == "LM Studio")
+    name = facts["name"]
+    if facts["source"] == "LM Studio":
+        name += " (LM Studio)"
     sizes = format_bytes(facts["disk_bytes"]), format_bytes(facts["memory_bytes"])
     return name, facts["family"], *sizes, facts["fits"]
 
@@ -117,7 +119,7 @@ def show(
         ("Model", name),
         ("Folder", facts["path"]),
         ("Architecture", f"{facts['family']}, {facts['parameters']:,} parameters"),
-        ("Task", facts["task"] + ", also from images" * facts["vision"]),
+        ("Task", f"{facts['task']}, also from images" if facts["vision"] else facts["task"]),
         ("On disk", f"{format_bytes(facts['disk_bytes'])}, {facts['precision']}"),
         ("In memory", f"{format_bytes(facts['memory_bytes'])} of {format_bytes(budget)}"),
         ("Fits", facts["fits"]),
@@ -144,12 +146,11 @@ def rm(
     cached = hub_cache.repositories()
     pins = [pin for repository in cached for pin in hub_cache.pins(repository)]
     ours = {name: name for name in (*cached, *copies)}
+    everywhere = names.in_lm_studio() | kept.own_models() | ours
     chosen = []
     for typed in models:
         meant = kept.aliases.get(typed.lower(), typed)
-        known = {pin: pin for pin in pins if "@" in meant} or (
-            names.in_lm_studio() | kept.own_models() | ours
-        )
+        known = {pin: pin for pin in pins} if pins and "@" in meant else everywhere
         name = names.pick(meant, known)
         if name is None:
             raise InvalidArgument(f"no downloaded model is {typed!r}{names.nearest(typed, known)}")
