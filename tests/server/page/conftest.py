@@ -81,7 +81,6 @@ def visit(tab):
     for other in tab.context.pages:
         if other is not tab:
             other.close()
-    tab.unroute_all()
     assert not faults
 
 

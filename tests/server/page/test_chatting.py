@@ -10,7 +10,17 @@ from PIL import Image
 from playwright.sync_api import expect
 
 from tests.server.conftest import KEY
-from tests.server.page.user import ask, button, contents, converse, exactly, reload, send
+from tests.server.page.user import (
+    ask,
+    button,
+    contents,
+    converse,
+    exactly,
+    expect_thread,
+    reload,
+    reply,
+    send,
+)
 from tests.server.process import serve
 from tests.server.steering import words
 from tests.vision import seeing
@@ -128,19 +138,12 @@ def test_a_refused_message_goes_back_to_the_box(page):
     expect(page.locator("article")).to_have_count(0)
 
 
-def test_a_double_click_on_send_sends_once(page):
-    sent = []
-
-    def amend(route):
-        sent.append(route.request)
-        route.continue_(post_data=route.request.post_data_json | {"max_tokens": 3})
-
-    page.route("**/chat/completions", amend)
-    page.keyboard.type("Twice")
-    button(page, "Send").dblclick()
-    expect(page.locator("footer")).to_contain_text("prompt tokens")
-    expect(page.locator(".user")).to_have_text(["Twice"])
-    assert len(sent) == 1
+def test_a_double_click_on_send_sends_once(staged, stand_in):
+    staged.keyboard.type("Twice")
+    button(staged, "Send").dblclick()
+    reply(staged, stand_in, "Once")
+    expect_thread(staged, "Twice", "Once")
+    assert len(stand_in.bodies) == 1
 
 
 @pytest.fixture

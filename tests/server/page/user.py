@@ -6,17 +6,24 @@ from playwright.sync_api import expect
 
 from tests.vision import seeing
 
+# Not Playwright's `route`: a request made just after that is switched on can slip past it unseen.
+STEER_NEXT_REQUEST = """(extras) => {
+  const real = window.fetch;
+  window.steered = null;
+  window.fetch = (path, options) => {
+    if (!path.endsWith("chat/completions")) return real(path, options);
+    window.fetch = real;
+    window.steered = JSON.parse(options.body);
+    return real(path, { ...options, body: JSON.stringify({ ...window.steered, ...extras }) });
+  };
+}"""
+
 
 def request_of(page, act, **extras):
-    """The body that `act` makes the page send. `extras` are added, to steer the random model."""
-
-    def amend(route):
-        route.continue_(post_data=route.request.post_data_json | {"temperature": 0} | extras)
-
-    page.route("**/chat/completions", amend, times=1)
-    with page.expect_request("**/chat/completions") as sent:
-        act()
-    return sent.value.post_data_json
+    """The body that `act` makes the page send. The server also gets `extras`, to steer it."""
+    page.evaluate(STEER_NEXT_REQUEST, {"temperature": 0} | extras)
+    act()
+    return page.wait_for_function("() => window.steered").json_value()
 
 
 def send(page, text, **extras):
