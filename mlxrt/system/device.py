@@ -71,7 +71,9 @@ def configure(weight_bytes: int, *, wire: bool, budget: int) -> None:
     """Bound MLX's pool of free buffers and, on Metal, wire weights that would be paged."""
     import mlx.core as mx
 
-    mx.set_cache_limit(max((budget - weight_bytes) // 8, _SMALLEST_FREE_POOL))
+    # The pool serves a buffer only for its own size. On a CPU, malloc reuses the rest for any.
+    share = 0 if has_cpu_settings() else (budget - weight_bytes) // 8
+    mx.set_cache_limit(max(share, _SMALLEST_FREE_POOL))
     if is_metal():
         mx.synchronize()  # the wired limit must not change under running work
         # A lower limit unwires buffers in no order, so dead ones must go before it is set.

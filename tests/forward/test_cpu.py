@@ -1,5 +1,7 @@
 """The CPU's own products and ops give NumPy's and MLX's numbers."""
 
+import itertools
+
 import mlx.core as mx
 import numpy as np
 import pytest
@@ -39,16 +41,25 @@ def test_swiglu_holds_for_large_gates():
     assert_allclose(cpu._swiglu(gate, mx.ones(1)), gate * mx.sigmoid(gate), rtol=2e-6, atol=2e-6)
 
 
-@pytest.mark.parametrize("window", [None, 40])
+@pytest.mark.parametrize("window", [None, 40, 512, 700])
+@pytest.mark.parametrize("context", [150, 170, 660, 661, 1300])  # 661 - 150 is a block's last key
 @pytest.mark.parametrize("has_sinks", [False, True])
-def test_causal_attention_in_blocks(window, has_sinks):
+def test_causal_attention_in_blocks(window, context, has_sinks):
     random = np.random.default_rng(0)
-    shapes = ((1, 4, 150, 16), (1, 2, 170, 16), (1, 2, 170, 16), (4,))
+    shapes = ((1, 4, 150, 16), (1, 2, context, 16), (1, 2, context, 16), (4,))
     *arrays, sinks = (mx.array(random.standard_normal(shape, np.float32)) for shape in shapes)
     how = {"scale": 0.5, "mask": "causal", **({"window_size": window} if window else {})}
     how["sinks"] = sinks if has_sinks else None
     expected = mx.fast.scaled_dot_product_attention(*arrays, **how)
     assert_allclose(cpu._attention(*arrays, **how), expected, atol=1e-5)
+
+
+def test_the_bias_is_left_out_only_where_it_hides_nothing():
+    for first, window in itertools.product(range(12), range(1, 16)):
+        asking, seen = range(8, 12), range(first, first + 3)
+        visible = [[0 <= query - key < window for key in seen] for query in asking]
+        bias = cpu._causal_bias(asking, seen, window)
+        assert np.all(visible) if bias is None else (bias == 0).tolist() == visible
 
 
 @pytest.mark.parametrize("architecture", ["llama", "qwen3_moe"])

@@ -21,10 +21,10 @@ def test_the_budget_heeds_a_container(tmp_path, monkeypatch):
     assert device.memory_limit() == 3000
 
 
-def test_the_free_pool_is_bounded():
+def test_the_free_pool_is_bounded(device_settings):
     original = mx.set_cache_limit(0)
     device.configure(8 << 30, wire=False, budget=16 << 30)
-    assert mx.set_cache_limit(original) == 1 << 30
+    assert mx.set_cache_limit(original) == (256 << 20 if device.has_cpu_settings() else 1 << 30)
 
 
 @pytest.mark.parametrize(

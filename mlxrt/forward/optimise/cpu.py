@@ -5,8 +5,8 @@ a time. These have few nodes, and a polynomial that the compiler vectorises.
 """
 
 from collections.abc import Callable, Iterable
-from functools import partial
-from typing import Any
+from functools import partial, reduce
+from typing import Any, NamedTuple
 
 import mlx.core as mx
 import numpy as np
@@ -18,8 +18,16 @@ from mlxrt.system import device
 
 # MLX computes even the scores that a causal mask hides, so queries go in blocks of this many.
 _QUERY_BLOCK = 64
+# MLX reuses a freed buffer only for one of the same size, so keys go in blocks too.
+_KEY_BLOCK = 512
 _FEW_VALUES = 4096  # for which MLX's own `exp` takes less time than more nodes would
 _HIDDEN = -1e30
+
+
+class _KeyBlock(NamedTuple):
+    keys: mx.array
+    values: mx.array
+    bias: mx.array | None
 
 
 def install(modules: Iterable[Any]) -> None:
@@ -55,51 +63,72 @@ def _attention(
     sinks: mx.array | None = None,
     window_size: int | None = None,
 ) -> mx.array:
-    length = queries.shape[2]
+    queries = queries * scale
     if not isinstance(mask, str):
         bias = None if mask is None else mx.where(mask, 0.0, _HIDDEN)
-        return _attend(queries * scale, keys, values, bias, sinks)
-    earlier = keys.shape[2] - length
-    queries = queries * scale
+        return _attend(queries, [_KeyBlock(keys, values, bias)], sinks)
+
+    context = keys.shape[2]
+    earlier = context - queries.shape[2]
+    window = window_size or context
     outputs = []
-    for start in range(earlier, earlier + length, _QUERY_BLOCK):
-        end = min(start + _QUERY_BLOCK, earlier + length)
-        oldest = 0 if window_size is None else max(start - window_size + 1, 0)
-        distances = np.arange(start, end)[:, None] - np.arange(oldest, end)
-        is_visible = (distances >= 0) & (distances < (window_size or end))
-        bias = mx.array(np.where(is_visible, np.float32(0), np.float32(_HIDDEN)))
-        own = queries[:, :, start - earlier : end - earlier]
-        outputs.append(_attend(own, keys[:, :, oldest:end], values[:, :, oldest:end], bias, sinks))
+    for asking in _spans(earlier, context, _QUERY_BLOCK):
+        oldest = max(asking.start - window + 1, 0)
+        blocks = [
+            _KeyBlock(
+                keys[:, :, seen.start : seen.stop],
+                values[:, :, seen.start : seen.stop],
+                _causal_bias(asking, seen, window),
+            )
+            for seen in _spans(oldest, asking.stop, _KEY_BLOCK)
+        ]
+        own = queries[:, :, asking.start - earlier : asking.stop - earlier]
+        outputs.append(_attend(own, blocks, sinks))
     return outputs[0] if len(outputs) == 1 else mx.concatenate(outputs, axis=2)
 
 
-def _attend(
-    queries: mx.array,
-    keys: mx.array,
-    values: mx.array,
-    bias: mx.array | None,
-    sinks: mx.array | None,
-) -> mx.array:
+def _spans(start: int, stop: int, size: int) -> list[range]:
+    return [range(first, min(first + size, stop)) for first in range(start, stop, size)]
+
+
+def _causal_bias(asking: range, seen: range, window: int) -> mx.array | None:
+    """For the positions of some queries and keys. None if each of those sees all of these."""
+    if seen[-1] <= asking[0] and asking[-1] - seen[0] < window:
+        return None
+    distances = np.arange(asking.start, asking.stop)[:, None] - np.arange(seen.start, seen.stop)
+    is_visible = (distances >= 0) & (distances < window)
+    return mx.array(np.where(is_visible, np.float32(0), np.float32(_HIDDEN)))
+
+
+def _attend(queries: mx.array, blocks: list[_KeyBlock], sinks: mx.array | None) -> mx.array:
     """Heads that share keys are rows of one product, which reads those keys once."""
     rows, heads, length, width = queries.shape
-    folded = (rows, keys.shape[1], -1)
-    scores = queries.reshape(*folded, width) @ keys.swapaxes(-1, -2)
-    if bias is not None and length == 1:
-        scores += bias
-    elif bias is not None:
-        scores = (scores.reshape(rows, heads, length, -1) + bias).reshape(scores.shape)
-    if scores.size <= _FEW_VALUES and sinks is None:
-        return (mx.softmax(scores, axis=-1) @ values).reshape(rows, heads, length, -1)
+    kv_heads = blocks[0].keys.shape[1]
+    folded = queries.reshape(rows, kv_heads, -1, width)
+    scores = [_scores(folded, block, length) for block in blocks]
+    if len(blocks) == 1 and scores[0].size <= _FEW_VALUES and sinks is None:
+        return (mx.softmax(scores[0], axis=-1) @ blocks[0].values).reshape(rows, heads, length, -1)
 
-    peaks = scores.max(axis=-1, keepdims=True)
+    peaks = reduce(mx.maximum, (each.max(axis=-1, keepdims=True) for each in scores))
     if sinks is not None:
-        sinks = mx.repeat(sinks, length).reshape(keys.shape[1], -1, 1)
+        sinks = mx.repeat(sinks, length).reshape(kv_heads, -1, 1)
         peaks = mx.maximum(peaks, sinks)
-    weights = _exp(scores - peaks)
-    totals = _row_sums(weights)
+    weights = [_exp(each - peaks) for each in scores]
+    totals = reduce(mx.add, map(_row_sums, weights))
     if sinks is not None:
         totals += mx.exp(sinks - peaks)
-    return (weights @ values / totals).reshape(rows, heads, length, -1)
+    sums = [each @ block.values for each, block in zip(weights, blocks, strict=True)]
+    return (reduce(mx.add, sums) / totals).reshape(rows, heads, length, -1)
+
+
+def _scores(folded: mx.array, block: _KeyBlock, length: int) -> mx.array:
+    scores = folded @ block.keys.swapaxes(-1, -2)
+    if block.bias is None:
+        return scores
+    if length == 1:
+        return scores + block.bias
+    by_head = scores.reshape(scores.shape[0], -1, length, scores.shape[-1])
+    return (by_head + block.bias).reshape(scores.shape)
 
 
 def _row_sums(x: mx.array) -> mx.array:
