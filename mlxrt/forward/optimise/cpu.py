@@ -147,7 +147,7 @@ def _exp(x: mx.array) -> mx.array:
 
 
 def _swiglu(gate: mx.array, x: mx.array) -> Any:
-    if gate.dtype != mx.float32 or gate.size <= _FEW_VALUES * 16:
+    if gate.dtype != mx.float32 or gate.size <= _FEW_VALUES:
         return activations.swiglu(gate, x)
     # Beyond 30 the sigmoid is 0 or 1, as far as float32 can tell.
     return gate * x / (1 + _exp(mx.minimum(-gate, 30)))
